@@ -1,0 +1,1 @@
+"""From sizes to buckets."""

@@ -1,0 +1,152 @@
+"""Ladders: the lengths that an axis may be padded to."""
+
+import bisect
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+
+class Ladder(Protocol):
+    @property
+    def max(self) -> int | None:
+        """The last rung, if there is one."""
+
+    def rung(self, size: int) -> int:
+        """The least rung that holds `size`, which is between 1 and `max`."""
+
+
+def positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a positive int, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")
+    return operator.index(value)
+
+
+@dataclass(frozen=True)
+class PowersOfTwo:
+    """`min`, then each power of two, with `steps` evenly spaced rungs per doubling, up to `max`."""
+
+    min: int = 8
+    max: int | None = None
+    steps: int = 1
+
+    def __post_init__(self) -> None:
+        positive("PowersOfTwo: min", self.min)
+        positive("PowersOfTwo: steps", self.steps)
+        if self.max is not None and positive("PowersOfTwo: max", self.max) < self.min:
+            raise ValueError(f"PowersOfTwo: max={self.max} is below min={self.min}; lower min")
+
+    def rung(self, size: int) -> int:
+        if size <= self.min:
+            return self.min
+        floor = 1 << ((size - 1).bit_length() - 1)
+        step = (size - floor - 1) * self.steps // floor + 1
+        rung = floor - (-step * floor // self.steps)
+        return min(rung, self.max or rung)
+
+
+@dataclass(frozen=True)
+class Multiples:
+    """Each multiple of `step`, up to `max`."""
+
+    step: int
+    max: int | None = None
+
+    def __post_init__(self) -> None:
+        positive("Multiples: step", self.step)
+        if self.max is not None:
+            positive("Multiples: max", self.max)
+
+    def rung(self, size: int) -> int:
+        rung = size + -size % self.step
+        return min(rung, self.max or rung)
+
+
+@dataclass(frozen=True)
+class Adaptive:
+    """Powers of two, plus rungs learned from traffic: at most `budget` buckets per function."""
+
+    budget: int = 24
+
+    def __post_init__(self) -> None:
+        positive("Adaptive: budget", self.budget)
+
+    @property
+    def max(self) -> None:
+        return None
+
+    def rung(self, size: int) -> int:
+        return DEFAULT.rung(size)
+
+
+@dataclass(frozen=True)
+class Listed:
+    rungs: tuple[int, ...]
+
+    @property
+    def max(self) -> int:
+        return self.rungs[-1]
+
+    def rung(self, size: int) -> int:
+        return self.rungs[bisect.bisect_left(self.rungs, size)]
+
+
+DEFAULT = PowersOfTwo()
+
+OneLadder: TypeAlias = PowersOfTwo | Multiples | Adaptive | Sequence[int]
+Buckets: TypeAlias = OneLadder | Mapping[str, OneLadder]
+
+
+def _ladder(given: Any) -> Ladder:
+    if isinstance(given, PowersOfTwo | Multiples | Adaptive):
+        return given
+    if isinstance(given, str | type) or not hasattr(given, "__iter__"):
+        raise TypeError(
+            "buckets must be sb.PowersOfTwo(), sb.Multiples(step), sb.Adaptive(), a list of ints, "
+            f"or a dict of those by dimension, not {given!r}"
+        )
+    rungs = tuple(sorted({positive("buckets: each rung", rung) for rung in given}))
+    if not rungs:
+        raise ValueError("buckets is empty; list at least one rung")
+    return Listed(rungs)
+
+
+class Ladders:
+    """The ladder of each dimension of one function, with the rungs that it has learned."""
+
+    def __init__(self, buckets: Buckets, dimensions: Sequence[str]) -> None:
+        by_name = buckets if isinstance(buckets, Mapping) else {}
+        if unknown := sorted(by_name.keys() - set(dimensions)):
+            raise ValueError(
+                f"buckets names {unknown[0]!r}, but the dimensions are {list(dimensions)}; "
+                "use a name from dims or size_argnames"
+            )
+        self._others = DEFAULT if isinstance(buckets, Mapping) else _ladder(buckets)
+        self._named = {name: _ladder(given) for name, given in by_name.items()}
+        every = [self._others, *self._named.values()]
+        self.budget = min((each.budget for each in every if isinstance(each, Adaptive)), default=0)
+        self.learned: Mapping[str, tuple[int, ...]] = {}
+        """Replaced whole, never changed, so that calls can read it without a lock."""
+
+    def __getitem__(self, name: str) -> Ladder:
+        return self._named.get(name, self._others)
+
+    def holds(self, name: str, size: int) -> bool:
+        return size <= (self[name].max or size)
+
+    def rung(self, name: str, size: int) -> int:
+        if not size:
+            return 0
+        rung = self[name].rung(size)
+        learned = self.learned.get(name, ())
+        index = bisect.bisect_left(learned, size)
+        return min(rung, learned[index]) if index < len(learned) else rung
+
+    def rungs(self, name: str, largest: int) -> list[int]:
+        """The rungs that serve the sizes from 1 to `largest`."""
+        rungs = [0]
+        while rungs[-1] < largest:
+            rungs.append(self.rung(name, rungs[-1] + 1))
+        return rungs[1:]

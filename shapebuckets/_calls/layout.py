@@ -1,0 +1,85 @@
+"""Which axes of which arrays vary, and by which name."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._errors import SizeError
+from .form import Parameters, Slots
+from .spec import Axes, Spec, names_in, parse_tree, spec_of_each_leaf
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The leaves of one structure of arguments."""
+
+    arguments: tuple[str, ...]
+    """The argument that holds each leaf."""
+    paths: tuple[str, ...]
+    """How the user would write each leaf, such as `batch['image']`."""
+    specs: Mapping[int, Spec]
+
+
+def layout_of(slots: Slots, tree: Any, specs: Mapping[str, Any]) -> Layout:
+    arguments: list[str] = []
+    paths: list[str] = []
+    found: list[Spec | None] = []
+    for name, value in zip(slots.dynamic, tree.unflatten(range(tree.num_leaves)), strict=True):
+        keys = [key for key, _ in jax.tree.leaves_with_path(value)]
+        arguments += [name] * len(keys)
+        paths += [name + jax.tree_util.keystr(key) for key in keys]
+        found += spec_of_each_leaf(specs.get(name), value, repr(name)) if keys else []
+    by_leaf = {i: spec for i, spec in enumerate(found) if spec}
+    return Layout(tuple(arguments), tuple(paths), by_leaf)
+
+
+class DeclaredDims:
+    """The user's `dims`."""
+
+    def __init__(self, dims: Any, parameters: Parameters) -> None:
+        if not isinstance(dims, Mapping):
+            raise TypeError(
+                f'dims must map parameter names to specs, as in {{"x": "n, _"}}, not {dims!r}'
+            )
+        parameters.require(dims, "dims")
+        if not_arrays := dims.keys() & {*parameters.static, *parameters.sizes}:
+            raise ValueError(f"{min(not_arrays)!r} is static or a size; take it out of dims")
+        self._parameters = parameters
+        self._specs = {name: parse_tree(spec, repr(name)) for name, spec in dims.items()}
+        self.names = [*dict.fromkeys([*names_in([*self._specs.values()]), *parameters.sizes])]
+
+    def specs(self, slots: Slots) -> dict[str, Any]:
+        specs, group = self._specs, self._parameters.group
+        return {name: specs.get(name, specs.get(group(name))) for name in slots.dynamic}
+
+    def axes(self, _key: Hashable, layout: Layout, leaves: Sequence[Any]) -> dict[int, Axes]:
+        matched = (
+            (i, spec.axes(np.shape(leaves[i]), layout.paths[i])) for i, spec in layout.specs.items()
+        )
+        return {i: axes for i, axes in matched if any(axes)}
+
+
+def read_sizes(
+    layout: Layout, axes: Mapping[int, Axes], leaves: Sequence[Any], given: Mapping[str, int]
+) -> dict[str, int]:
+    sizes = dict(given)
+    for i, names in axes.items():
+        for axis, (name, size) in enumerate(zip(names, leaves[i].shape, strict=True)):
+            if name and sizes.setdefault(name, size) != size:
+                raise SizeError(
+                    f"{name} is {sizes[name]} in {origin(name, layout, axes, given)}, but {size} "
+                    f"in axis {axis} of {layout.paths[i]}, whose shape is {leaves[i].shape}; "
+                    "pass equal lengths, or give the axes different names"
+                )
+    return sizes
+
+
+def origin(name: str, layout: Layout, axes: Mapping[int, Axes], given: Mapping[str, int]) -> str:
+    """Where a dimension's size was read from."""
+    if name in given:
+        return f"the argument {name}"
+    i = next(i for i, names in axes.items() if name in names)
+    return f"axis {axes[i].index(name)} of {layout.paths[i]}"

@@ -1,0 +1,55 @@
+"""What matters about each array in a call."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _jax
+from .._padded import Padded
+from .spec import Axes
+
+_ArrayImpl = _jax.ArrayImpl
+
+
+def fingerprint(leaf: Any) -> Hashable:
+    """Equal for leaves that are handled alike. This runs for every leaf of every call."""
+    kind = type(leaf)
+    if kind is np.ndarray:
+        return leaf.shape, leaf.dtype
+    if kind is _ArrayImpl:
+        return _jax.array_fingerprint(leaf)
+    if kind is Padded:
+        return leaf.shape, leaf._axes, fingerprint(leaf._live_buffer())
+    if isinstance(leaf, jax.Array | np.ndarray | jax.Ref):
+        return kind, jax.typeof(leaf), placement(leaf)
+    return kind, getattr(leaf, "shape", None), getattr(leaf, "dtype", None)
+
+
+def fingerprint_without_sizes(leaf: Any, axes: Axes) -> Hashable:
+    array = leaf._buffer if type(leaf) is Padded else leaf
+    is_weak = getattr(array, "weak_type", False)
+    return named_shape(leaf.shape, axes), leaf.dtype, is_weak, placement(array)
+
+
+def named_shape(shape: tuple[int, ...], axes: Axes | None) -> tuple[str | int, ...]:
+    return tuple([name or size for name, size in zip(axes, shape, strict=True)]) if axes else shape
+
+
+def aval(leaf: Any, owner: str) -> _jax.Aval:
+    if isinstance(leaf, Padded):
+        return leaf._aval()
+    try:
+        return jax.typeof(leaf)
+    except TypeError as error:
+        raise TypeError(
+            f"{owner} is a {type(leaf).__name__}, which JAX cannot take as an array; "
+            "pass a numeric array or scalar, or list the argument in static_argnames"
+        ) from error
+
+
+def placement(leaf: Any) -> jax.sharding.Sharding | None:
+    """Where a leaf must stay, if it is committed."""
+    array = leaf._buffer if isinstance(leaf, Padded) else leaf
+    return array.sharding if isinstance(array, jax.Array) and array.committed else None

@@ -1,0 +1,84 @@
+"""Shape specs, such as `"b, n, _"`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+
+from .._errors import SizeError
+
+Axes: TypeAlias = tuple[str | None, ...]
+"""For each axis of an array, its dimension's name, or None if it is fixed."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    text: str
+    items: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: Any, owner: str) -> "Spec":
+        if not isinstance(text, str):
+            raise TypeError(f'the spec of {owner} must be a string such as "n, _", not {text!r}')
+        bare = text.strip()
+        bare = bare[1:-1] if bare.startswith("(") and bare.endswith(")") else bare
+        items = tuple(item.strip() for item in bare.strip().removesuffix(",").split(","))
+        items = () if items == ("",) else items
+        for item in items:
+            if not (item.isidentifier() or item.isdecimal() or item == "..."):
+                raise ValueError(
+                    f"the spec of {owner}, {text!r}, has {item!r} for an axis; write a name, "
+                    '"_", a number or "...", with commas between, such as "n, _"'
+                )
+        if items.count("...") > 1:
+            raise ValueError(f'the spec of {owner}, {text!r}, has more than one "..."; keep one')
+        return cls(text, items)
+
+    @property
+    def names(self) -> list[str]:
+        return [item for item in self.items if item.isidentifier() and item != "_"]
+
+    def axes(self, shape: Sequence[int], owner: str) -> Axes:
+        items = list(self.items)
+        if "..." in items:
+            at = items.index("...")
+            items[at : at + 1] = ["_"] * (len(shape) - len(items) + 1)
+        if len(items) != len(shape):
+            raise SizeError(
+                f"{owner} has shape {tuple(shape)}, but its spec {self.text!r} needs rank "
+                f"{len(items)}{' or more' * ('...' in self.items)}; give each axis an entry, "
+                'use "..." for any number of fixed axes, or None for a leaf that is all fixed'
+            )
+        for axis, (item, size) in enumerate(zip(items, shape, strict=True)):
+            if item.isdecimal() and int(item) != size:
+                raise SizeError(
+                    f"{owner} has shape {tuple(shape)}, but its spec {self.text!r} fixes axis "
+                    f'{axis} at {item}; pass that length, or write "_"'
+                )
+        return tuple(item if item in self.names else None for item in items)
+
+
+def parse_tree(specs: Any, owner: str) -> Any:
+    return jax.tree.map(lambda text: Spec.parse(text, owner), specs)
+
+
+def names_in(specs: Any) -> list[str]:
+    return list(dict.fromkeys(name for spec in jax.tree.leaves(specs) for name in spec.names))
+
+
+def spec_of_each_leaf(specs: Any, value: Any, owner: str) -> list[Spec | None]:
+    """Spread a prefix tree of specs over the leaves of `value`."""
+    flat, prefix = jax.tree.flatten(specs, is_leaf=lambda spec: spec is None)
+    try:
+        subtrees = prefix.flatten_up_to(value)
+    except ValueError as error:
+        raise ValueError(
+            f"the specs of {owner} have the structure {prefix}, which is not a prefix of its "
+            f"own, {jax.tree.structure(value)}; mirror it, with None for the parts that are fixed"
+        ) from error
+    return [spec for spec, sub in zip(flat, subtrees, strict=True) for _ in jax.tree.leaves(sub)]
+
+
+def spell(axes: Axes) -> str:
+    return ", ".join(name or "_" for name in axes)

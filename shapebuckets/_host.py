@@ -1,0 +1,66 @@
+"""Pads and trims through host memory. `jnp.pad` and `y[:n]` would compile once per size."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from . import _jax
+
+Move = Callable[[Any], Any]
+
+
+def front(shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(map(slice, shape))
+
+
+def is_key(dtype: Any) -> bool:
+    return not isinstance(dtype, np.dtype)
+
+
+def raw(array: Any) -> np.ndarray:
+    """The data on the host, and for PRNG keys the bits. On CPU this is a view."""
+    if isinstance(array, jax.Array) and is_key(array.dtype):
+        array = jax.random.key_data(array)
+    return np.asarray(array)
+
+
+def as_keys(bits: Any, dtype: Any) -> jax.Array:
+    return jax.random.wrap_key_data(jax.device_put(bits), dtype=dtype)
+
+
+def padder(shape: Sequence[int], room: Sequence[int], dtype: Any) -> Move:
+    """A function that copies an array of `shape` to the front of new zeros of shape `room`."""
+    data = front(shape)
+
+    def pad(array: Any) -> np.ndarray:
+        # Always a new buffer: JAX may still be reading the last one.
+        padded = np.zeros(room, dtype)
+        padded[data] = np.asarray(array)
+        return padded
+
+    def pad_keys(keys: jax.Array) -> jax.Array:
+        bits = raw(keys)
+        padded = np.zeros((*room, *bits.shape[len(room) :]), bits.dtype)
+        padded[data] = bits
+        return as_keys(padded, dtype)
+
+    return pad_keys if is_key(dtype) else pad
+
+
+def maker(shape: Sequence[int], like: jax.Array) -> Move:
+    """A function that makes host data a JAX array of `shape`, otherwise like `like`."""
+    if not is_key(like.dtype):
+        aval = _jax.ShapedArray(tuple(shape), like.dtype, like.weak_type)
+        return _jax.array_maker(aval, like)
+    bits, dtype = jax.random.key_data(like), like.dtype
+    make_bits = maker((*shape, *bits.shape[like.ndim :]), bits)
+    return lambda data: as_keys(make_bits(data), dtype)
+
+
+def trimmed(array: jax.Array, shape: Sequence[int]) -> jax.Array:
+    if array.shape == tuple(shape):
+        return array
+    result: jax.Array = maker(shape, array)(raw(array)[front(shape)])
+    return result

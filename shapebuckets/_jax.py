@@ -1,0 +1,139 @@
+"""Every private JAX name and version difference that the library relies on.
+
+`tests/test_jax_assumptions.py` has a test for each.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+import numpy as np
+from jax._src import config, core, dtypes, source_info_util
+from jax._src.interpreters import partial_eval
+from jax._src.lib import xla_client
+from jax._src.numpy import einsum
+
+Jaxpr = Any  # open or closed: from JAX 0.11 they are one class
+Equation = Any
+Aval = Any
+
+COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+DISK_HIT_EVENT = "/jax/compilation_cache/cache_hits"
+
+ShapedArray: Any = core.ShapedArray
+ArrayImpl: Any = xla_client.ArrayImpl
+flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.default_registry.flatten
+
+# Every setting that changes a program: x64, matmul precision, default device, mesh...
+trace_context: Callable[[], tuple[Any, ...]] = config.trace_context
+outside_any_trace: Callable[[], bool] = core.trace_ctx.is_top_level
+
+
+def array_fingerprint(array: Any) -> Any:
+    """Type and placement, a few times faster than through `jax.typeof` and `.committed`."""
+    return (array.aval, array.sharding) if array._committed else array.aval
+
+
+def array_maker(aval: Aval, like: jax.Array) -> Callable[[np.ndarray], jax.Array]:
+    """A function that puts host data where `like` lives, compiling nothing.
+
+    `jax.device_put` is several times slower and cannot make a weakly typed array.
+    """
+    device = min(like.devices(), key=lambda each: each.id)
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    committed = like.committed and len(like.devices()) == 1
+    put: Any = xla_client.batched_device_put
+    return lambda data: put(aval, sharding, [data], [device], committed, enable_x64=True)
+
+
+def captured_contexts() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """This thread's JAX contexts, as a context manager for another thread to enter."""
+    holders = [*config.config._value_holders.values(), *vars(config).values(), core.axis_env_state]
+    settings = {id(each): each for each in holders if isinstance(each, config.config_ext.Config)}
+    local = [(setting, setting.get_local()) for setting in settings.values()]
+
+    @contextlib.contextmanager
+    def enter() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for setting, value in local:
+                stack.callback(setting.set_local, setting.swap_local(value))
+            yield
+
+    return enter
+
+
+def register_scalar_type(cls: type, like: type | None) -> None:
+    """Let JAX take `cls` where it takes the Python scalar type `like`, or else a NumPy scalar."""
+    core.pytype_aval_mappings[cls] = lambda symbol: symbol.as_aval()
+    dtypes.register_canonicalize_value_handler(cls, None)
+    if like is not None:
+        dtypes.register_weak_scalar_type(cls)
+        dtypes.python_scalar_types.add(cls)
+        dtypes.python_scalar_types_to_dtypes[cls] = dtypes.python_scalar_types_to_dtypes[like]
+
+
+def register_einsum_planner(size_type: type, planner: Callable[..., Any]) -> None:
+    einsum._poly_einsum_handlers[size_type] = planner  # type: ignore[index]
+
+
+@functools.cache
+def own_primitives() -> frozenset[jex.Primitive]:
+    """JAX's own primitives, so that a user's `Primitive("add")` is not taken for one."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax._src")]
+    members = (member for module in modules for member in list(vars(module).values()))
+    return frozenset(member for member in members if issubclass(type(member), jex.Primitive))
+
+
+def to_base_primitives(jaxpr: Jaxpr) -> Jaxpr:
+    """Expand composite primitives (`searchsorted`, `nonzero`...) into those that XLA knows."""
+    return partial_eval.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
+
+
+def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """The equations and the constants of a jaxpr, whether it is closed or not."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def is_jaxpr(value: object) -> bool:
+    return issubclass(type(value), (jex.Jaxpr, jex.ClosedJaxpr))
+
+
+def bind(primitive: jex.Primitive, arrays: list[Any], params: Mapping[str, Any]) -> Any:
+    return primitive.bind(*arrays, **primitive.get_bind_params(dict(params)))
+
+
+def equation_context(equation: Equation) -> contextlib.AbstractContextManager[Any]:
+    """The settings under which an equation was traced, such as the threefry layout."""
+    return equation.ctx.manager  # type: ignore[no-any-return]
+
+
+def equation_frames(equation: Equation) -> list[tuple[str, int]]:
+    """File and line of each caller of an equation that is outside JAX, innermost first."""
+    frames = source_info_util.user_frames(equation.source_info.traceback)
+    return [(frame.file_name, frame.start_line) for frame in frames]
+
+
+def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:  # JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def is_threefry(key_dtype: Any) -> bool:
+    return bool(key_dtype._impl.name == "threefry2x32")
+
+
+def with_weak_type(array: jax.Array, weak_type: bool) -> jax.Array:
+    aval = jax.typeof(array)
+    if aval.weak_type == weak_type:
+        return array
+    converted: jax.Array = jax.lax.convert_element_type_p.bind(
+        array, new_dtype=aval.dtype, weak_type=weak_type, sharding=None
+    )
+    return converted

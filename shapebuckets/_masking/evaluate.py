@@ -1,0 +1,121 @@
+"""The evaluation loop."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+import jax.numpy as jnp
+
+from .. import _jax
+from .._errors import CannotMask, Fallback
+from .._source import user_line
+from .._tracing.datasize import define_size_p
+from .._tracing.jaxprs import map_parameters, parameter_leaves
+from .._tracing.symbols import SymbolicInt, is_symbol, size_value_p, term_of
+from . import table
+from .moves import fit
+from .operand import Operand
+from .rules.unsupported import NEEDS_EXACT_SHAPES, advice
+from .size import Shape, Sizes, Unmaskable, capacities
+
+
+class Evaluator:
+    def __init__(
+        self,
+        sizes: Sizes,
+        hoisted: Mapping[int, jax.Array],
+        spoil: Callable[[Operand], Operand] | None,
+    ) -> None:
+        self._sizes = sizes
+        self._hoisted = hoisted
+        self._spoil = spoil
+        self._has_sizes: dict[_jax.Jaxpr, bool] = {}
+
+    def call(self, closed: _jax.Jaxpr, inputs: Sequence[Any], scoped: bool = True) -> list[Operand]:
+        """Evaluate a jaxpr. Unless it is inlined, its data sizes go out of scope afterwards."""
+        jaxpr, consts = _jax.open_jaxpr(closed)
+        outer = dict(self._sizes.values)
+        consts = [self._hoisted.get(id(const), const) for const in consts]
+        variables = [*jaxpr.constvars, *jaxpr.invars]
+        env = {v: self._conform(x, v) for v, x in zip(variables, [*consts, *inputs], strict=True)}
+
+        def read(atom: Any) -> Operand:
+            return self._conform(atom.val, atom) if type(atom) is jex.Literal else env[atom]
+
+        for equation in jaxpr.eqns:
+            try:
+                with _jax.equation_context(equation):
+                    results = self._apply(equation, [*map(read, equation.invars)])
+                for variable, result in zip(equation.outvars, results, strict=True):
+                    env[variable] = self._conform(result, variable)
+            except CannotMask:
+                raise
+            except Exception as error:
+                raise CannotMask(_fallback(equation, error)) from error
+        if scoped:
+            self._sizes.values = outer
+        return [*map(read, jaxpr.outvars)]
+
+    def _apply(self, equation: _jax.Equation, operands: list[Operand]) -> Sequence[Any]:
+        primitive, params = equation.primitive, equation.params
+        if primitive is size_value_p:
+            symbol = params["symbol"]
+            return [self._sizes.value(symbol.expr).astype(equation.outvars[0].aval.dtype)]
+        if primitive is define_size_p:
+            if params["name"] in self._sizes.values:
+                raise Unmaskable("a jitted helper that makes a data size is called twice")
+            self._sizes.values[params["name"]] = operands[0].array
+            return [jnp.int32(0)]
+        if not self._involves_sizes(equation):
+            results = _jax.bind(primitive, [x.array for x in operands], params)
+        elif rule := table.find(primitive):
+            params = map_parameters(params, SymbolicInt, lambda s: self._sizes.resolve(s.expr))
+            shapes = [self._shape(variable) for variable in equation.outvars]
+            step = table.Step(primitive, params, shapes, self.call, self._jaxpr_has_sizes)
+            results = rule(step, *operands, **params)
+        else:
+            raise Unmaskable(advice(primitive.name))
+        return results if isinstance(results, list | tuple) else [results]
+
+    def _conform(self, value: Any, variable: Any) -> Operand:
+        """Give a value its variable's true shape and that shape's capacity."""
+        aval, shape = variable.aval, self._shape(variable)
+        if not isinstance(aval, _jax.ShapedArray):  # a token or a mutable reference
+            return value if isinstance(value, Operand) else Operand(value, ())
+        array = value.array if isinstance(value, Operand) else value
+        if not isinstance(array, jax.Array):
+            array = jnp.asarray(array, aval.dtype) if aval.dtype != jax.dtypes.float0 else array
+        if array.dtype != aval.dtype or array.ndim != len(shape):
+            raise Unmaskable(f"its rule returned {jax.typeof(array)} in place of {aval}")
+        zero_padded = isinstance(value, Operand) and value.zero_padded
+        operand = Operand(fit(array, capacities(shape)), shape, zero_padded)
+        return self._spoil(operand) if self._spoil and not operand.is_clean else operand
+
+    def _shape(self, variable: Any) -> Shape:
+        return tuple(self._sizes.resolve(term_of(d)) for d in getattr(variable.aval, "shape", ()))
+
+    def _involves_sizes(self, equation: _jax.Equation) -> bool:
+        if equation.primitive is define_size_p or equation.primitive.name in NEEDS_EXACT_SHAPES:
+            return True
+        return any(map(_is_symbolic, [*equation.invars, *equation.outvars])) or any(
+            self._jaxpr_has_sizes(leaf) if _jax.is_jaxpr(leaf) else is_symbol(leaf)
+            for leaf in parameter_leaves(equation.params)
+        )
+
+    def _jaxpr_has_sizes(self, jaxpr: _jax.Jaxpr) -> bool:
+        if jaxpr not in self._has_sizes:
+            hoists = any(id(const) in self._hoisted for const in _jax.open_jaxpr(jaxpr)[1])
+            self._has_sizes[jaxpr] = hoists or any(map(self._involves_sizes, jaxpr.eqns))
+        return self._has_sizes[jaxpr]
+
+
+def _is_symbolic(variable: Any) -> bool:
+    return any(map(is_symbol, getattr(variable.aval, "shape", ())))
+
+
+def _fallback(equation: _jax.Equation, error: Exception) -> Fallback:
+    detail = str(error)
+    if not isinstance(error, Unmaskable):
+        detail = f"masking it raised {type(error).__name__}: {detail.partition(chr(10))[0]}"
+    return Fallback(equation.primitive.name, detail, user_line(_jax.equation_frames(equation)))

@@ -1,0 +1,123 @@
+"""Moves data within padded arrays by traced distances. Several families of rules share these."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .operand import Operand, positions, scalar, where
+from .size import Dim, Shape, capacities, capacity, least, length, most, varies
+
+
+def fit(array: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """Cut or zero-pad the end of each axis."""
+    if array.shape == tuple(shape):
+        return array
+    kept = lax.slice(array, [0] * array.ndim, list(map(min, array.shape, shape)))
+    if kept.shape == tuple(shape):
+        return kept
+    widths = [(0, want - have, 0) for have, want in zip(kept.shape, shape, strict=True)]
+    return lax.pad(kept, scalar(0, array.dtype), widths)
+
+
+def fit_axis(array: jax.Array, axis: int, size: int) -> jax.Array:
+    return fit(array, replaced(array.shape, axis, size))
+
+
+def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
+    return tuple(item if i == axis % len(items) else old for i, old in enumerate(items))
+
+
+def window(array: jax.Array, axis: int, start: Dim, size: int) -> jax.Array:
+    """`size` elements from `start`. XLA would slide a window that overruns, so none does."""
+    array = fit_axis(array, axis, max(most(start), 0) + size)
+    if not varies(start):
+        return lax.slice_in_dim(array, most(start), None, axis=axis)
+    return lax.dynamic_slice_in_dim(array, length(start), size, axis, allow_negative_indices=False)
+
+
+def take(array: jax.Array, axis: int, indices: jax.Array) -> jax.Array:
+    return jnp.take(array, indices, axis, mode="clip")
+
+
+def shifted(array: jax.Array, axis: int, by: Dim, size: int, value: jax.Array) -> jax.Array:
+    """`size` elements, with `by` copies of `value` put in front, or `-by` elements dropped."""
+    margin = max(most(by), 0)
+    widths = replaced([(0, 0, 0)] * array.ndim, axis, (margin, 0, 0))
+    return window(lax.pad(array, value, widths), axis, margin - by, size)
+
+
+def padded(
+    array: jax.Array, axis: int, true: Dim, low: Dim, interior: int, size: int, value: jax.Array
+) -> jax.Array:
+    """`lax.pad` along one axis that holds `true` elements, with `value` up to `size` after them."""
+    if interior:
+        array = lax.pad(array, value, replaced([(0, 0, 0)] * array.ndim, axis, (0, 0, interior)))
+    array = shifted(array, axis, low, size, value)
+    index = positions(array.shape, axis) - length(low)
+    return where(index < length(true) * (interior + 1) - interior, array, value)
+
+
+def write(buffer: jax.Array, piece: Operand, starts: Sequence[Any]) -> jax.Array:
+    """Put the data of `piece` at `starts`, and touch nothing else: in place, if XLA can."""
+    starts = [jnp.asarray(start, np.int32) for start in starts]
+    array = fit(piece.array, list(map(min, piece.array.shape, buffer.shape)))
+    masks = []
+    for axis in piece.varying_axes():
+        # The padding may overrun the buffer: back the window up, and move the data forward.
+        overrun = jnp.maximum(starts[axis] + array.shape[axis] - buffer.shape[axis], 0)
+        starts[axis] -= overrun
+        array = take(array, axis, positions([array.shape[axis]], 0) - overrun)
+        index = positions(array.shape, axis) - overrun
+        masks.append((index >= 0) & (index < length(piece.shape[axis])))
+    if masks:
+        old = lax.dynamic_slice(buffer, starts, array.shape, allow_negative_indices=False)
+        array = where(jnp.stack(masks).all(0), array, old)
+    return lax.dynamic_update_slice(buffer, array, starts, allow_negative_indices=False)
+
+
+def merge(array: jax.Array, axis: int, dims: Shape) -> jax.Array:
+    """Flatten the axes `dims` that begin at `axis`, closing the gaps that their padding leaves."""
+    head, tail = array.shape[:axis], array.shape[axis + len(dims) :]
+    count = math.prod(capacities(dims))
+    flat = lax.reshape(array, (*head, count, *tail))
+    if not varies(*dims[1:]):
+        return flat
+    rest, source, stride = positions([count], 0), np.int32(0), 1
+    for dim in reversed(dims[1:]):
+        divisor = jnp.maximum(jnp.asarray(length(dim), np.int32), 1)
+        rest, source = lax.div(rest, divisor), source + lax.rem(rest, divisor) * stride
+        stride *= capacity(dim)
+    return take(flat, axis, source + jnp.minimum(rest, capacity(dims[0])) * stride)
+
+
+def unmerge(array: jax.Array, axis: int, dims: Shape) -> jax.Array:
+    """The inverse of `merge`."""
+    shape = capacities(dims)
+    if not varies(*dims[1:]):
+        flat = fit_axis(array, axis, math.prod(shape))
+        return lax.reshape(flat, (*array.shape[:axis], *shape, *array.shape[axis + 1 :]))
+    source = positions(shape, 0)
+    for inner, dim in enumerate(dims[1:], 1):
+        source = source * length(dim) + positions(shape, inner)
+    return take(array, axis, source)
+
+
+def as_index(array: jax.Array) -> jax.Array:
+    """Any integers as int32, with those out of its range staying out of any axis's."""
+    limits, target = jnp.iinfo(array.dtype), np.iinfo(np.int32)
+    if limits.max > target.max:
+        low = scalar(max(limits.min, target.min), array.dtype)
+        array = lax.clamp(low, array, scalar(target.max, array.dtype))
+    return array.astype(np.int32)
+
+
+def slack(size: Dim) -> int:
+    """How far a window of this size can reach past its data."""
+    return capacity(size) - max(least(size), 0)
+
+

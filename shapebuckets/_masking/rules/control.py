@@ -1,0 +1,129 @@
+"""Primitives that hold programs of their own, which are masked in turn."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ... import _jax
+from ..operand import Operand, where
+from ..size import capacities, length, varies
+from ..table import Step, rule
+
+
+def _arrays(operands: Sequence[Operand]) -> list[jax.Array]:
+    """Never weakly typed, so that a loop's carry keeps its type and the body is traced once."""
+    return [
+        _jax.with_weak_type(x.array, False) if isinstance(x.array, jax.Array) else x.array
+        for x in operands
+    ]
+
+
+@rule("call closed_call composite custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr jit")
+def inline(step: Step, *operands: Operand, **params: Any) -> list[Operand]:
+    """Differentiation is over by now, so a custom derivative has nothing left to do."""
+    jaxpr = next(params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in params)
+    return step.call(jaxpr, operands, scoped=False)
+
+
+@rule("remat2")
+def checkpoint(
+    step: Step, *operands: Operand, jaxpr: Any, prevent_cse: Any, differentiated: bool, **_: Any
+) -> list[Operand]:
+    if differentiated and prevent_cse:  # or XLA would reuse the forward pass, and save no memory
+        arrays = lax.optimization_barrier([x.array for x in operands])
+        operands = tuple(
+            Operand(array, x.shape, x.zero_padded) for array, x in zip(arrays, operands, strict=True)
+        )
+    return step.call(jaxpr, operands, scoped=False)
+
+
+@rule("custom_linear_solve")
+def linear_solve(step: Step, *operands: Operand, const_lengths: Any, jaxprs: Any) -> list[Operand]:
+    start = const_lengths.matvec + const_lengths.vecmat
+    consts = operands[start : start + const_lengths.solve]
+    return step.call(jaxprs.solve, [*consts, *operands[sum(const_lengths) :]])
+
+
+@rule("cond")
+def cond(
+    step: Step, index: Operand, *operands: Operand, branches: Any, branches_platforms: Any = None
+) -> Any:
+    def run(branch: Any) -> list[jax.Array]:
+        return _arrays(step.call(branch, operands))
+
+    runs = [functools.partial(run, branch) for branch in branches]
+    if branches_platforms is None:
+        return lax.switch(index.array, runs)
+    pairs = zip(branches_platforms, runs, strict=True)
+    by_platform = {name: each for names, each in pairs for name in names or ["default"]}
+    return lax.platform_dependent(**by_platform)
+
+
+@rule("while")
+def while_(
+    step: Step,
+    *operands: Operand,
+    cond_jaxpr: Any,
+    body_jaxpr: Any,
+    cond_nconsts: int,
+    body_nconsts: int,
+) -> Any:
+    cond_consts = operands[:cond_nconsts]
+    body_consts = operands[cond_nconsts : cond_nconsts + body_nconsts]
+
+    def running(carry: list[jax.Array]) -> jax.Array:
+        """Under `vmap` there is a flag for each row, and those in the padding must be off."""
+        (flags,) = step.call(cond_jaxpr, [*cond_consts, *carry])
+        return flags.filled(False)
+
+    def advance(state: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
+        flags, old = state
+        new = _arrays(step.call(body_jaxpr, [*body_consts, *old]))
+        if flags.ndim:
+            new = [
+                where(lax.broadcast_in_dim(flags, x.shape, range(flags.ndim)), x, kept)
+                for x, kept in zip(new, old, strict=True)
+            ]
+        return running(new), new
+
+    initial = _arrays(operands[cond_nconsts + body_nconsts :])
+    return lax.while_loop(lambda state: state[0].any(), advance, (running(initial), initial))[1]
+
+
+@rule("scan")
+def scan(step: Step, *operands: Operand, jaxpr: Any, reverse: bool, **params: Any) -> Any:
+    const_count, carry_count = _jax.scan_arity(params)
+    consts = operands[:const_count]
+    initial = _arrays(operands[const_count : const_count + carry_count])
+    xs = _arrays(operands[const_count + carry_count :])
+
+    def body(carry: list[jax.Array], rows: list[jax.Array]) -> tuple[list[Any], list[Any]]:
+        results = _arrays(step.call(jaxpr, [*consts, *carry, *rows]))
+        return results[:carry_count], results[carry_count:]
+
+    steps = params["length"]
+    if varies(steps):
+        types = zip(step.shapes[carry_count:], jaxpr.out_avals[carry_count:], strict=True)
+        ys = [lax.full(capacities(shape), 0, aval.dtype) for shape, aval in types]
+        carry, ys = _scan_true_steps(body, initial, xs, ys, length(steps), reverse)
+    else:
+        carry, ys = lax.scan(body, initial, xs, steps, reverse, params["unroll"] or True)
+    return [*carry, *ys]
+
+
+def _scan_true_steps(
+    body: Callable[..., Any], initial: Any, xs: Any, ys: Any, steps: jax.Array, reverse: bool
+) -> Any:
+    def advance(count: jax.Array, state: Any) -> Any:
+        carry, ys = state
+        i = (steps - 1 - count if reverse else count).astype(np.uint32)
+        carry, rows = body(carry, [lax.dynamic_index_in_dim(x, i, keepdims=False) for x in xs])
+        pairs = zip(ys, rows, strict=True)
+        return carry, [lax.dynamic_update_index_in_dim(y, row, i, 0) for y, row in pairs]
+
+    return lax.fori_loop(jnp.int32(0), steps, advance, (initial, ys))

@@ -1,0 +1,47 @@
+"""Each result depends on one position, so garbage stays in the padding."""
+
+from typing import Any
+
+import jax
+
+from ..moves import fit
+from ..operand import Operand
+from ..size import capacity, varies
+from ..table import Step, rule
+
+
+def _aligned(step: Step, array: jax.Array, x: Operand) -> jax.Array:
+    """Equal sizes that are spelled differently may have been given different capacities."""
+    pairs = zip(x.shape, step.shape, strict=False)
+    return fit(array, [capacity(out if varies(dim) else dim) for dim, out in pairs])
+
+
+@rule("""
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj cos cosh cospi digamma div eq eq_to erf
+    erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt imag integer_pow is_finite le le_to
+    lgamma log log1p log2 log2p1 logistic lt lt_to max min mul mulhi ne neg nextafter not
+    one_minus_square or polynomial population_count pow real reduce_precision rem round rsqrt
+    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square
+    sub tan tanh tanpi xor
+""")
+def elementwise(step: Step, *operands: Operand, **_: Any) -> Any:
+    return step.bind(*(_aligned(step, x.array, x) for x in operands))
+
+
+@rule("igamma igamma_grad_a igammac polygamma random_gamma_grad regularized_incomplete_beta zeta")
+def iterative(step: Step, *operands: Operand, **_: Any) -> Any:
+    """These loop until every element converges, and garbage may never."""
+    return step.bind(*(_aligned(step, x.filled(1), x) for x in operands))
+
+
+@rule("bitcast_convert_type convert_element_type copy name stage stop_gradient")
+def keeps_zeros(step: Step, x: Operand, **_: Any) -> Operand:
+    return Operand(step.bind(x.array), step.shape, x.zero_padded)
+
+
+@rule("dce_sink device_put optimization_barrier sharding_constraint")
+def passes_through(step: Step, *operands: Operand, **_: Any) -> list[Operand]:
+    results = step.bind(*(x.array for x in operands))
+    results = results if step.primitive.multiple_results else [results]
+    return [Operand(y, x.shape, x.zero_padded) for x, y in zip(operands, results, strict=False)]

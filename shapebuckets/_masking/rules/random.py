@@ -1,0 +1,47 @@
+"""Random bits. Threefry counts by flat index, so a longer flat draw begins with the shorter."""
+
+import math
+from typing import Any
+
+import jax
+
+from ... import _jax
+from ..moves import merge, unmerge
+from ..operand import Operand
+from ..size import Shape, Unmaskable, capacities, varies
+from ..table import Step, rule
+
+_LIMIT = "keys other than threefry, or `jax_threefry_partitionable=False`"
+
+
+def _require_threefry(keys: Operand, drawn: Shape) -> None:
+    if not _jax.is_threefry(keys.dtype):
+        raise Unmaskable(f"the bits of {keys.dtype} depend on the whole shape; use threefry keys")
+    if varies(*drawn) and not jax.threefry_partitionable.value:
+        raise Unmaskable("the bits depend on the whole shape unless jax_threefry_partitionable is on")
+
+
+@rule("""
+    philox2x32 philox4x32 random_clone random_fold_in random_seed random_unwrap random_wrap
+    threefry2x32 threefry4x32
+""")
+def key_by_key(step: Step, *operands: Operand, **_: Any) -> Any:
+    return step.bind(*(x.array for x in operands))
+
+
+@rule("random_bits random_split raw_bits", limit=_LIMIT)
+def draw(step: Step, keys: Operand, *, shape: Shape, **_: Any) -> Any:
+    _require_threefry(keys, shape)
+    if not varies(*shape[1:]):
+        return step.bind(keys.array)
+    flat = step.bind(keys.array, shape=(math.prod(capacities(shape)),))
+    return jax.tree.map(lambda bits: unmerge(bits, keys.ndim, shape), flat)
+
+
+@rule("random_gamma", limit=_LIMIT)
+def gamma(step: Step, keys: Operand, alpha: Operand, **_: Any) -> jax.Array:
+    """Each key is split once for each element that it serves, by flat index."""
+    drawn = alpha.shape[keys.ndim :]
+    _require_threefry(keys, drawn)
+    flat = merge(alpha.filled(1), keys.ndim, drawn)  # garbage may never be accepted
+    return unmerge(step.bind(keys.array, flat), keys.ndim, drawn)

@@ -1,0 +1,72 @@
+"""Combining along an axis: the padding takes the operation's neutral value."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..operand import Operand, highest, lowest
+from ..table import Step, rule
+
+NEUTRAL: dict[str, Callable[[Any], Any]] = {
+    "sum": lambda _dtype: 0,
+    "prod": lambda _dtype: 1,
+    "max": lowest,
+    "min": highest,
+    "or": lambda _dtype: 0,
+    "xor": lambda _dtype: 0,
+    "and": lambda dtype: ~np.zeros((), dtype),
+    "logsumexp": lowest,
+}
+
+
+def neutral(step: Step, dtype: Any) -> Any:
+    """For a primitive whose name ends in that of its operation."""
+    return NEUTRAL[max(filter(step.primitive.name.endswith, NEUTRAL), key=len)](dtype)
+
+
+@rule("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor")
+def reduction(step: Step, x: Operand, *, axes: Any, **_: Any) -> Any:
+    """An `argmax` takes the first of equals, so data that ties with the padding wins."""
+    if step.primitive is lax.reduce_prod_p and jnp.issubdtype(x.dtype, np.complexfloating):
+        # (1 + 0j) * inf has a NaN part, so even 1 is not neutral.
+        return _skipping_padding([x], [jnp.ones((), x.dtype)], axes, lambda a, b: [a * b])
+    return step.bind(x.filled(neutral(step, x.dtype), axes))
+
+
+@rule("cumlogsumexp cummax cummin cumprod cumsum")
+def cumulative(step: Step, x: Operand, *, axis: int, reverse: bool, **_: Any) -> Any:
+    return step.bind(x.filled(neutral(step, x.dtype), [axis] if reverse else []))
+
+
+@rule("reduce")
+def custom_reduction(step: Step, *operands: Operand, jaxpr: Any, dimensions: Any, **_: Any) -> Any:
+    count = len(operands) // 2
+    return _skipping_padding(
+        operands[:count],
+        [initial.array for initial in operands[count:]],
+        dimensions,
+        lambda *scalars: [y.array for y in step.call(jaxpr, scalars)],
+    )
+
+
+def _skipping_padding(xs: Any, initial: list[Any], axes: Any, combine: Callable[..., Any]) -> Any:
+    """A reduction that needs no neutral value: a flag travels with each element."""
+
+    def combine_data(left: list[jax.Array], right: list[jax.Array]) -> list[jax.Array]:
+        (*a, has_a), (*b, has_b) = left, right
+        merged = zip(a, b, combine(*a, *b), strict=True)
+        picked = [lax.select(has_a, lax.select(has_b, both, x), y) for x, y, both in merged]
+        return [*picked, has_a | has_b]
+
+    arrays = [*(x.array for x in xs), xs[0].mask(axes)]
+    return lax.reduce(arrays, [*initial, jnp.asarray(True)], combine_data, axes)[:-1]
+
+
+@rule("dot_general")
+def dot_general(step: Step, lhs: Operand, rhs: Operand, *, dimension_numbers: Any, **_: Any) -> Any:
+    (lhs_axes, rhs_axes), _batch = dimension_numbers
+    return step.bind(lhs.filled(0, lhs_axes), rhs.filled(0, rhs_axes))

@@ -1,0 +1,127 @@
+"""A varying size as the rules see it: a static capacity and a traced length."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from .._tracing.bounds import fits
+from .._tracing.expr import Expr, Function, Term, evaluate, is_integer_arithmetic
+from .._tracing.region import Region
+
+Dim: TypeAlias = "int | Size"
+Shape: TypeAlias = tuple[Dim, ...]
+
+_ON_DEVICE: dict[Function, Function] = {
+    min: jnp.minimum,
+    max: jnp.maximum,
+    operator.floordiv: jnp.floor_divide,
+    operator.mod: jnp.mod,
+}
+
+
+class Unmaskable(Exception):
+    """A rule cannot handle this use of its primitive. The message says why."""
+
+
+@dataclass(frozen=True)
+class Size:
+    """An integer that differs between the calls that one executable serves."""
+
+    expr: Expr
+    least: int
+    most: int
+    capacity: int
+    """The padded length of an axis of this size: at least `most`."""
+    sizes: "Sizes" = field(compare=False, repr=False)
+
+    @property
+    def length(self) -> jax.Array:
+        """The true value, as a traced int32."""
+        return self.sizes.value(self.expr).astype("int32")
+
+    def __add__(self, other: Dim) -> Dim:
+        return self.sizes.resolve(self.expr + _term(other))
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self.sizes.resolve(self.expr - _term(other))
+
+    def __rsub__(self, other: int) -> Dim:
+        return self.sizes.resolve(other - self.expr)
+
+    def __mul__(self, other: Dim) -> Dim:
+        return self.sizes.resolve(self.expr * _term(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+def _term(dim: Dim) -> Term:
+    return dim.expr if isinstance(dim, Size) else int(dim)
+
+
+def varies(*dims: Dim) -> bool:
+    return any(isinstance(dim, Size) for dim in dims)
+
+
+def length(dim: Dim) -> Any:
+    return dim.length if isinstance(dim, Size) else int(dim)
+
+
+def least(dim: Dim) -> int:
+    return dim.least if isinstance(dim, Size) else int(dim)
+
+
+def most(dim: Dim) -> int:
+    return dim.most if isinstance(dim, Size) else int(dim)
+
+
+def capacity(dim: Dim) -> int:
+    return dim.capacity if isinstance(dim, Size) else int(dim)
+
+
+def capacities(shape: Shape) -> tuple[int, ...]:
+    return tuple(map(capacity, shape))
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether two sizes are equal in every call, however they are spelled."""
+    return a == b or a - b == 0
+
+
+class Sizes:
+    """Turns size expressions into `Dim`s, for one executable."""
+
+    def __init__(self, region: Region, roomy: Mapping[Term, int], values: dict[str, Any]) -> None:
+        self._region = region
+        self._roomy = roomy
+        self._resolved: dict[Expr, Dim] = {}
+        self.values = values
+        """Traced scalars by the text of their expressions."""
+
+    def resolve(self, term: Term) -> Dim:
+        if isinstance(term, int):
+            return term
+        if term not in self._resolved:
+            low, high = self._region.extent(term)
+            if high - low >= 2**31:
+                raise Unmaskable(f"the size {term} has no usable bound in this bucket")
+            room = self._roomy.get(term, max(int(high), 0))
+            size = Size(term, int(low), int(high), room, self)
+            self._resolved[term] = size if low < high else size.most
+        return self._resolved[term]
+
+    def value(self, expr: Expr) -> jax.Array:
+        computed = expr.text not in self.values
+        if computed and is_integer_arithmetic(expr) and not fits(expr, self._region.ranges, 32):
+            raise Unmaskable(f"computing the size {expr} could overflow 32 bits")
+        try:
+            return jnp.asarray(evaluate(expr, self.values, _ON_DEVICE.__getitem__))
+        except KeyError:
+            raise Unmaskable(
+                "a data-dependent size is used in Python arithmetic, or outside the loop or "
+                "branch that made it; write `jnp.asarray(k)` first, and keep it inside"
+            ) from None

@@ -1,0 +1,106 @@
+"""The table of masking rules, and what a rule is given."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.extend.core as jex
+
+from .. import _jax
+from .._tracing.jaxprs import map_parameters, parameter_leaves
+from .operand import Operand
+from .size import Shape, Size, Unmaskable
+
+Rule: TypeAlias = Callable[..., Any]
+R = TypeVar("R", bound=Rule)
+
+
+@dataclass(frozen=True)
+class Entry:
+    rule: Rule
+    family: str
+    limit: str
+    """What the rule leaves to the fallback, for the documentation."""
+
+
+# JAX's own primitives go by name: which of them exist, and where, differs between versions.
+BUILT_IN: dict[str, Entry] = {}
+REGISTERED: dict[jex.Primitive, Rule] = {}
+GUARDS: dict[str, Callable[[_jax.Equation], None]] = {}
+"""For primitives whose rule holds only on one side of a threshold: compares sizes while tracing."""
+
+
+def rule(names: str, limit: str = "") -> Callable[[R], R]:
+    """Register a rule for the primitives in `names`, which spaces separate."""
+
+    def register(function: R) -> R:
+        family = function.__module__.rpartition(".")[2]
+        BUILT_IN.update(dict.fromkeys(names.split(), Entry(function, family, limit)))
+        return function
+
+    return register
+
+
+def register_rule(primitive: jex.Primitive) -> Callable[[R], R]:
+    """Teach `bucketed` a primitive of your own. Experimental: it exposes internals.
+
+    The rule is called as `rule(step, *operands, **params)`, and returns the padded result.
+
+        @sb.register_rule(total_p)
+        def total(step, x, *, axis):
+            return step.bind(x.filled(0, [axis]))
+    """
+    if not isinstance(primitive, jex.Primitive):
+        raise TypeError(f"register_rule takes a jax.extend.core.Primitive, not {primitive!r}")
+
+    def register(function: R) -> R:
+        REGISTERED[primitive] = function
+        return function
+
+    return register
+
+
+def find(primitive: jex.Primitive) -> Rule | None:
+    if primitive in REGISTERED:
+        return REGISTERED[primitive]
+    if primitive.name in BUILT_IN and primitive in _jax.own_primitives():
+        return BUILT_IN[primitive.name].rule
+    return None
+
+
+def add_guards(jaxpr: _jax.Jaxpr) -> None:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in GUARDS and find(equation.primitive):
+            GUARDS[equation.primitive.name](equation)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One equation, as its rule sees it."""
+
+    primitive: jex.Primitive
+    params: Mapping[str, Any]
+    """The equation's parameters, with a `Size` wherever one varies."""
+    shapes: Sequence[Shape]
+    """The true shape of each result."""
+    call: Callable[..., list[Operand]]
+    """`call(jaxpr, operands)` evaluates a nested program on `Operand`s or padded arrays."""
+    has_sizes: Callable[[_jax.Jaxpr], bool]
+
+    @property
+    def shape(self) -> Shape:
+        return self.shapes[0]
+
+    def bind(self, *arrays: jax.Array, **changed: Any) -> Any:
+        """Apply the primitive to padded arrays, with each size in `params` at its capacity."""
+        params = {**self.params, **changed}
+        if any(map(self.has_sizes, filter(_jax.is_jaxpr, parameter_leaves(params)))):
+            raise Unmaskable("its inner function uses a varying size")
+        at_capacity = map_parameters(params, Size, lambda size: size.capacity)
+        return _jax.bind(self.primitive, list(arrays), at_capacity)
+
+
+def require_fixed(dims: Iterable[Any], what: str) -> None:
+    if any(isinstance(dim, Size) for dim in dims):
+        raise Unmaskable(f"{what} must not vary")

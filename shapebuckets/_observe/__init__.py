@@ -1,0 +1,1 @@
+"""Counts what happens, and reports it."""

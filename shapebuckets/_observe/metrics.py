@@ -1,0 +1,86 @@
+"""Reports the tallies to Prometheus. They are read at each scrape, so a call pays nothing."""
+
+import itertools
+from collections.abc import Iterator
+
+from prometheus_client import REGISTRY, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from . import compiles
+from .tally import COMPILE_SECONDS_EDGES, Tally, tallies
+
+_BY_BUCKET = {
+    "hits": "Calls that found their executable ready.",
+    "misses": "Calls whose executable was not ready.",
+    "compiles": "Executables built, or loaded from disk.",
+}
+_ELEMENTS = {
+    "useful_elements": "Elements of data in the arguments that vary.",
+    "padded_elements": "Elements of padding added to the arguments that vary.",
+}
+_BY_FUNCTION = {
+    "evictions": "Executables dropped from a full cache.",
+    "disk_hits": "Executables loaded from the disk cache instead of compiled.",
+    "borrows": "Misses served at once by a larger bucket.",
+    "background_failures": "Background compiles that failed.",
+}
+
+
+def _counter(name: str, text: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"shapebuckets_{name}", text, labels=["function", *labels])
+
+
+def _compile_seconds(functions: list[Tally]) -> Metric:
+    family = HistogramMetricFamily(
+        "shapebuckets_compile_seconds", "Time to mask and compile one bucket.", labels=["function"]
+    )
+    edges = [*map(str, COMPILE_SECONDS_EDGES), "+Inf"]
+    for tally in functions:
+        counts = itertools.accumulate(tally.compiles_by_duration[i] for i in range(len(edges)))
+        family.add_metric([tally.name], [*zip(edges, counts, strict=True)], tally.compile_seconds)
+    return family
+
+
+class _Collector(Collector):
+    def collect(self) -> Iterator[Metric]:
+        functions = tallies()
+        for name, text in _BY_BUCKET.items():
+            family = _counter(name, text, "bucket")
+            for tally in functions:
+                for bucket, row in tally.rows.copy().items():
+                    family.add_metric([tally.name, bucket], getattr(row, name))
+            yield family
+        for name, text in _ELEMENTS.items():
+            family = _counter(name, text)
+            for tally in functions:
+                rows = tally.rows.copy().values()
+                family.add_metric([tally.name], sum(getattr(row, name) for row in rows))
+            yield family
+        for name, text in _BY_FUNCTION.items():
+            family = _counter(name, text)
+            for tally in functions:
+                family.add_metric([tally.name], getattr(tally, name))
+            yield family
+
+        family = _counter("fallbacks", "Calls that ran at their exact shape.", "reason")
+        for tally in functions:
+            for reason, (_, count) in tally.fallbacks.copy().items():
+                family.add_metric([tally.name, reason], count.value)
+        yield family
+
+        family = _counter("unbucketed_compiles", "Every other XLA compile in the process.")
+        for name, total in compiles.unbucketed.copy().items():
+            family.add_metric([name], total)
+        yield family
+
+        gauge = GaugeMetricFamily(
+            "shapebuckets_executables", "Executables in the cache.", labels=["function"]
+        )
+        for tally in functions:
+            gauge.add_metric([tally.name], tally.executables)
+        yield gauge
+        yield _compile_seconds(functions)
+
+
+REGISTRY.register(_Collector())

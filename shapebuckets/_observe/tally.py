@@ -1,0 +1,99 @@
+"""The counts behind `stats()` and the metrics.
+
+A warm call adds to plain ints, with no lock: under the GIL, `+=` on an int is never interrupted.
+"""
+
+import bisect
+import itertools
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .._errors import Fallback
+
+EXACT = "exact"
+OTHER = "other"
+COMPILE_SECONDS_EDGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
+
+_MOST_ROWS = 256
+_MOST_REASONS = 32
+_MOST_DIMENSIONS = 16
+# Sizes up to 2**10 are counted exactly and larger ones to 0.2%, which bounds the histogram.
+_HISTOGRAM_BITS = 10
+
+
+@dataclass(slots=True)
+class Row:
+    hits: int = 0
+    misses: int = 0
+    compiles: int = 0
+    useful_elements: int = 0
+    padded_elements: int = 0
+
+
+@dataclass(slots=True)
+class Count:
+    value: int = 0
+
+
+@dataclass(eq=False)
+class Tally:
+    """Everything that is counted for one function."""
+
+    name: str
+    rows: dict[str, Row] = field(default_factory=dict)
+    sizes: dict[str, dict[int, Count]] = field(default_factory=dict)
+    fallbacks: dict[str, tuple[Fallback, Count]] = field(default_factory=dict)
+    compile_seconds: float = 0.0
+    compiles_by_duration: Counter[int] = field(default_factory=Counter)
+    executables: int = 0
+    evictions: int = 0
+    disk_hits: int = 0
+    borrows: int = 0
+    background_failures: int = 0
+
+    def row(self, bucket: str) -> Row:
+        label = bucket if bucket in self.rows or len(self.rows) < _MOST_ROWS else OTHER
+        return self.rows.get(label) or self.rows.setdefault(label, Row())
+
+    def size_counts(self, sizes: Mapping[str, int]) -> list[Count]:
+        counts = []
+        for name, size in itertools.islice(sizes.items(), _MOST_DIMENSIONS):
+            step = 1 << max(size.bit_length() - _HISTOGRAM_BITS, 0)
+            counts.append(self.sizes.setdefault(name, {}).setdefault(size + -size % step, Count()))
+        return counts
+
+    def fallback_count(self, fallback: Fallback) -> Count:
+        known = fallback.reason in self.fallbacks or len(self.fallbacks) < _MOST_REASONS
+        return self.fallbacks.setdefault(fallback.reason if known else OTHER, (fallback, Count()))[1]
+
+    def histograms(self) -> dict[str, dict[int, int]]:
+        return {
+            name: {size: count.value for size, count in sorted(counts.copy().items()) if count.value}
+            for name, counts in self.sizes.copy().items()
+        }
+
+    def compiled(self, bucket: str, seconds: float) -> None:
+        self.row(bucket).compiles += 1
+        self.compile_seconds += seconds
+        self.compiles_by_duration[bisect.bisect_left(COMPILE_SECONDS_EDGES, seconds)] += 1
+
+
+_tallies: weakref.WeakValueDictionary[str, Tally] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def new_tally(name: str) -> Tally:
+    """A tally that is reported for as long as it lives, under a name that no other has."""
+    candidates = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(2)))
+    with _lock:
+        tally = Tally(next(each for each in candidates if each not in _tallies))
+        _tallies[tally.name] = tally
+    return tally
+
+
+def tallies() -> list[Tally]:
+    with _lock:
+        return list(_tallies.values())

@@ -1,0 +1,94 @@
+"""`Padded`: an array that stays on the device between calls, with room to grow."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from . import _host, _jax
+from ._buckets.ladders import DEFAULT
+from ._calls.spec import Spec
+
+
+class Padded:
+    """A device array with spare capacity, which always holds zeros. It is a pytree leaf.
+
+    Bucketed functions take it in place of an array, and with `returns="padded"` return it, with
+    no padding, trimming or copying in between.
+    """
+
+    __slots__ = ("_axes", "_buffer", "_shape")
+
+    def __init__(self, array: ArrayLike, spec: str) -> None:
+        """Copy `array` to the device, with room along the axes that `spec` names."""
+        source = array.unpad() if isinstance(array, Padded) else array
+        source = source if isinstance(source, jax.Array) else jax.device_put(np.asarray(source))
+        names = Spec.parse(spec, "Padded").axes(source.shape, "the array")
+        room = [DEFAULT.rung(n) if name else n for name, n in zip(names, source.shape, strict=True)]
+        padded = _host.padder(source.shape, room, source.dtype)(source)
+        self._buffer: jax.Array = _host.maker(room, source)(_host.raw(padded))
+        self._shape: tuple[int, ...] = source.shape
+        self._axes = tuple(axis for axis, name in enumerate(names) if name)
+
+    @classmethod
+    def _of(cls, buffer: jax.Array, shape: tuple[int, ...], axes: tuple[int, ...]) -> "Padded":
+        padded = object.__new__(cls)
+        padded._buffer, padded._shape, padded._axes = buffer, shape, axes
+        return padded
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The true shape."""
+        return self._shape
+
+    @property
+    def capacity(self) -> tuple[int, ...]:
+        """The shape that it has on the device."""
+        return self._buffer.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._buffer.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    def unpad(self) -> jax.Array:
+        """The data as an ordinary JAX array, which outlives a donation of this one."""
+        buffer = self._live_buffer()
+        data = _host.raw(buffer)[_host.front(self._shape)].copy()
+        array: jax.Array = _host.maker(self._shape, buffer)(data)
+        return array
+
+    def block_until_ready(self) -> "Padded":
+        self._live_buffer().block_until_ready()
+        return self
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        # A view would stop XLA from updating the buffer in place once it is donated.
+        view = np.asarray(self._live_buffer())[_host.front(self._shape)]
+        return np.array(view, dtype, copy=copy is not False)
+
+    def __repr__(self) -> str:
+        state = ", donated" if self._buffer.is_deleted() else ""
+        return f"Padded(shape={self._shape}, capacity={self.capacity}, dtype={self.dtype}{state})"
+
+    def _aval(self) -> _jax.Aval:
+        return _jax.ShapedArray(self._shape, self.dtype, jax.typeof(self._buffer).weak_type)
+
+    def _live_buffer(self) -> jax.Array:
+        if self._buffer.is_deleted():
+            raise RuntimeError(
+                f"this Padded of shape {self._shape} was donated to an earlier call, which took "
+                "its memory; use the one that the call returned, or do not donate it"
+            )
+        return self._buffer
+
+
+def unpadded(leaf: Any) -> Any:
+    return leaf.unpad() if isinstance(leaf, Padded) else leaf

@@ -1,0 +1,1 @@
+"""Compiles, keeps and runs executables."""

@@ -1,0 +1,184 @@
+"""What happens to a call that has no plan yet: look up, borrow, compile or fall back."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax
+
+from .._calls.call import Call
+from .._errors import CannotMask, CompileForbiddenError, Fallback, UnsupportedError
+from .._masking.program import Bucket
+from .._observe.advice import Advisor
+from .._observe.tally import EXACT, Tally
+from .._padded import Padded
+from .._tracing import idioms
+from .._tracing.datasize import NeedsData
+from .._tracing.region import all_hold
+from .._tracing.trace import concrete_trace
+from .background import Background
+from .builder import Builder
+from .exact import run_eagerly
+from .executable import Executable
+from .plan import AssumptionFailed, Plan, Returns, finisher, invalidate
+from .router import Route, Router
+from .signature import Signature
+from .transfers import Transfers
+
+OnMiss: TypeAlias = Literal["compile", "borrow", "raise"]
+OnUnsupported: TypeAlias = Literal["exact", "raise"]
+
+
+@dataclasses.dataclass
+class Dispatcher:
+    router: Router
+    builder: Builder
+    tally: Tally
+    returns: Returns
+    on_miss: OnMiss
+    on_unsupported: OnUnsupported
+
+    def __post_init__(self) -> None:
+        self.background = Background(self.tally)
+        self.transfers = Transfers()
+        self._advisor = Advisor(self.tally)
+
+    def run(self, call: Call, fingerprints: Sequence[Hashable], keep: Callable[[Plan], None]) -> Any:
+        """Serve a call, and offer its plan to `keep`."""
+        signature, sizes = self.router.identify(call, fingerprints)
+        route = self.route(signature, sizes, call.leaves)
+        executable = signature.ready(route.key)
+        is_hit = executable is not None
+        if executable is None and self.on_miss == "borrow" and (lender := self.lender(route)):
+            result = self._execute(route, lender, call.leaves, is_hit=False)
+            self.compile_behind(route)
+            return result
+        if executable is None:
+            self.require_compiles_allowed(sizes)
+            route, executable = self.prepare(route, call.leaves)
+        if executable is None:
+            return self.run_eagerly(route, call.leaves)
+        if not is_hit:
+            varying = [signature.layout.paths[i] for i in signature.axes] or sizes
+            self._advisor.compiled(signature.description, varying, route.fallback is not None)
+        return self._execute(route, executable, call.leaves, is_hit, keep)
+
+    def route(self, signature: Signature, sizes: Mapping[str, int], leaves: Sequence[Any]) -> Route:
+        route = self.router.route(signature, sizes, leaves, trace=self.on_miss != "raise")
+        if route is None:
+            raise self._forbidden(sizes)
+        return route
+
+    def prepare(self, route: Route, leaves: Sequence[Any]) -> tuple[Route, Executable | None]:
+        """Compile, changing the route if it must. No executable means running eagerly."""
+        signature, sizes = route.signature, route.sizes
+        if route.fallback and self.on_unsupported == "raise":
+            concrete_trace(signature.function, signature.inputs, sizes)  # its own error goes first
+            raise self._unsupported(route.fallback)
+        try:
+            executable = None if route.fallback and not signature.runs_plain else self.builder.fetch(route)
+        except CannotMask as error:
+            assert route.variant and route.bucket
+            route.variant.unmaskable[route.bucket] = error.fallback
+        except NeedsData:
+            if route.variant:
+                raise
+            signature.runs_plain = False
+        else:
+            if route.fallback and executable:
+                self._advisor.fell_back(route.fallback)
+            return route, executable
+        rerouted = self.router.route(signature, sizes, leaves, trace=True)
+        assert rerouted is not None
+        return self.prepare(rerouted, leaves)
+
+    def plan(self, route: Route, executable: Executable, leaves: Sequence[Any]) -> Plan:
+        signature = route.signature
+        padded = (i for i, leaf in enumerate(leaves) if type(leaf) is Padded)
+        restaged = sorted({*signature.axes, *padded})
+        plan = Plan(
+            executable, leaves, restaged, route.sizes, signature.donated, self.returns, self.transfers
+        )
+        if route.fallback:
+            plan.counts.append(self.tally.fallback_count(route.fallback))
+        return plan
+
+    def _execute(
+        self,
+        route: Route,
+        executable: Executable,
+        leaves: list[Any],
+        is_hit: bool,
+        keep: Callable[[Plan], None] | None = None,
+    ) -> Any:
+        constants, compiled = executable.constants, executable.compiled
+        while compiled is None:  # another thread's compile has pushed it out already
+            self.require_compiles_allowed(route.sizes)
+            executable = self.builder.fetch(route)
+            constants, compiled = executable.constants, executable.compiled
+        plan = self.plan(route, executable, leaves)
+        try:
+            result = plan(compiled, constants, leaves)
+        except AssumptionFailed:
+            fallback = idioms.fallback("data-dependent size", executable.assumptions[0].source)
+            return self.run_eagerly(Route(route.signature, route.sizes, fallback=fallback), leaves)
+        plan.count()
+        if is_hit:
+            plan.row.hits += 1
+        else:
+            self.tally.row(route.label).misses += 1
+        if keep:
+            keep(plan)
+        return result
+
+    def run_eagerly(self, route: Route, leaves: Sequence[Any]) -> Any:
+        signature, sizes, fallback = route.signature, route.sizes, route.fallback
+        assert fallback is not None
+        self.require_compiles_allowed(sizes)
+        if self.on_unsupported == "raise":
+            raise self._unsupported(fallback)
+        outputs, tree = jax.tree.flatten(run_eagerly(signature.function, leaves, sizes))
+        self._advisor.fell_back(fallback)
+        self.tally.row(EXACT).misses += 1
+        for count in (self.tally.fallback_count(fallback), *self.tally.size_counts(sizes)):
+            count.value += 1
+        probed = self.returns == "padded" and signature.probe_varying_axes(sizes)
+        for i, (output, axes) in enumerate(zip(outputs, probed or [()] * len(outputs), strict=True)):
+            finish = finisher(output, output.shape, axes, self.returns, self.transfers)
+            outputs[i] = finish(output) if finish else output
+        returned = {id(output) for output in outputs}
+        invalidate([leaves[i] for i in signature.donated if id(leaves[i]) not in returned])
+        return tree.unflatten(outputs)
+
+    def lender(self, route: Route) -> Executable | None:
+        """The smallest warm executable that is valid for this call."""
+        if route.variant is None:
+            return None
+        candidates = []
+        for key, executable in route.signature.live().items():
+            match key:
+                case (route.variant.serial, Bucket(rungs, growth), route.batch):
+                    roomy = all(route.sizes[name] <= rung for name, rung in rungs)
+                    if roomy and all_hold(growth, route.sizes):
+                        candidates.append((math.prod(rung or 1 for _, rung in rungs), executable))
+        return min(candidates, key=lambda pair: pair[0])[1] if candidates else None
+
+    def compile_behind(self, route: Route) -> None:
+        self.tally.borrows += 1
+        key = route.signature.serial, route.key
+        self.background.submit(key, route.label, lambda: self.builder.fetch(route))
+
+    def require_compiles_allowed(self, sizes: Mapping[str, int]) -> None:
+        if self.on_miss == "raise":
+            raise self._forbidden(sizes)
+
+    def _forbidden(self, sizes: Mapping[str, int]) -> CompileForbiddenError:
+        return CompileForbiddenError(
+            f'{self.tally.name} has no executable for the sizes {dict(sizes)}, and on_miss="raise"; '
+            "call .warmup() with larger max_sizes, and with the same dtypes, fixed axes and static "
+            "arguments as this call"
+        )
+
+    def _unsupported(self, fallback: Fallback) -> UnsupportedError:
+        return UnsupportedError(f"{self.tally.name} cannot be bucketed: {fallback}")

@@ -1,0 +1,104 @@
+"""The entry to a bucketed function: finds the call's plan, and runs it."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+from .._calls.call import Call
+from .._calls.form import Form, Parameters
+from .._calls.leaves import fingerprint
+from .._jax import flatten, outside_any_trace, trace_context
+from .._padded import unpadded
+from .._tracing import datasize
+from .dispatcher import Dispatcher
+from .plan import AssumptionFailed, Plan
+from .router import remember
+
+_MOST_FORMS = 256
+_MOST_PLANS = 4096
+_MOST_FINGERPRINTS = 2**18  # over all plans, so that a large tree of weights gets fewer
+
+
+class Engine:
+    def __init__(
+        self, function: Callable[..., Any], parameters: Parameters, dispatcher: Dispatcher
+    ) -> None:
+        self.function = function
+        self.parameters = parameters
+        self.dispatcher = dispatcher
+        self.plans: dict[Hashable, Plan] = {}
+        self._forms: dict[Hashable, Form] = {}
+
+    def form(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Form:
+        key = (len(args), *kwargs) if kwargs else len(args)
+        if (form := self._forms.get(key)) is None:
+            form = Form(self.parameters, len(args), list(kwargs))
+            remember(self._forms, key, form, _MOST_FORMS)
+        return form
+
+    def take_apart(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        form = self.form(args, kwargs)
+        dynamic, static, sizes = form.split(args, kwargs)
+        leaves, tree = flatten(dynamic)
+        return Call(form, tree, leaves, static, sizes)
+
+    def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if not outside_any_trace():
+            return self.call_plainly(self.take_apart(args, kwargs))
+        form = (not kwargs and self._forms.get(len(args))) or self.form(args, kwargs)
+        dynamic, static, sizes = (args, (), ()) if form.is_plain else form.split(args, kwargs)
+        leaves, tree = flatten(dynamic)
+        key = (form, tree, static, sizes, trace_context(), *map(fingerprint, leaves))
+        try:
+            plan = self.plans.get(key)
+        except TypeError:
+            form.require_hashable(static)
+            raise
+        if plan is not None:
+            # In this order, since an eviction clears them in the other.
+            constants, compiled = plan.executable.constants, plan.executable.compiled
+            if compiled is not None:
+                try:
+                    result = plan(compiled, constants, leaves)
+                except AssumptionFailed:
+                    pass
+                else:
+                    plan.row.hits += 1
+                    plan.count()
+                    return result
+
+        call = Call(form, tree, leaves, static, sizes)
+        if jax.config.jax_disable_jit or any(isinstance(leaf, jax.Ref) for leaf in leaves):
+            return self.call_plainly(call)
+        most = min(_MOST_PLANS, _MOST_FINGERPRINTS // len(key))
+        return self.dispatcher.run(call, key[5:], lambda new: remember(self.plans, key, new, most))
+
+    def call_plainly(self, call: Call) -> Any:
+        """Under a transformation, shapes are the business of whoever compiles the whole."""
+        sizes = dict(zip(call.form.slots.sizes, call.given_sizes, strict=True))
+        leaves = [*map(unpadded, call.leaves)]
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        if is_traced and datasize.current.get() is None:
+            call.form.require_hashable(call.static)
+            try:
+                return self._jitted(leaves, call._replace(leaves=None))
+            except datasize.NeedsData:  # `grad` has concrete data to offer, but not through `jit`
+                pass
+        # With no tracer among the arguments one may be in the closure, so nothing is cached.
+        arrays = [leaf if isinstance(leaf, jax.Ref) else jnp.asarray(leaf) for leaf in leaves]
+        return call.flat_function(self.function)(arrays, sizes)
+
+    @functools.cached_property
+    def _jitted(self) -> Callable[..., Any]:
+        function = self.function
+
+        def plain(leaves: list[Any], call: Call) -> Any:
+            sizes = dict(zip(call.form.slots.sizes, call.given_sizes, strict=True))
+            return call.flat_function(function)(leaves, sizes)
+
+        plain.__name__ = self.dispatcher.tally.name
+        return jax.jit(plain, static_argnums=1)

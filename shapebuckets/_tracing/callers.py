@@ -1,0 +1,90 @@
+"""Who is asking about a symbolic size.
+
+JAX compares, hashes and prints shapes all the time, and its program is the same whatever it
+hears. Anyone else may branch on the answer. An unlisted caller is always treated as one who does,
+so a gap in these tables costs a compile and never an answer.
+"""
+
+import sys
+import traceback
+from types import FrameType
+
+from .._source import user_line
+
+_RELAYS = (
+    "abc.",
+    "numpy.",
+    *(f"{__package__}.{name}." for name in ("callers", "session", "symbols")),
+)
+
+# They hash and print sizes only to cache work, to check that shapes agree and to word errors.
+_SHAPE_CHECKERS = (
+    "chex.",
+    "einops.",
+    "equinox.",
+    "flax.",
+    "haiku.",
+    "jaxtyping.",
+    "numpyro.",
+    "optax.",
+)
+
+# Told that two sizes differ, these take their general path or raise.
+_STRUCTURAL_MODULES = tuple(
+    f"jax._src.{name}."
+    for name in (
+        "ad_util",
+        "api",
+        "custom_derivatives",
+        "interpreters",
+        "lax.control_flow.common",
+        "lax.convolution",
+        "lax.lax",
+        "lax.slicing",
+        "lax.utils",
+        "lax.windowed_reductions",
+        "pjit",
+        "util",
+    )
+)
+_STRUCTURAL_FUNCTIONS = ("definitely_equal", "typecompat", "typematch")
+
+# Hash tables, which compare whatever keys happen to collide.
+_CACHE_FUNCTIONS = ("ShapedArray.", "Static.__eq__")
+
+
+def _frame() -> FrameType:
+    frame = sys._getframe(2)
+    while _module(frame).startswith(_RELAYS) and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def _module(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}."
+
+
+def is_jax() -> bool:
+    return _module(_frame()).startswith(("jax.", "jaxlib.", "shapebuckets."))
+
+
+def only_checks_shapes() -> bool:
+    return is_jax() or _module(_frame()).startswith(_SHAPE_CHECKERS)
+
+
+def is_structural() -> bool:
+    frame = _frame()
+    return _module(frame).startswith(_STRUCTURAL_MODULES) or _is_in(frame, _STRUCTURAL_FUNCTIONS)
+
+
+def is_cache() -> bool:
+    return _is_in(_frame(), _CACHE_FUNCTIONS)
+
+
+def _is_in(frame: FrameType, functions: tuple[str, ...]) -> bool:
+    return _module(frame).startswith("jax._src.") and frame.f_code.co_qualname.startswith(functions)
+
+
+def source() -> str:
+    stack = traceback.walk_stack(sys._getframe(1))
+    return user_line((frame.f_code.co_filename, line) for frame, line in stack)

@@ -1,0 +1,130 @@
+"""One symbolic trace: answers Python's questions about sizes, and keeps them as guards."""
+
+import enum
+import operator
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn, cast
+
+import jax
+
+from .._errors import Fallback
+from . import callers, idioms
+from .bounds import Interval, bounds
+from .expr import Call, Expr, Function, Term, Var, evaluate
+from .region import Guard, verdict
+
+LARGEST_SIZE = 2**31 - 1
+
+# A size that depends on data is assumed to be large and unremarkable. The guards that this
+# leads to are checked after the call, when the size is known.
+_ASSUMED_DATA_SIZE = 1_000_003
+# Nested `min` and `max` double in length with each layer of a model; past this they become guards.
+_LONGEST_EXPRESSION = 120
+_MOST_GUARDS = 256
+
+
+class Candour(enum.IntEnum):
+    """How much JAX itself is told. Each level traces more programs, for fewer sizes."""
+
+    GENERAL = 0
+    """`min` and `max` stay symbolic, and JAX's shape checks see no coincidences."""
+    ORDERED = 1
+    """`min` and `max` pick a side, as `table[:n] + x` needs."""
+    LITERAL = 2
+    """Sizes that happen to be equal are equal, as `x.reshape(-1, 2)` needs."""
+
+
+class NeedsConcreteSize(TypeError, jax.errors.InconclusiveDimensionOperation):
+    """JAX catches one base or the other when it probes whether a size is a constant."""
+
+
+class Session:
+    def __init__(self, sizes: Mapping[str, int], candour: Candour, fixed: Collection[str]) -> None:
+        self.sizes = dict(sizes)
+        self.candour = candour
+        self.guards: dict[Guard, None] = dict.fromkeys(  # an ordered set
+            Guard(cast(Expr, Var(name) - size), operator.eq if name in fixed else operator.ge)
+            for name, size in ((name, size if name in fixed else 1) for name, size in sizes.items())
+        )
+        self.ceilings: dict[str, Term] = {}
+        """The sizes that depend on data, each with the size that it cannot exceed."""
+        self.scalars: dict[Expr, Any] = {}
+        """Values that the program may need, with their dtypes."""
+        self.refusal: Fallback | None = None
+        self.is_open = True
+        self._ranges: dict[str, Interval] = dict.fromkeys(sizes, (1, LARGEST_SIZE))
+        self._bounds: dict[Term, Interval] = {}
+
+    def new_data_size(self, ceiling: Term) -> Var:
+        name = f"#{len(self.ceilings)}"  # not an identifier, so never a user's name
+        self.ceilings[name] = ceiling
+        self.sizes[name] = _ASSUMED_DATA_SIZE
+        self._ranges[name] = (0, LARGEST_SIZE)
+        return Var(name)
+
+    def value(self, term: Any) -> Any:
+        return evaluate(term, self.sizes)
+
+    def decide(self, difference: Term, relation: Function) -> bool:
+        """`relation(difference, 0)` for the real sizes, guarded unless it is so for all sizes."""
+        known = verdict(relation, self._bound(difference))
+        if known is not None:
+            return known
+        if not self.is_open:
+            self.refuse("concrete size")
+        answer = bool(relation(self.value(difference), 0))
+        if not answer and relation is operator.ge:
+            difference = -1 - difference
+        elif not answer:
+            relation = operator.ne
+        assert isinstance(difference, Expr)
+        if Guard(difference, relation) not in self.guards:
+            self.guards[Guard(difference, relation, callers.source())] = None
+        if len(self.guards) > _MOST_GUARDS:
+            self.refuse("branches")
+        return answer
+
+    def equal(self, a: Term, b: Term) -> bool:
+        if a == b:
+            return True
+        if not self.is_open or callers.is_cache():
+            return False
+        if self.candour < Candour.LITERAL and callers.is_structural():
+            return isinstance(a, Expr) and isinstance(b, Expr) and self._bound(a - b) == (0, 0)
+        return self.decide(a - b, operator.eq)
+
+    def extreme(self, function: Function, a: Term, b: Term) -> Term:
+        """`min(a, b)` or `max(a, b)`; `a` on a tie."""
+        lead = a - b if function is max else b - a
+        low, high = self._bound(lead)
+        if low >= 0 or high <= 0:
+            return a if low >= 0 else b
+        symbolic = Call(function, *sorted((a, b), key=str))
+        short = len(symbolic.text) <= _LONGEST_EXPRESSION
+        if short and (self.candour == Candour.GENERAL or symbolic.variables & self.ceilings.keys()):
+            return symbolic
+        return a if self.decide(lead, operator.ge) else b
+
+    def refuse(self, idiom: str) -> NoReturn:
+        """Give up on this trace, even if the caller swallows the exception."""
+        fallback = idioms.fallback(idiom, callers.source())
+        self.refusal = self.refusal or fallback
+        raise NeedsConcreteSize(f"a varying size has no single value here: {fallback.detail}")
+
+    def _bound(self, term: Term) -> Interval:
+        if term not in self._bounds:
+            low, high = bounds(term, self._ranges)
+            if isinstance(term, Expr) and term.variables & self.ceilings.keys():
+                # Counted down from its ceiling, a data size shows that `n - k >= 0`.
+                flipped: dict[str, Term] = {name: Var(name) for name in term.variables}
+                flipped |= {name: top - Var(name) for name, top in self.ceilings.items()}
+                other = bounds(evaluate(term, flipped, _symbolically), self._ranges)
+                low, high = max(low, other[0]), min(high, other[1])
+            self._bounds[term] = low, high
+        return self._bounds[term]
+
+
+def _symbolically(function: Function) -> Function:
+    if function in (operator.floordiv, operator.mod):
+        return function
+    return lambda *args: Call(function, *args)

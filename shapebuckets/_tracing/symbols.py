@@ -1,0 +1,314 @@
+"""Stand-ins for a varying size, and for the Python numbers computed from one.
+
+JAX accepts any object with `dimension_as_value` as an axis length. Its own symbolic size says
+that `n == 16` is false and does arithmetic in 32 bits. These answer from the real size and leave
+a guard, and remember arithmetic so that Python can redo it on each call.
+"""
+
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.extend.core as jex
+import numpy as np
+import opt_einsum
+
+from .. import _jax
+from . import callers
+from .expr import Call, Expr, Function, Term
+from .session import NeedsConcreteSize, Session
+
+size_value_p = jex.Primitive("size_value")
+"""A size, or a number computed from sizes, as a scalar array."""
+size_value_p.def_abstract_eval(lambda *, symbol: symbol.as_aval())
+
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_RING = (operator.add, operator.sub, operator.mul)
+_DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
+
+
+def _binary(function: Function) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def forward(self: "Symbol", other: Any) -> Any:
+        return _operate(self.session, function, self, other)
+
+    def reflected(self: "Symbol", other: Any) -> Any:
+        return _operate(self.session, function, other, self)
+
+    return forward, reflected
+
+
+class Symbol:
+    """A scalar that depends on the sizes alone."""
+
+    __slots__ = ("expr", "session")
+    __array_priority__ = 1000
+
+    def __init__(self, expr: Expr, session: Session) -> None:
+        self.expr = expr
+        self.session = session
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance(n, int)` consults when the real type does not match."""
+        return type(self) if callers.is_jax() else type(self.session.value(self.expr))
+
+    def as_aval(self) -> _jax.Aval:
+        return jax.typeof(self.session.value(self.expr))
+
+    def dimension_as_value(self) -> Any:
+        self.session.scalars[self.expr] = self.as_aval().dtype
+        return size_value_p.bind(symbol=self)
+
+    def __jax_array__(self) -> Any:
+        return self.dimension_as_value()
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        if method == "__call__" and not options and ufunc.nout == 1 and all(map(_is_scalar, args)):
+            if not all(map(_is_integer, args)) or "O" * len(args) + "->O" not in ufunc.types:
+                return _call(self.session, ufunc, *args)
+            if not isinstance(ufunc(*(1 for _ in args)), np.integer | np.bool_):
+                return _call(self.session, ufunc, *args)
+        elif not callers.is_jax():
+            self.session.refuse("NumPy array")
+        # Arithmetic on shapes stays symbolic, so that its result can be a shape.
+        return getattr(ufunc, method)(*(np.asarray(arg, object) for arg in args), **options)
+
+    __add__, __radd__ = _binary(operator.add)
+    __sub__, __rsub__ = _binary(operator.sub)
+    __mul__, __rmul__ = _binary(operator.mul)
+    __truediv__, __rtruediv__ = _binary(operator.truediv)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv)
+    __mod__, __rmod__ = _binary(operator.mod)
+    __pow__, __rpow__ = _binary(operator.pow)
+    __lshift__, __rlshift__ = _binary(operator.lshift)
+    __rshift__, __rrshift__ = _binary(operator.rshift)
+    __and__, __rand__ = _binary(operator.and_)
+    __or__, __ror__ = _binary(operator.or_)
+    __xor__, __rxor__ = _binary(operator.xor)
+    __lt__, __gt__ = _binary(operator.lt)
+    __le__, __ge__ = _binary(operator.le)
+    __eq__ = _binary(operator.eq)[0]
+    __ne__ = _binary(operator.ne)[0]
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return _call(self.session, abs, self)
+
+    def __floor__(self) -> Any:
+        return _call(self.session, math.floor, self)
+
+    def __ceil__(self) -> Any:
+        return _call(self.session, math.ceil, self)
+
+    def __trunc__(self) -> Any:
+        return _call(self.session, math.trunc, self)
+
+    def __round__(self, *digits: int) -> Any:
+        return _call(self.session, round, self, *digits)
+
+    def __bool__(self) -> bool:
+        return not self.session.decide(_truth(self), operator.eq)
+
+    def __index__(self) -> NoReturn:
+        self._needs_value("concrete size")
+
+    def __int__(self) -> NoReturn:
+        self._needs_value("int(n)")
+
+    def __float__(self) -> NoReturn:
+        self._needs_value("float(n)")
+
+    def __hash__(self) -> int:
+        self._unless_harmless("hash(n)")
+        return hash((self.expr, self.session))
+
+    def __repr__(self) -> str:
+        self._unless_harmless("str(n)")
+        return self.expr.text
+
+    def __format__(self, _spec: str) -> str:
+        return repr(self)
+
+    def __copy__(self) -> "Symbol":
+        return self
+
+    def __deepcopy__(self, _memo: object) -> "Symbol":
+        return self
+
+    def _needs_value(self, idiom: str) -> NoReturn:
+        if callers.is_jax():
+            raise NeedsConcreteSize(f"the size {self.expr} varies, but a constant is needed")
+        self.session.refuse(idiom)
+
+    def _unless_harmless(self, idiom: str) -> None:
+        if self.session.is_open and not callers.only_checks_shapes():
+            self.session.refuse(idiom)
+
+
+class SymbolicInt(Symbol):
+    __slots__ = ()
+
+    def as_aval(self) -> _jax.Aval:
+        return jax.typeof(0)
+
+    def dimension_as_value(self) -> Any:
+        limits = np.iinfo(self.as_aval().dtype)
+        if not int(limits.min) <= self <= int(limits.max):
+            self.session.refuse("concrete size")
+        return super().dimension_as_value()
+
+    def min(self, other: Any) -> Any:
+        return wrap(self.session.extreme(min, self.expr, term_of(other)), self.session)
+
+    def max(self, other: Any) -> Any:
+        return wrap(self.session.extreme(max, self.expr, term_of(other)), self.session)
+
+    rmin, rmax = min, max
+
+    def bit_length(self) -> Any:
+        return _call(self.session, int.bit_length, self)
+
+
+class SymbolicFloat(Symbol):
+    __slots__ = ()
+
+
+class SymbolicNumpyScalar(Symbol):
+    """Such as `np.sqrt(n)`, which unlike a Python float is not weakly typed."""
+
+    __slots__ = ()
+    shape = ()
+    ndim = 0
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.result_type(self.session.value(self.expr))
+
+
+def wrap(term: Term, session: Session) -> Any:
+    return term if isinstance(term, int) else SymbolicInt(term, session)
+
+
+def term_of(size: Any) -> Term:
+    return size.expr if type(size) is SymbolicInt else operator.index(size)
+
+
+def is_symbol(value: object) -> bool:
+    return issubclass(type(value), Symbol)
+
+
+def _truth(symbol: Symbol) -> Expr:
+    """An integer expression that is zero just when the symbol is."""
+    return symbol.expr if type(symbol) is SymbolicInt else Call(bool, symbol.expr)
+
+
+def _is_scalar(value: Any) -> bool:
+    if type(value) is np.ndarray:  # NumPy hands its scalars over as arrays
+        return value.shape == () and value.dtype != object
+    return is_symbol(value) or isinstance(value, numbers.Number | np.generic)
+
+
+def _is_integer(value: Any) -> bool:
+    if is_symbol(value):
+        return type(value) is SymbolicInt
+    return isinstance(value, int) or np.result_type(value).kind in "iu"
+
+
+def _operate(session: Session, function: Function, a: Any, b: Any) -> Any:
+    if not (_is_scalar(a) and _is_scalar(b)):
+        return NotImplemented  # an array takes over: `__jax_array__` or `__array_ufunc__`
+    if is_symbol(a) and is_symbol(b) and a.session is not b.session:
+        return NotImplemented
+    if function in _DIVISIONS and is_symbol(b):
+        session.decide(_truth(b), operator.eq)
+    if function in _DIVISIONS and session.value(b.expr if is_symbol(b) else b) == 0:
+        raise ZeroDivisionError("division by zero")
+    if function is operator.pow and not (type(b) is int and b >= 0):
+        bool(a >= 0), bool(b >= 0)  # the signs decide between int, float and complex: guard them
+    if not (_is_integer(a) and _is_integer(b)):
+        return _call(session, function, a, b)
+    left, right = term_of(a), term_of(b)
+    if function in (operator.eq, operator.ne):
+        return session.equal(left, right) == (function is operator.eq)
+    if function in _COMPARISONS:
+        lead = left - right if function in (operator.gt, operator.ge) else right - left
+        return session.decide(lead - (function in (operator.gt, operator.lt)), operator.ge)
+    if function in (*_RING, operator.floordiv, operator.mod):
+        return wrap(function(left, right), session)
+    if function is operator.pow and right in range(9):
+        return math.prod([a] * b)
+    return _call(session, function, a, b)
+
+
+def _call(session: Session, function: Function, *args: Any) -> Any:
+    """Remember `function(*args)`, to be redone on the host with each call's sizes."""
+    plain = (a.expr if is_symbol(a) else a[()] if type(a) is np.ndarray else a for a in args)
+    expr = Call(function, *plain)
+    if not session.is_open and function in _COMPARISONS[:2]:
+        return function is operator.ne
+    value = session.value(expr)
+    if isinstance(value, bool | np.bool_):
+        session.decide(expr, operator.eq)
+        return value
+    if type(value) is int:
+        session.scalars[expr] = jax.typeof(0).dtype  # it may end up in a shape
+        return SymbolicInt(expr, session)
+    if type(value) is float:
+        return SymbolicFloat(expr, session)
+    if isinstance(value, np.generic):
+        return SymbolicNumpyScalar(expr, session)
+    session.refuse("concrete size")
+
+
+def guard_truncation(jaxpr: _jax.Jaxpr) -> None:
+    """`jnp.int32(0.29 * n)` truncates a float64 under `jit`; a size value is often a float32."""
+    symbols = {e.outvars[0]: e.params["symbol"] for e in jaxpr.eqns if e.primitive is size_value_p}
+    for equation in jaxpr.eqns if symbols else ():
+        if equation.primitive is not jax.lax.convert_element_type_p:
+            continue
+        symbol = symbols.get(equation.invars[0]) if type(equation.invars[0]) is jex.Var else None
+        if symbol is None or np.dtype(equation.params["new_dtype"]).kind not in "iu":
+            continue
+        dtype = symbol.as_aval().dtype
+        if dtype.kind == "f":
+            rounded = _call(symbol.session, dtype.type, symbol)
+            if _call(symbol.session, int, symbol) != _call(symbol.session, int, rounded):
+                symbol.session.refuse("int(n)")
+
+
+def _plan_einsum(*operands: Any, **options: Any) -> tuple[list[Any], Any]:
+    """Order an einsum's contractions as is best for the sizes of the call being traced."""
+
+    def concrete(size: Any) -> int:
+        # At least 2, since a 1 would be taken for an axis to broadcast.
+        return max(2, size.session.value(size.expr)) if is_symbol(size) else int(size)
+
+    stand_ins = [
+        jax.ShapeDtypeStruct(tuple(map(concrete, np.shape(x))), x.dtype)
+        if hasattr(x, "dtype")
+        else x
+        for x in operands
+    ]
+    originals = {id(stand_in): x for stand_in, x in zip(stand_ins, operands, strict=True)}
+    ordered, contractions = opt_einsum.contract_path(*stand_ins, **options)
+    return [originals[id(stand_in)] for stand_in in ordered], contractions
+
+
+_jax.register_scalar_type(SymbolicInt, like=int)
+_jax.register_scalar_type(SymbolicFloat, like=float)
+_jax.register_scalar_type(SymbolicNumpyScalar, like=None)
+_jax.register_einsum_planner(SymbolicInt, _plan_einsum)

@@ -1,0 +1,213 @@
+"""Traces a function with symbolic sizes, and checks the trace against a concrete one."""
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _jax
+from .._errors import Fallback
+from .._source import user_line
+from . import datasize, idioms
+from .expr import Expr, Term, Var, evaluate, variables
+from .jaxprs import nested
+from .region import Guard, all_hold
+from .session import Candour, NeedsConcreteSize, Session
+from .symbols import guard_truncation, term_of, wrap
+
+# A size up to this that will not trace gets an executable of its own, with no warning.
+_TINY = 8
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    """An array's type. Each axis is a constant or an expression over the sizes."""
+
+    shape: tuple[Term, ...]
+    dtype: Any
+    weak_type: bool
+
+    @classmethod
+    def of(cls, aval: _jax.Aval) -> "ArrayType":
+        return cls(tuple(map(term_of, aval.shape)), aval.dtype, aval.weak_type)
+
+    @property
+    def varies(self) -> bool:
+        return not all(isinstance(size, int) for size in self.shape)
+
+    def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(evaluate(size, sizes) for size in self.shape)
+
+
+FlatFunction = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+"""Takes the argument leaves and the sizes by name, and returns a pytree."""
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    jaxpr: _jax.Jaxpr
+    out_tree: Any
+    outputs: tuple[ArrayType, ...]
+    guards: tuple[Guard, ...]
+    """The trace is true for the sizes that pass these."""
+    data_sizes: Mapping[str, Term]
+    """The sizes that depend on data, with their ceilings."""
+    assumptions: tuple[Guard, ...]
+    """Guards on data sizes, which can only be checked after a run."""
+    scalars: Mapping[Expr, Any]
+    """The numbers computed from sizes that the program may need, with their dtypes."""
+    has_fixed_sizes: bool
+    """Whether some dimension was traced as a constant, being zero or tiny."""
+
+    @property
+    def can_batch(self) -> bool:
+        """Whether `vmap` changes nothing: it repeats effects, and only threefry draws the same."""
+        variables = (v for each in nested(self.jaxpr) for e in each.eqns for v in e.invars)
+        dtypes = {getattr(variable.aval, "dtype", np.dtype(bool)) for variable in variables}
+        keys = (dtype for dtype in dtypes if not isinstance(dtype, np.dtype))
+        return not self.jaxpr.effects and all(map(_jax.is_threefry, keys))
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The sizes that pass `guards` cannot be traced symbolically."""
+
+    fallback: Fallback
+    guards: tuple[Guard, ...]
+
+
+def trace(
+    function: FlatFunction,
+    inputs: Sequence[ArrayType],
+    sizes: Mapping[str, int],
+    inspect: Callable[[_jax.Jaxpr], None],
+) -> Trace | Refusal:
+    """Trace for `sizes`, and for as many other sizes as take the same path.
+
+    `inspect` sees each jaxpr while comparing its sizes still adds guards.
+    """
+    # Empty arrays take paths of their own through JAX, so zero is never symbolic.
+    fixed = {name for name, size in sizes.items() if not size}
+    result = _trace_candidly(function, inputs, sizes, fixed, inspect)
+    if isinstance(result, Refusal) and (tiny := _only_tiny(result.guards)):
+        return _trace_candidly(function, inputs, sizes, fixed | tiny, inspect)
+    return result
+
+
+def _only_tiny(guards: Sequence[Guard]) -> set[str]:
+    """The dimensions that pass these guards only when they are tiny."""
+    alone = [guard for guard in guards if len(guard.expr.variables) == 1]
+    return {
+        name
+        for guard in alone
+        for name in guard.expr.variables
+        if not any(
+            all_hold((g for g in alone if name in g.expr.variables), {name: size})
+            for size in range(_TINY + 1, _TINY**4)
+        )
+    }
+
+
+def _trace_candidly(
+    function: FlatFunction,
+    inputs: Sequence[ArrayType],
+    sizes: Mapping[str, int],
+    fixed: set[str],
+    inspect: Callable[[_jax.Jaxpr], None],
+) -> Trace | Refusal:
+    terms = {name: size if name in fixed else Var(name) for name, size in sizes.items()}
+    for candour in Candour:
+        session = Session(sizes, candour, fixed)
+        try:
+            traced = _trace(function, inputs, terms, session, inspect)
+        except Exception as error:
+            fallback = session.refusal or _describe(error)
+            if session.refusal or isinstance(error, NeedsConcreteSize):
+                break
+        else:
+            fallback = session.refusal or _cross_check(traced, function, inputs, sizes)
+            if fallback is None:
+                return traced
+            break
+    assert fallback is not None
+    return Refusal(fallback, _split_guards(session)[0])
+
+
+def concrete_trace(
+    function: FlatFunction, inputs: Sequence[ArrayType], sizes: Mapping[str, int]
+) -> Trace:
+    """The trace that `jit` would make, except that data sizes are allowed."""
+    return _trace(function, inputs, sizes, Session({}, Candour.LITERAL, ()), lambda _jaxpr: None)
+
+
+def _trace(
+    function: FlatFunction,
+    inputs: Sequence[ArrayType],
+    terms: Mapping[str, Term],
+    session: Session,
+    inspect: Callable[[_jax.Jaxpr], None],
+) -> Trace:
+    sizes = {name: wrap(term, session) for name, term in terms.items()}
+    structs = [
+        jax.ShapeDtypeStruct(each.shape_at(sizes), each.dtype, weak_type=each.weak_type)
+        for each in inputs
+    ]
+    token = datasize.current.set(datasize.DataSizes(session))
+    try:
+        jaxpr, result = jax.make_jaxpr(lambda *leaves: function(leaves, sizes), return_shape=True)(
+            *structs
+        )
+        jaxpr = _jax.to_base_primitives(jaxpr)
+        for each in nested(jaxpr):
+            guard_truncation(each)
+            inspect(each)
+    finally:
+        session.is_open = False
+        datasize.current.reset(token)
+    guards, assumptions = _split_guards(session)
+    outputs = tuple(map(ArrayType.of, jaxpr.out_avals))
+    tree = jax.tree.structure(result)
+    fixed = any(isinstance(term, int) for term in terms.values())
+    return Trace(
+        jaxpr, tree, outputs, guards, session.ceilings, assumptions, session.scalars, fixed
+    )
+
+
+def _split_guards(session: Session) -> tuple[tuple[Guard, ...], tuple[Guard, ...]]:
+    on_data = tuple(g for g in session.guards if g.expr.variables & session.ceilings.keys())
+    return tuple(g for g in session.guards if g not in on_data), on_data
+
+
+def _cross_check(
+    traced: Trace, function: FlatFunction, inputs: Sequence[ArrayType], sizes: Mapping[str, int]
+) -> Fallback | None:
+    """Catch what no symbol can see: a size in the result's metadata, a test of `type(n)`..."""
+    if traced.assumptions and traced.jaxpr.effects:  # a wrong guess would run them twice
+        return idioms.fallback("data-dependent size", traced.assumptions[0].source)
+    try:
+        concrete = concrete_trace(function, inputs, sizes)
+    except Exception as error:
+        return _describe(error)
+
+    def types(each: Trace) -> list[Any]:
+        def length(size: Term) -> Any:
+            return None if variables(size) - sizes.keys() else evaluate(size, sizes)
+
+        return [([*map(length, out.shape)], out.dtype, out.weak_type) for out in each.outputs]
+
+    if traced.out_tree == concrete.out_tree and types(traced) == types(concrete):
+        return None
+    return idioms.fallback("size-dependent type", "")
+
+
+def _describe(error: Exception) -> Fallback:
+    frames = traceback.walk_tb(error.__traceback__)
+    source = user_line([(frame.f_code.co_filename, line) for frame, line in frames][::-1])
+    if isinstance(error, NeedsConcreteSize):
+        return idioms.fallback("concrete size", source)
+    summary = str(error).strip().partition("\n")[0]
+    detail = f"tracing with a varying size raised {type(error).__name__}: {summary}"
+    return Fallback("concrete size", f"{detail} ({idioms.REWRITES['concrete size']})", source)
