@@ -38,7 +38,7 @@ _CHOICES = {"returns": Returns, "on_unsupported": OnUnsupported, "on_miss": OnMi
 
 
 @overload
-def bucketed(
+def bucketed(  # type: ignore[overload-overlap]  # a computed size may be left out of a call
     dims: Mapping[str, Any] | None = None,
     *,
     size_argnames: Mapping[str, Callable[..., Any] | None],
@@ -46,7 +46,10 @@ def bucketed(
 ) -> Callable[[Callable[..., R]], Bucketed[..., R]]: ...
 @overload
 def bucketed(
-    dims: Mapping[str, Any] | None = None, *, size_argnames: Names = None, **options: Unpack[Options]
+    dims: Mapping[str, Any] | None = None,
+    *,
+    size_argnames: Names = None,
+    **options: Unpack[Options],
 ) -> Callable[[Callable[P, R]], Bucketed[P, R]]: ...
 @overload
 def bucketed(

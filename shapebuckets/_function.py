@@ -2,11 +2,15 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
+from ._buckets.ladders import positive
 from ._observe.stats import Stats, snapshot
 from ._runtime.engine import Engine
+from ._tools.explain import Explanation, explain
+from ._tools.mapping import MAX_BATCH, Mapper
+from ._tools.warmup import Progress, warm_up
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -23,6 +27,7 @@ class Bucketed(Generic[P, R]):
     def __init__(self, engine: Engine) -> None:
         functools.update_wrapper(self, engine.function, updated=())
         self._engine = engine
+        self._mapper = Mapper(engine)
         self._receiver: tuple[Any, ...] = ()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -31,6 +36,40 @@ class Bucketed(Generic[P, R]):
     def stats(self) -> Stats:
         """Calls, hits, compiles and padding so far, in all and per bucket."""
         return snapshot(self._engine.dispatcher.tally)
+
+    def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> Explanation:
+        """The bucket that this call would use, its padding, and the reason for any fallback."""
+        return explain(
+            self._engine.dispatcher, self._engine.take_apart(self._receiver + args, kwargs)
+        )
+
+    def map(self, /, *args: Any, max_batch: int = MAX_BATCH, **kwargs: Any) -> list[R]:
+        """The result of one call per example, in order, though they run in batches.
+
+        Mark the arguments that differ with `sb.each`: `f.map(weights, sb.each(xs))`. Examples
+        that share a bucket run together, up to `max_batch` at once.
+        """
+        return self._mapper(self._receiver + args, kwargs, positive("max_batch", max_batch))
+
+    def warmup(
+        self,
+        /,
+        *args: Any,
+        max_sizes: Mapping[str, int],
+        max_batch: int = MAX_BATCH,
+        progress: Progress | bool | None = None,
+        **kwargs: Any,
+    ) -> int:
+        """Compile and run all that calls like this one need, at sizes from 1 to `max_sizes`.
+
+        With `sb.each` among the arguments it also warms `map`, for batches up to `max_batch`.
+        `progress` is a bool or a function of (done, total); by default it shows on a terminal.
+        Returns the number of executables.
+        """
+        arguments = self._receiver + args, kwargs
+        return warm_up(
+            self._engine, *arguments, max_sizes, positive("max_batch", max_batch), progress
+        )
 
     def __set_name__(self, _owner: type, _name: str) -> None:
         self._engine.parameters.is_method = True

@@ -27,7 +27,8 @@ def raw(array: Any) -> np.ndarray:
 
 
 def as_keys(bits: Any, dtype: Any) -> jax.Array:
-    return jax.random.wrap_key_data(jax.device_put(bits), dtype=dtype)
+    keys: jax.Array = jax.random.wrap_key_data(jax.device_put(bits), dtype=dtype)
+    return keys
 
 
 def padder(shape: Sequence[int], room: Sequence[int], dtype: Any) -> Move:

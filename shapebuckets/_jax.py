@@ -5,17 +5,20 @@
 
 import contextlib
 import functools
+import operator
 import sys
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.extend.core as jex
 import numpy as np
-from jax._src import config, core, dtypes, source_info_util
+from jax._src import compilation_cache, config, core, dtypes, source_info_util
 from jax._src.interpreters import partial_eval
-from jax._src.lib import xla_client
-from jax._src.numpy import einsum
+from jax._src.lax import convolution
+from jax._src.numpy import einsum, fft
+from jaxlib import xla_client
 
 Jaxpr = Any  # open or closed: from JAX 0.11 they are one class
 Equation = Any
@@ -33,9 +36,13 @@ trace_context: Callable[[], tuple[Any, ...]] = config.trace_context
 outside_any_trace: Callable[[], bool] = core.trace_ctx.is_top_level
 
 
-def array_fingerprint(array: Any) -> Any:
+def array_fingerprint(array: Any) -> object:
     """Type and placement, a few times faster than through `jax.typeof` and `.committed`."""
     return (array.aval, array.sharding) if array._committed else array.aval
+
+
+def jit_is_disabled() -> bool:
+    return config.disable_jit.value
 
 
 def array_maker(aval: Aval, like: jax.Array) -> Callable[[np.ndarray], jax.Array]:
@@ -43,8 +50,8 @@ def array_maker(aval: Aval, like: jax.Array) -> Callable[[np.ndarray], jax.Array
 
     `jax.device_put` is several times slower and cannot make a weakly typed array.
     """
-    device = min(like.devices(), key=lambda each: each.id)
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = like.addressable_data(0).sharding
+    (device,) = sharding.device_set
     committed = like.committed and len(like.devices()) == 1
     put: Any = xla_client.batched_device_put
     return lambda data: put(aval, sharding, [data], [device], committed, enable_x64=True)
@@ -66,6 +73,14 @@ def captured_contexts() -> Callable[[], contextlib.AbstractContextManager[None]]
     return enter
 
 
+def use_executable_store(store: Any) -> None:
+    """Back JAX's persistent cache with an object that has `get`, `put` and `_path`."""
+    compilation_cache.reset_cache()
+    compilation_cache._cache = store
+    compilation_cache._cache_initialized = True
+    jax.config.update("jax_compilation_cache_dir", str(store._path))
+
+
 def register_scalar_type(cls: type, like: type | None) -> None:
     """Let JAX take `cls` where it takes the Python scalar type `like`, or else a NumPy scalar."""
     core.pytype_aval_mappings[cls] = lambda symbol: symbol.as_aval()
@@ -74,6 +89,18 @@ def register_scalar_type(cls: type, like: type | None) -> None:
         dtypes.register_weak_scalar_type(cls)
         dtypes.python_scalar_types.add(cls)
         dtypes.python_scalar_types_to_dtypes[cls] = dtypes.python_scalar_types_to_dtypes[like]
+
+
+def allow_symbolic_parameters(size_type: type) -> None:
+    """Convolution padding and FFT lengths may be symbolic, but for one `operator.index` on entry.
+
+    Without this, neither the gradient of a strided convolution nor `irfft(x, n)` traces. For any
+    other type nothing changes.
+    """
+    lenient = types.SimpleNamespace(**vars(operator))
+    lenient.index = lambda value: value if type(value) is size_type else operator.index(value)
+    for module in (convolution, fft):
+        vars(module)["operator"] = lenient
 
 
 def register_einsum_planner(size_type: type, planner: Callable[..., Any]) -> None:

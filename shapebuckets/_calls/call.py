@@ -10,7 +10,7 @@ from .form import Form, Static
 class Call(NamedTuple):
     form: Form
     tree: Any
-    leaves: list[Any]
+    leaves: Any
     static: tuple[Static, ...]
     given_sizes: tuple[int, ...]
 

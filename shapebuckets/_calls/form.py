@@ -5,7 +5,7 @@ The work is done once for each way of calling: so many positional arguments, the
 
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -75,7 +75,7 @@ class Parameters:
         self.require(names := _listed(names), f"{option}_argnames")
         count = len(self._positional)
         for number in (numbers := _listed(numbers)):
-            if not (0 <= number if self._star_args else -count <= number < count):
+            if not (number >= 0 if self._star_args else -count <= number < count):
                 raise ValueError(
                     f"{option}_argnums has {number}, but the function's positional parameters "
                     f"are {self._positional}; count from 0, or use {option}_argnames"
@@ -103,7 +103,7 @@ class Static:
         return hash(self._key)
 
 
-def _typed(value: Any) -> Hashable:
+def _typed(value: Any) -> object:
     if isinstance(value, tuple):
         return type(value), tuple(map(_typed, value))
     return type(value), value.hex() if type(value) is float else value  # -0.0 and NaN

@@ -16,7 +16,7 @@ _MOST_STRUCTURES = 256
 
 
 class _History:
-    """For each axis: its first length, whether it has changed, and which axes always equalled it."""
+    """For each axis: its first length, whether it has changed, and which others always matched."""
 
     def __init__(self, lengths: Sequence[int]) -> None:
         self.first = lengths

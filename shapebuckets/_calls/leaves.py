@@ -13,7 +13,7 @@ from .spec import Axes
 _ArrayImpl = _jax.ArrayImpl
 
 
-def fingerprint(leaf: Any) -> Hashable:
+def fingerprint(leaf: Any) -> Any:
     """Equal for leaves that are handled alike. This runs for every leaf of every call."""
     kind = type(leaf)
     if kind is np.ndarray:

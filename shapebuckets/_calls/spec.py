@@ -69,6 +69,7 @@ def names_in(specs: Any) -> list[str]:
 
 def spec_of_each_leaf(specs: Any, value: Any, owner: str) -> list[Spec | None]:
     """Spread a prefix tree of specs over the leaves of `value`."""
+    prefix: Any
     flat, prefix = jax.tree.flatten(specs, is_leaf=lambda spec: spec is None)
     try:
         subtrees = prefix.flatten_up_to(value)

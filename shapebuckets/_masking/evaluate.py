@@ -34,7 +34,7 @@ class Evaluator:
 
     def call(self, closed: _jax.Jaxpr, inputs: Sequence[Any], scoped: bool = True) -> list[Operand]:
         """Evaluate a jaxpr. Unless it is inlined, its data sizes go out of scope afterwards."""
-        jaxpr, consts = _jax.open_jaxpr(closed)
+        jaxpr, consts = _jax.open_jaxpr(_jax.to_base_primitives(closed))
         outer = dict(self._sizes.values)
         consts = [self._hoisted.get(id(const), const) for const in consts]
         variables = [*jaxpr.constvars, *jaxpr.invars]

@@ -87,7 +87,7 @@ def merge(array: jax.Array, axis: int, dims: Shape) -> jax.Array:
     flat = lax.reshape(array, (*head, count, *tail))
     if not varies(*dims[1:]):
         return flat
-    rest, source, stride = positions([count], 0), np.int32(0), 1
+    rest, source, stride = positions([count], 0), jnp.int32(0), 1
     for dim in reversed(dims[1:]):
         divisor = jnp.maximum(jnp.asarray(length(dim), np.int32), 1)
         rest, source = lax.div(rest, divisor), source + lax.rem(rest, divisor) * stride
@@ -119,5 +119,3 @@ def as_index(array: jax.Array) -> jax.Array:
 def slack(size: Dim) -> int:
     """How far a window of this size can reach past its data."""
     return capacity(size) - max(least(size), 0)
-
-

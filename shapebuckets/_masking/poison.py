@@ -8,7 +8,7 @@ import numpy as np
 
 from .operand import Operand, highest, lowest
 
-KINDS = 3
+KINDS = ("NaN", "very large", "very negative")
 
 
 def poisoned(kind: jax.Array, operand: Operand) -> Operand:

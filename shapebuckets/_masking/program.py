@@ -48,7 +48,7 @@ class Bucket:
 class MaskedProgram:
     """Call it with the size arguments, the hoisted constants and the padded leaves."""
 
-    def __init__(self, trace: Trace, bucket: Bucket, hoisted: Mapping[int, jax.Array]) -> None:
+    def __init__(self, trace: Trace, hoisted: Mapping[int, jax.Array], bucket: Bucket) -> None:
         self._trace = trace
         self._hoisted = list(hoisted)
         self.constants: Sequence[jax.Array] = list(hoisted.values())
@@ -61,7 +61,6 @@ class MaskedProgram:
             name for name in trace.data_sizes if any(name in variables(term) for term in needed)
         ]
         self.poison: jax.Array | None = None
-        """For `sb.check`: which poison to put in all padding that is not known to be zero."""
         self._rungs = {name: rung for name, rung in bucket.rungs if rung}
         ranges = {name: (min(rung, 1), rung) for name, rung in bucket.rungs}
         guards = (*trace.guards, *bucket.growth)
@@ -106,8 +105,10 @@ class MaskedProgram:
             return result.array
         # Zeros keep `jax_debug_nans` quiet, and are what `Padded` promises.
         array = result.filled(0)
-        rungs = {Var(name): rung for name, rung in self._rungs.items()}
-        shape = [rungs.get(size, room) for size, room in zip(output.shape, array.shape, strict=True)]
+        rungs: dict[Term, int] = {Var(name): rung for name, rung in self._rungs.items()}
+        shape = [
+            rungs.get(size, room) for size, room in zip(output.shape, array.shape, strict=True)
+        ]
         return _jax.with_weak_type(fit(array, shape), output.weak_type)
 
 

@@ -23,7 +23,9 @@ class Advisor:
         self._recent = collections.deque(maxlen=_STREAK)
 
     def fell_back(self, fallback: Fallback) -> None:
-        message = f"{self._tally.name} runs at its exact shape, so each new size compiles: {fallback}"
+        message = (
+            f"{self._tally.name} runs at its exact shape, so each new size compiles: {fallback}"
+        )
         self._warn_once(fallback.reason, FallbackWarning(message))
 
     def compiled(

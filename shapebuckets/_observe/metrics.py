@@ -23,6 +23,7 @@ _BY_FUNCTION = {
     "evictions": "Executables dropped from a full cache.",
     "disk_hits": "Executables loaded from the disk cache instead of compiled.",
     "borrows": "Misses served at once by a larger bucket.",
+    "host_round_trips": "Arrays that left an accelerator to be padded or trimmed on the host.",
     "background_failures": "Background compiles that failed.",
 }
 

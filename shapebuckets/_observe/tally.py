@@ -52,6 +52,7 @@ class Tally:
     evictions: int = 0
     disk_hits: int = 0
     borrows: int = 0
+    host_round_trips: int = 0
     background_failures: int = 0
 
     def row(self, bucket: str) -> Row:
@@ -67,11 +68,15 @@ class Tally:
 
     def fallback_count(self, fallback: Fallback) -> Count:
         known = fallback.reason in self.fallbacks or len(self.fallbacks) < _MOST_REASONS
-        return self.fallbacks.setdefault(fallback.reason if known else OTHER, (fallback, Count()))[1]
+        return self.fallbacks.setdefault(fallback.reason if known else OTHER, (fallback, Count()))[
+            1
+        ]
 
     def histograms(self) -> dict[str, dict[int, int]]:
         return {
-            name: {size: count.value for size, count in sorted(counts.copy().items()) if count.value}
+            name: {
+                size: count.value for size, count in sorted(counts.copy().items()) if count.value
+            }
             for name, counts in self.sizes.copy().items()
         }
 

@@ -5,7 +5,6 @@ import logging
 import threading
 from collections.abc import Callable, Hashable
 
-from .. import _jax
 from .._observe.tally import Tally
 
 _log = logging.getLogger("shapebuckets")
@@ -28,12 +27,10 @@ class Background:
         if key in self._waiting or key in self._failed:
             return
         self._waiting.add(key)
-        contexts = _jax.captured_contexts()
 
         def run() -> None:
             try:
-                with contexts():
-                    job()
+                job()
             except Exception:
                 self._failed.append(key)
                 self._tally.background_failures += 1

@@ -15,9 +15,9 @@ from .router import Route
 
 
 def program_for(route: Route) -> Program:
-    if route.variant is None or route.bucket is None:
-        return ExactProgram(route.signature.function, route.sizes)
-    return route.variant.program(route.bucket)
+    if route.variant and route.variant.program and route.bucket:
+        return route.variant.program(route.bucket)
+    return ExactProgram(route.signature.function, route.sizes)
 
 
 def trace_only(route: Route) -> None:
@@ -70,7 +70,7 @@ class Builder:
         signature = route.signature
 
         def counted_build() -> Executable:
-            with compiles.counted(self._tally, route.label):
+            with signature.contexts(), compiles.counted(self._tally, route.label):
                 program = program_for(route)
                 return build(route, program, self._tally, signature.donated, self._keeps_padding)
 

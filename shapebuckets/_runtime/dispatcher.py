@@ -9,10 +9,10 @@ import jax
 
 from .._calls.call import Call
 from .._errors import CannotMask, CompileForbiddenError, Fallback, UnsupportedError
+from .._jax import flatten
 from .._masking.program import Bucket
 from .._observe.advice import Advisor
 from .._observe.tally import EXACT, Tally
-from .._padded import Padded
 from .._tracing import idioms
 from .._tracing.datasize import NeedsData
 from .._tracing.region import all_hold
@@ -21,6 +21,7 @@ from .background import Background
 from .builder import Builder
 from .exact import run_eagerly
 from .executable import Executable
+from .learner import Learner, TimedPlan
 from .plan import AssumptionFailed, Plan, Returns, finisher, invalidate
 from .router import Route, Router
 from .signature import Signature
@@ -41,10 +42,13 @@ class Dispatcher:
 
     def __post_init__(self) -> None:
         self.background = Background(self.tally)
-        self.transfers = Transfers()
+        self.transfers = Transfers(self.tally, may_compile=self.on_miss == "compile")
+        self.learner = Learner(self.router, self.builder, self.tally, self.background)
         self._advisor = Advisor(self.tally)
 
-    def run(self, call: Call, fingerprints: Sequence[Hashable], keep: Callable[[Plan], None]) -> Any:
+    def run(
+        self, call: Call, fingerprints: Sequence[Hashable], keep: Callable[[Plan], None]
+    ) -> Any:
         """Serve a call, and offer its plan to `keep`."""
         signature, sizes = self.router.identify(call, fingerprints)
         route = self.route(signature, sizes, call.leaves)
@@ -52,6 +56,7 @@ class Dispatcher:
         is_hit = executable is not None
         if executable is None and self.on_miss == "borrow" and (lender := self.lender(route)):
             result = self._execute(route, lender, call.leaves, is_hit=False)
+            self.tally.borrows += 1
             self.compile_behind(route)
             return result
         if executable is None:
@@ -62,47 +67,47 @@ class Dispatcher:
         if not is_hit:
             varying = [signature.layout.paths[i] for i in signature.axes] or sizes
             self._advisor.compiled(signature.description, varying, route.fallback is not None)
+            self.learner.keep_to_budget(sizes)
         return self._execute(route, executable, call.leaves, is_hit, keep)
 
     def route(self, signature: Signature, sizes: Mapping[str, int], leaves: Sequence[Any]) -> Route:
-        route = self.router.route(signature, sizes, leaves, trace=self.on_miss != "raise")
-        if route is None:
-            raise self._forbidden(sizes)
-        return route
+        if not (signature.runs_plain(sizes) or signature.known_variant(sizes)):
+            self.require_compiles_allowed(sizes)
+        return self.router.route(signature, sizes, leaves)
 
     def prepare(self, route: Route, leaves: Sequence[Any]) -> tuple[Route, Executable | None]:
         """Compile, changing the route if it must. No executable means running eagerly."""
         signature, sizes = route.signature, route.sizes
         if route.fallback and self.on_unsupported == "raise":
             concrete_trace(signature.function, signature.inputs, sizes)  # its own error goes first
-            raise self._unsupported(route.fallback)
+            self.accept(route.fallback)
+        if route.fallback and not signature.jit_can_run:
+            return route, None
         try:
-            executable = None if route.fallback and not signature.runs_plain else self.builder.fetch(route)
+            executable = self.builder.fetch(route)
         except CannotMask as error:
-            assert route.variant and route.bucket
+            assert route.variant is not None
+            assert route.bucket is not None
             route.variant.unmaskable[route.bucket] = error.fallback
         except NeedsData:
             if route.variant:
                 raise
-            signature.runs_plain = False
+            signature.jit_can_run = False
         else:
-            if route.fallback and executable:
-                self._advisor.fell_back(route.fallback)
+            if route.fallback:
+                self.accept(route.fallback)
             return route, executable
-        rerouted = self.router.route(signature, sizes, leaves, trace=True)
-        assert rerouted is not None
-        return self.prepare(rerouted, leaves)
+        return self.prepare(self.router.route(signature, sizes, leaves), leaves)
+
+    def accept(self, fallback: Fallback) -> None:
+        """Warn that the function falls back, or raise if it must not."""
+        if self.on_unsupported == "raise":
+            raise UnsupportedError(f"{self.tally.name} cannot be bucketed: {fallback}")
+        self._advisor.fell_back(fallback)
 
     def plan(self, route: Route, executable: Executable, leaves: Sequence[Any]) -> Plan:
-        signature = route.signature
-        padded = (i for i, leaf in enumerate(leaves) if type(leaf) is Padded)
-        restaged = sorted({*signature.axes, *padded})
-        plan = Plan(
-            executable, leaves, restaged, route.sizes, signature.donated, self.returns, self.transfers
-        )
-        if route.fallback:
-            plan.counts.append(self.tally.fallback_count(route.fallback))
-        return plan
+        parts = executable, route, leaves, route.signature.donated, self.returns, self.transfers
+        return TimedPlan(self.learner, *parts) if self.learner.is_on else Plan(*parts)
 
     def _execute(
         self,
@@ -136,15 +141,15 @@ class Dispatcher:
         signature, sizes, fallback = route.signature, route.sizes, route.fallback
         assert fallback is not None
         self.require_compiles_allowed(sizes)
-        if self.on_unsupported == "raise":
-            raise self._unsupported(fallback)
-        outputs, tree = jax.tree.flatten(run_eagerly(signature.function, leaves, sizes))
-        self._advisor.fell_back(fallback)
+        self.accept(fallback)
+        outputs, tree = flatten(run_eagerly(signature.function, leaves, sizes))
         self.tally.row(EXACT).misses += 1
         for count in (self.tally.fallback_count(fallback), *self.tally.size_counts(sizes)):
             count.value += 1
         probed = self.returns == "padded" and signature.probe_varying_axes(sizes)
-        for i, (output, axes) in enumerate(zip(outputs, probed or [()] * len(outputs), strict=True)):
+        for i, (output, axes) in enumerate(
+            zip(outputs, probed or [()] * len(outputs), strict=True)
+        ):
             finish = finisher(output, output.shape, axes, self.returns, self.transfers)
             outputs[i] = finish(output) if finish else output
         returned = {id(output) for output in outputs}
@@ -165,20 +170,13 @@ class Dispatcher:
         return min(candidates, key=lambda pair: pair[0])[1] if candidates else None
 
     def compile_behind(self, route: Route) -> None:
-        self.tally.borrows += 1
         key = route.signature.serial, route.key
         self.background.submit(key, route.label, lambda: self.builder.fetch(route))
 
     def require_compiles_allowed(self, sizes: Mapping[str, int]) -> None:
         if self.on_miss == "raise":
-            raise self._forbidden(sizes)
-
-    def _forbidden(self, sizes: Mapping[str, int]) -> CompileForbiddenError:
-        return CompileForbiddenError(
-            f'{self.tally.name} has no executable for the sizes {dict(sizes)}, and on_miss="raise"; '
-            "call .warmup() with larger max_sizes, and with the same dtypes, fixed axes and static "
-            "arguments as this call"
-        )
-
-    def _unsupported(self, fallback: Fallback) -> UnsupportedError:
-        return UnsupportedError(f"{self.tally.name} cannot be bucketed: {fallback}")
+            raise CompileForbiddenError(
+                f"{self.tally.name} has no executable for the sizes {dict(sizes)}, and on_miss is "
+                '"raise"; call .warmup() with larger max_sizes, and with the same dtypes, fixed '
+                "axes and static arguments as this call"
+            )

@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-
 from .._calls.call import Call
 from .._calls.form import Form, Parameters
 from .._calls.leaves import fingerprint
-from .._jax import flatten, outside_any_trace, trace_context
+from .._jax import flatten, jit_is_disabled, outside_any_trace, trace_context
 from .._padded import unpadded
 from .._tracing import datasize
 from .dispatcher import Dispatcher
@@ -32,6 +31,8 @@ class Engine:
         self.dispatcher = dispatcher
         self.plans: dict[Hashable, Plan] = {}
         self._forms: dict[Hashable, Form] = {}
+        self.call_transformed: Callable[[Call], Any] = self._call_plainly
+        dispatcher.learner.on_change = self.plans.clear
 
     def form(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Form:
         key = (len(args), *kwargs) if kwargs else len(args)
@@ -48,7 +49,7 @@ class Engine:
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         if not outside_any_trace():
-            return self.call_plainly(self.take_apart(args, kwargs))
+            return self.call_transformed(self.take_apart(args, kwargs))
         form = (not kwargs and self._forms.get(len(args))) or self.form(args, kwargs)
         dynamic, static, sizes = (args, (), ()) if form.is_plain else form.split(args, kwargs)
         leaves, tree = flatten(dynamic)
@@ -72,12 +73,12 @@ class Engine:
                     return result
 
         call = Call(form, tree, leaves, static, sizes)
-        if jax.config.jax_disable_jit or any(isinstance(leaf, jax.Ref) for leaf in leaves):
-            return self.call_plainly(call)
+        if jit_is_disabled() or any(isinstance(leaf, jax.Ref) for leaf in leaves):
+            return self.call_transformed(call)
         most = min(_MOST_PLANS, _MOST_FINGERPRINTS // len(key))
         return self.dispatcher.run(call, key[5:], lambda new: remember(self.plans, key, new, most))
 
-    def call_plainly(self, call: Call) -> Any:
+    def _call_plainly(self, call: Call) -> Any:
         """Under a transformation, shapes are the business of whoever compiles the whole."""
         sizes = dict(zip(call.form.slots.sizes, call.given_sizes, strict=True))
         leaves = [*map(unpadded, call.leaves)]
@@ -85,7 +86,7 @@ class Engine:
         if is_traced and datasize.current.get() is None:
             call.form.require_hashable(call.static)
             try:
-                return self._jitted(leaves, call._replace(leaves=None))
+                return self._jitted(leaves, call._replace(leaves=()))
             except datasize.NeedsData:  # `grad` has concrete data to offer, but not through `jit`
                 pass
         # With no tracer among the arguments one may be in the closure, so nothing is cached.

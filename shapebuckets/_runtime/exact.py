@@ -16,6 +16,7 @@ class ExactProgram:
     constants: Sequence[Any] = ()
     reported: Sequence[Any] = ()
     assumptions: Sequence[Any] = ()
+    poison: jax.Array | None = None
     out_tree: Any
     outputs: Sequence[ArrayType]
 

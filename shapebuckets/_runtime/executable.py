@@ -26,6 +26,8 @@ class Program(Protocol):
     reported: Sequence[str]
     """The data sizes that follow the outputs, in one vector."""
     assumptions: Sequence[Guard]
+    poison: jax.Array | None
+    """For `sb.check`: which poison to put in all padding that is not known to be zero."""
 
     def __call__(
         self, sizes: Sequence[Any], constants: Sequence[Any], leaves: Sequence[Any], /
@@ -62,7 +64,7 @@ class Batch:
     """`count` examples in one run, each with its own sizes and its own `mapped` leaves."""
 
     count: int
-    mapped: frozenset[int]
+    mapped: tuple[int, ...]
 
 
 def flat_function(
@@ -74,7 +76,9 @@ def flat_function(
 
     def run(*flat: Any) -> list[Any]:
         def one(*flat: Any) -> list[Any]:
-            return program(flat[:first_constant], flat[first_constant:first_leaf], flat[first_leaf:])
+            return program(
+                flat[:first_constant], flat[first_constant:first_leaf], flat[first_leaf:]
+            )
 
         if batch is None:
             return one(*flat)

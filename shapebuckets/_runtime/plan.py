@@ -13,6 +13,7 @@ from .._observe.tally import Count
 from .._padded import Padded
 from .._tracing.region import all_hold
 from .executable import Executable, clock
+from .router import Route
 from .transfers import Transfers
 
 Returns: TypeAlias = Literal["jax", "numpy", "padded"]
@@ -39,15 +40,16 @@ class Plan:
     def __init__(
         self,
         executable: Executable,
+        route: Route,
         leaves: Sequence[Any],
-        restaged: Sequence[int],
-        sizes: Mapping[str, int],
         donated: Sequence[int],
         returns: Returns,
         transfers: Transfers,
     ) -> None:
         self.executable = executable
-        self._sizes = sizes
+        self._sizes = sizes = route.sizes
+        varying = route.signature.axes
+        restaged = {*varying, *(i for i, leaf in enumerate(leaves) if type(leaf) is Padded)}
         self._returns = returns
         self._donated = donated
         self._transfers = transfers
@@ -58,8 +60,10 @@ class Plan:
 
         self.row = executable.tally.row(executable.label)
         self.counts: list[Count] = executable.tally.size_counts(sizes)
-        self.useful = sum(math.prod(leaves[i].shape) for i in restaged)
-        self.padding = sum(math.prod(executable.rooms[i]) for i in restaged) - self.useful
+        if route.fallback:
+            self.counts.append(executable.tally.fallback_count(route.fallback))
+        self.useful = sum(math.prod(leaves[i].shape) for i in varying)
+        self.padding = sum(math.prod(executable.rooms[i]) for i in varying) - self.useful
 
     def count(self) -> None:
         row = self.row
@@ -68,7 +72,9 @@ class Plan:
         for count in self.counts:
             count.value += 1
 
-    def __call__(self, compiled: Callable[..., list[Any]], constants: Any, leaves: list[Any]) -> Any:
+    def __call__(
+        self, compiled: Callable[..., list[Any]], constants: Any, leaves: list[Any]
+    ) -> Any:
         """The caller reads `compiled` and `constants` first, in case they are evicted meanwhile."""
         executable = self.executable
         executable.last_used = next(clock)

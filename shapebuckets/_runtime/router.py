@@ -53,6 +53,11 @@ class Route:
         return dict(self.bucket.rungs) if self.bucket else self.sizes
 
     @property
+    def can_batch(self) -> bool:
+        spread = (len(each.device_set) > 1 for each in self.signature.placements if each)
+        return bool(self.variant and self.variant.can_batch) and not any(spread)
+
+    @property
     def label(self) -> str:
         rungs = self.bucket.rungs if self.bucket else ()
         return ",".join(f"{name}={rung}" for name, rung in rungs) or EXACT
@@ -73,7 +78,7 @@ class Router:
         self._parameters = parameters
         self.dims = dims
         self.ladders = ladders
-        self._cache = cache
+        self.cache = cache
         self._grows = grows
         self._signature_type = signature_type
         self._layouts: dict[Hashable, Layout] = {}
@@ -112,7 +117,7 @@ class Router:
 
     @property
     def _most_signatures(self) -> int:
-        return 2 * (self._cache.maxsize + self._cache.max_fallbacks)
+        return 2 * (self.cache.maxsize + self.cache.max_fallbacks)
 
     def _signature(self, call: Call, layout: Layout, axes: Mapping[int, Any]) -> Signature:
         avals = [*map(leaf_facts.aval, call.leaves, layout.paths)]
@@ -130,27 +135,22 @@ class Router:
                 if len(self.signatures) >= self._most_signatures:
                     self.signatures = {k: s for k, s in self.signatures.items() if s.live()}
                     self._aliases.clear()
-                donated = [i for i, a in enumerate(layout.arguments) if a in self._parameters.donated]
+                donated = [
+                    i for i, a in enumerate(layout.arguments) if a in self._parameters.donated
+                ]
                 function = call.flat_function(self._function)
                 signature = self._signature_type(
                     function, layout, axes, avals, placements, donated, description
                 )
-                weakref.finalize(signature, self._cache._forget, signature.serial).atexit = False
+                weakref.finalize(signature, self.cache._forget, signature.serial).atexit = False
                 self.signatures[key] = signature
             return self.signatures[key]
 
-    def route(
-        self, signature: Signature, sizes: Mapping[str, int], leaves: Sequence[Any], trace: bool
-    ) -> Route | None:
-        """None if that takes a trace, and `trace` forbids one."""
-        if not any(sizes.values()) and signature.runs_plain:
+    def route(self, signature: Signature, sizes: Mapping[str, int], leaves: Sequence[Any]) -> Route:
+        if signature.runs_plain(sizes):
             return Route(signature, sizes)
         rungs = {name: self.rung(signature, name, size) for name, size in sizes.items()}
-        variant = signature.known_variant(sizes)
-        if variant is None:
-            if not trace:
-                return None
-            variant = signature.variant(sizes, tuple(rungs.items()))
+        variant = signature.known_variant(sizes) or signature.variant(sizes, tuple(rungs.items()))
         growth = self._make_room(signature, variant, sizes, leaves, rungs) if self._grows else ()
         bucket = Bucket(tuple(rungs.items()), growth)
         if fallback := variant.fallback or variant.unmaskable.get(bucket):
@@ -158,7 +158,10 @@ class Router:
         return Route(signature, sizes, variant, bucket)
 
     def rung(self, signature: Signature, name: str, size: int) -> int:
-        rung = self.ladders.rung(name, size)
+        return self.fitted(signature, name, self.ladders.rung(name, size))
+
+    @staticmethod
+    def fitted(signature: Signature, name: str, rung: int) -> int:
         return rung + -rung % signature.shards.get(name, 1)
 
     def _make_room(

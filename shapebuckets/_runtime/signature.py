@@ -1,15 +1,17 @@
 """One signature of a function: everything about a call but its sizes."""
 
+import functools
 import itertools
 import math
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
+from .. import _jax
 from .._calls.layout import Layout
 from .._calls.spec import Axes
 from .._errors import Fallback
@@ -41,31 +43,24 @@ class Variant:
     """For a dimension `n`, the output sizes that are `n` plus something."""
     can_batch: bool = False
     has_fixed_sizes: bool = False
-
-    def program(self, bucket: Bucket) -> Program:
-        raise NotImplementedError(f"a variant that falls back has no program: {self.fallback}")
+    program: Callable[[Bucket], Program] | None = None
 
 
-class _TracedVariant(Variant):
-    def __init__(self, traced: Trace) -> None:
-        sizes = {size for out in traced.outputs for size in out.shape if isinstance(size, Expr)}
-        growth = defaultdict(list)
-        for size in sorted(sizes, key=str):
-            for name in sorted(size.variables):
-                rest = size - Var(name)
-                if rest != 0 and not variables(rest) & {name, *traced.data_sizes}:
-                    growth[name].append(size)
-        super().__init__(
-            traced.guards,
-            growth={name: each for name, each in growth.items() if name not in traced.data_sizes},
-            can_batch=traced.can_batch,
-            has_fixed_sizes=traced.has_fixed_sizes,
-        )
-        self._trace = traced
-        self._hoisted = hoist_constants(traced)
-
-    def program(self, bucket: Bucket) -> MaskedProgram:
-        return MaskedProgram(self._trace, bucket, self._hoisted)
+def _masked(traced: Trace) -> Variant:
+    sizes = {size for out in traced.outputs for size in out.shape if isinstance(size, Expr)}
+    growth = defaultdict(list)
+    for size in sorted(sizes, key=str):
+        for name in sorted(size.variables - traced.data_sizes.keys()):
+            rest = size - Var(name)
+            if rest != 0 and not variables(rest) & {name, *traced.data_sizes}:
+                growth[name].append(size)
+    return Variant(
+        traced.guards,
+        growth=dict(growth),
+        can_batch=traced.can_batch,
+        has_fixed_sizes=traced.has_fixed_sizes,
+        program=functools.partial(MaskedProgram, traced, hoist_constants(traced)),
+    )
 
 
 class Signature:
@@ -90,12 +85,18 @@ class Signature:
         """What each argument contributes to this signature."""
         self.executables: dict[Hashable, Executable] = {}
         """Those in the cache, for a look-up that needs no lock, and some that have left it."""
-        self.runs_plain = True
-        """Whether `jit` can run the function: not once it is seen to use a data size."""
+        self.jit_can_run = True
+        """False once the function is seen to need us, as for a size that depends on data."""
+        self.contexts = _jax.captured_contexts()
+        """JAX's settings are per thread, and another thread may compile for this signature."""
         self.shards = _shards(axes, placements)
         self._variants: list[Variant] = []
         self._crowding: Counter[Hashable] = Counter()
         self._lock = threading.Lock()
+
+    def runs_plain(self, sizes: Mapping[str, int]) -> bool:
+        """With nothing to pad, there is nothing to mask."""
+        return self.jit_can_run and not any(sizes.values())
 
     def known_variant(self, sizes: Mapping[str, int]) -> Variant | None:
         return next((each for each in self._variants if all_hold(each.guards, sizes)), None)
@@ -117,11 +118,16 @@ class Signature:
         traced = trace(self.function, self.inputs, sizes, add_guards)
         if isinstance(traced, Refusal):
             return Variant(traced.guards, traced.fallback)
-        return _TracedVariant(traced)
+        return _masked(traced)
+
+    def variants(self) -> Sequence[Variant]:
+        return self._variants
 
     def structs(self, lengths: Mapping[str, int]) -> list[jax.ShapeDtypeStruct]:
         return [
-            jax.ShapeDtypeStruct(x.shape_at(lengths), x.dtype, weak_type=x.weak_type, sharding=place)
+            jax.ShapeDtypeStruct(
+                x.shape_at(lengths), x.dtype, weak_type=x.weak_type, sharding=place
+            )
             for x, place in zip(self.inputs, self.placements, strict=True)
         ]
 

@@ -113,7 +113,8 @@ class Polynomial(Expr):
 
 def polynomial(coefficients: Mapping[Monomial, int]) -> Term:
     kept = sorted(
-        ((m, c) for m, c in coefficients.items() if c), key=lambda t: (-len(t[0]), [*map(str, t[0])])
+        ((m, c) for m, c in coefficients.items() if c),
+        key=lambda t: (-len(t[0]), [*map(str, t[0])]),
     )
     match kept:
         case []:

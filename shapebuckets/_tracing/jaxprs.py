@@ -19,7 +19,8 @@ def parameter_leaves(value: Any) -> Iterator[Any]:
 
 
 def nested(jaxpr: _jax.Jaxpr, seen: set[int] | None = None) -> Iterator[_jax.Jaxpr]:
-    """`jaxpr` and, once each, every jaxpr within it."""
+    """`jaxpr` and, once each, every jaxpr within it, all in base primitives."""
+    jaxpr = _jax.to_base_primitives(jaxpr)
     seen = set() if seen is None else seen
     if id(jaxpr) not in seen:
         seen.add(id(jaxpr))

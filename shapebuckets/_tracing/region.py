@@ -49,9 +49,20 @@ def verdict(relation: Function, interval: Interval) -> bool | None:
     return None
 
 
-def satisfying(guard: Guard, points: Mapping[str, np.ndarray], ranges: Ranges) -> np.ndarray:
-    """`guard.holds` for many sizes at once."""
-    return np.asarray(guard.relation(_values(guard.expr, points, ranges), 0), bool)
+def passing(
+    guards: Iterable[Guard], points: Mapping[str, np.ndarray], ranges: Ranges
+) -> np.ndarray:
+    """Which points pass every guard. Earlier guards may rule out a later one's division by zero."""
+    alive = np.ones(len(next(iter(points.values()))), bool)
+    for guard in guards:
+        values = _values(guard.expr, {name: each[alive] for name, each in points.items()}, ranges)
+        alive[alive] = guard.relation(values, 0)
+    return alive
+
+
+def grid(axes: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Every combination, as one column for each name."""
+    return dict(zip(axes, map(np.ravel, np.meshgrid(*axes.values(), indexing="ij")), strict=True))
 
 
 def _values(expr: Expr, points: Mapping[str, np.ndarray], ranges: Ranges) -> Any:
@@ -88,13 +99,10 @@ class Region:
 
     def _enumerate(self, names: frozenset[str]) -> dict[str, np.ndarray]:
         if names not in self._points:
-            axes = [np.arange(self.ranges[name][0], self.ranges[name][1] + 1) for name in names]
-            points = dict(zip(names, map(np.ravel, np.meshgrid(*axes)), strict=True))
-            for guard in self._guards:  # in order: one may rule out another's division by zero
-                if guard.expr.variables <= names:
-                    keep = satisfying(guard, points, self.ranges)
-                    points = {name: column[keep] for name, column in points.items()}
-            self._points[names] = points
+            points = grid({n: np.arange(self.ranges[n][0], self.ranges[n][1] + 1) for n in names})
+            guards = [guard for guard in self._guards if guard.expr.variables <= names]
+            alive = passing(guards, points, self.ranges)
+            self._points[names] = {name: column[alive] for name, column in points.items()}
         return self._points[names]
 
     def _loose_extent(self, term: Expr) -> Interval:

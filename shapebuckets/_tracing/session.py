@@ -105,9 +105,10 @@ class Session:
             return symbolic
         return a if self.decide(lead, operator.ge) else b
 
-    def refuse(self, idiom: str) -> NoReturn:
+    def refuse(self, idiom: str | None) -> NoReturn:
         """Give up on this trace, even if the caller swallows the exception."""
-        fallback = idioms.fallback(idiom, callers.source())
+        source = callers.source()
+        fallback = idioms.fallback(idiom or idioms.spelled_in(source), source)
         self.refusal = self.refusal or fallback
         raise NeedsConcreteSize(f"a varying size has no single value here: {fallback.detail}")
 

@@ -28,6 +28,11 @@ size_value_p.def_abstract_eval(lambda *, symbol: symbol.as_aval())
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _RING = (operator.add, operator.sub, operator.mul)
 _DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
+_SHAPE_UFUNCS = (
+    *(np.add, np.subtract, np.multiply, np.floor_divide, np.mod, np.negative),
+    *(np.maximum, np.minimum),
+    *(np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal),
+)
 
 
 def _binary(function: Function) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -66,15 +71,15 @@ class Symbol:
         return self.dimension_as_value()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        if ufunc is np.divmod:
+            return np.floor_divide(*args), np.mod(*args)
         if method == "__call__" and not options and ufunc.nout == 1 and all(map(_is_scalar, args)):
-            if not all(map(_is_integer, args)) or "O" * len(args) + "->O" not in ufunc.types:
-                return _call(self.session, ufunc, *args)
-            if not isinstance(ufunc(*(1 for _ in args)), np.integer | np.bool_):
+            if not (ufunc in _SHAPE_UFUNCS and all(map(_is_integer, args))):
                 return _call(self.session, ufunc, *args)
         elif not callers.is_jax():
             self.session.refuse("NumPy array")
-        # Arithmetic on shapes stays symbolic, so that its result can be a shape.
-        return getattr(ufunc, method)(*(np.asarray(arg, object) for arg in args), **options)
+        # On Python objects NumPy applies the operators below, so the result can be a shape.
+        return getattr(ufunc, method)(*(np.asarray(a).astype(object) for a in args), **options)
 
     __add__, __radd__ = _binary(operator.add)
     __sub__, __rsub__ = _binary(operator.sub)
@@ -124,7 +129,7 @@ class Symbol:
         return not self.session.decide(_truth(self), operator.eq)
 
     def __index__(self) -> NoReturn:
-        self._needs_value("concrete size")
+        self._needs_value(None)
 
     def __int__(self) -> NoReturn:
         self._needs_value("int(n)")
@@ -149,7 +154,7 @@ class Symbol:
     def __deepcopy__(self, _memo: object) -> "Symbol":
         return self
 
-    def _needs_value(self, idiom: str) -> NoReturn:
+    def _needs_value(self, idiom: str | None) -> NoReturn:
         if callers.is_jax():
             raise NeedsConcreteSize(f"the size {self.expr} varies, but a constant is needed")
         self.session.refuse(idiom)
@@ -225,7 +230,7 @@ def _is_scalar(value: Any) -> bool:
 def _is_integer(value: Any) -> bool:
     if is_symbol(value):
         return type(value) is SymbolicInt
-    return isinstance(value, int) or np.result_type(value).kind in "iu"
+    return isinstance(value, int) or bool(np.result_type(value).kind in "iu")
 
 
 def _operate(session: Session, function: Function, a: Any, b: Any) -> Any:
@@ -312,3 +317,4 @@ _jax.register_scalar_type(SymbolicInt, like=int)
 _jax.register_scalar_type(SymbolicFloat, like=float)
 _jax.register_scalar_type(SymbolicNumpyScalar, like=None)
 _jax.register_einsum_planner(SymbolicInt, _plan_einsum)
+_jax.allow_symbolic_parameters(SymbolicInt)

@@ -119,6 +119,7 @@ def _trace_candidly(
     inspect: Callable[[_jax.Jaxpr], None],
 ) -> Trace | Refusal:
     terms = {name: size if name in fixed else Var(name) for name, size in sizes.items()}
+    fallback: Fallback | None = None
     for candour in Candour:
         session = Session(sizes, candour, fixed)
         try:
@@ -204,10 +205,11 @@ def _cross_check(
 
 
 def _describe(error: Exception) -> Fallback:
-    frames = traceback.walk_tb(error.__traceback__)
-    source = user_line([(frame.f_code.co_filename, line) for frame, line in frames][::-1])
+    frames = [*traceback.walk_tb(error.__traceback__)][::-1]
+    source = user_line((frame.f_code.co_filename, line) for frame, line in frames)
     if isinstance(error, NeedsConcreteSize):
-        return idioms.fallback("concrete size", source)
+        known = (idioms.IN_JAX_FUNCTION.get(frame.f_code.co_name) for frame, _ in frames)
+        return idioms.fallback(next(filter(None, known), "concrete size"), source)
     summary = str(error).strip().partition("\n")[0]
-    detail = f"tracing with a varying size raised {type(error).__name__}: {summary}"
-    return Fallback("concrete size", f"{detail} ({idioms.REWRITES['concrete size']})", source)
+    detail = f"with a varying size it raises {type(error).__name__}({summary!r})"
+    return Fallback("concrete size", f"{detail}, so {idioms.REWRITES['concrete size']}", source)

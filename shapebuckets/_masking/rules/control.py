@@ -37,7 +37,8 @@ def checkpoint(
     if differentiated and prevent_cse:  # or XLA would reuse the forward pass, and save no memory
         arrays = lax.optimization_barrier([x.array for x in operands])
         operands = tuple(
-            Operand(array, x.shape, x.zero_padded) for array, x in zip(arrays, operands, strict=True)
+            Operand(array, x.shape, x.zero_padded)
+            for array, x in zip(arrays, operands, strict=True)
         )
     return step.call(jaxpr, operands, scoped=False)
 

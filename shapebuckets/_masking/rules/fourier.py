@@ -8,9 +8,8 @@ import numpy as np
 from jax import lax
 
 from ..moves import fit_axis, take
-from ..operand import positions
+from ..operand import Operand, positions
 from ..size import Dim, Shape, Size, Unmaskable, capacity, length, varies
-from ..operand import Operand
 from ..table import Step, rule
 
 

@@ -87,7 +87,12 @@ def scatter(
         raise Unmaskable("a varying number of updates needs at least one indexed axis")
     starts = where(jnp.broadcast_to(active[..., None], starts.shape), starts, -1)
     return step.bind(
-        x.array, starts, updates.array, dimension_numbers=numbers, mode=Mode.FILL_OR_DROP, **_UNORDERED
+        x.array,
+        starts,
+        updates.array,
+        dimension_numbers=numbers,
+        mode=Mode.FILL_OR_DROP,
+        **_UNORDERED,
     )
 
 

@@ -18,7 +18,9 @@ def _require_threefry(keys: Operand, drawn: Shape) -> None:
     if not _jax.is_threefry(keys.dtype):
         raise Unmaskable(f"the bits of {keys.dtype} depend on the whole shape; use threefry keys")
     if varies(*drawn) and not jax.threefry_partitionable.value:
-        raise Unmaskable("the bits depend on the whole shape unless jax_threefry_partitionable is on")
+        raise Unmaskable(
+            "the bits depend on the whole shape unless jax_threefry_partitionable is on"
+        )
 
 
 @rule("""

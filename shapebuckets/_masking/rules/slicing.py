@@ -8,7 +8,7 @@ from jax import lax
 
 from ..moves import as_index, fit, padded, replaced, slack, window, write
 from ..operand import Operand
-from ..size import Dim, Shape, capacities, capacity, length, same, varies
+from ..size import Dim, Shape, Size, capacities, capacity, length, same, varies
 from ..table import Step, require_fixed, rule
 
 
@@ -22,7 +22,9 @@ def slice_(step: Step, x: Operand, *, start_indices: Shape, strides: Any, **_: A
     strides = strides or (1,) * x.ndim
     require_fixed(strides, "the stride")
     array = x.array
-    for axis, (start, stride, size) in enumerate(zip(start_indices, strides, step.shape, strict=True)):
+    for axis, (start, stride, size) in enumerate(
+        zip(start_indices, strides, step.shape, strict=True)
+    ):
         array = window(array, axis, start, max((capacity(size) - 1) * stride + 1, 0))
     array = lax.slice(array, [0] * x.ndim, array.shape, strides)
     return Operand(array, step.shape, x.zero_padded and _keeps_padding(x, step.shape))
@@ -35,7 +37,7 @@ def split(step: Step, x: Operand, *, sizes: Shape, axis: int) -> list[Operand]:
     for size, shape in zip(sizes, step.shapes, strict=True):
         array = window(x.array, axis, start, capacity(size))
         parts.append(Operand(array, shape, x.zero_padded and _keeps_padding(x, shape)))
-        start += size if varies(size) else int(size)
+        start += size if isinstance(size, Size) else int(size)
     return parts
 
 

@@ -5,41 +5,37 @@ _BY_HAND = "keep the varying axis out of it, or mask it by hand with `sb.pad_to_
 # Their Python function may hold a size in its closure, where no trace can see it.
 NEEDS_EXACT_SHAPES = frozenset(["pure_callback", "io_callback", "debug_callback"])
 
-UNSUPPORTED: dict[str, tuple[str, ...]] = {
-    "a callback must see true shapes and sizes; call it outside the bucketed function": (
-        *sorted(NEEDS_EXACT_SHAPES),
+_NAMES = {
+    "a callback must see true shapes and sizes; call it outside the bucketed function": " ".join(
+        sorted(NEEDS_EXACT_SHAPES)
     ),
-    "it would print the padding; print a fixed-size summary, such as `x.sum()`": ("debug_print",),
-    "its bits depend on the whole shape; use `jax.random` with the default threefry keys": (
-        "rng_bit_generator",
-        "rng_uniform",
-    ),
-    "each draw depends on the others in the array; `jax.vmap` over keys from `jax.random.split`": (
-        "random_poisson",
-    ),
-    "collectives are not masked; " + _BY_HAND: (
-        "all_gather",
-        "all_to_all",
-        "axis_index",
-        "pbroadcast",
-        "pmax",
-        "pmin",
-        "ppermute",
-        "psum",
-        "ragged_all_to_all",
-        "reduce_scatter",
-        "shard_map",
-    ),
-    "a token has no axis that could vary": ("after_all", "create_token"),
-    _BY_HAND: (
-        "cholesky_update",
-        "ormqr",
-        "ragged_dot_general",
-        "scaled_dot",
-        "select_and_scatter",
-        "symmetric_product",
-    ),
+    "it would print the padding; print a fixed-size summary, such as `x.sum()`": "debug_print",
+    "its bits depend on the whole shape; use `jax.random` with the default threefry keys": """
+        rng_bit_generator rng_uniform
+    """,
+    "each draw depends on the rest of the array; `jax.vmap` over keys from `jax.random.split`": """
+        random_poisson
+    """,
+    "mutable references are not masked; use `.at[...]` updates": "addupdate get new_ref swap",
+    f"collectives are not masked; {_BY_HAND}": """
+        all_gather all_gather_done all_gather_invariant all_gather_reduced all_gather_reduced_start
+        all_gather_start all_to_all all_to_all_done all_to_all_start axis_index pbroadcast
+        pbroadcast_done pbroadcast_dynamic pbroadcast_start pmax pmax_scatter pmin pmin_scatter
+        ppermute ppermute_done ppermute_start precv preduced psend psum psum_done psum_invariant
+        psum_invariant_start psum_start pxor ragged_all_to_all reduce_scatter reduce_scatter_done
+        reduce_scatter_start reduced_vary_cast shard_map unreduced_pmax unreduced_pmin
+        unreduced_psum unreduced_psum_start unreduced_reduce_scatter unreduced_reduce_scatter_start
+        vary_unreduced_cast vary_unreduced_cast_p
+    """,
+    "it is internal to JAX, or has no axis that could vary": """
+        after_all create_token custom_lin from_edtype platform_index tie to_edtype
+    """,
+    _BY_HAND: """
+        cholesky_update geqp3 ormqr ragged_dot_general scaled_dot select_and_scatter
+        symmetric_product
+    """,
 }
+UNSUPPORTED = {way: tuple(names.split()) for way, names in _NAMES.items()}
 
 
 def advice(primitive: str) -> str:

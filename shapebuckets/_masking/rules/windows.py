@@ -118,7 +118,9 @@ def _pooled(step: Step, x: Operand, value: Any, out: Shape) -> tuple[jax.Array, 
         params.get("base_dilation", ones),
         params.get("window_dilation", ones),
     )
-    return array, {"padding": padding} | ({"base_dilation": dilation} if "base_dilation" in params else {})
+    return array, {"padding": padding} | (
+        {"base_dilation": dilation} if "base_dilation" in params else {}
+    )
 
 
 _LIMIT = "a window that varies, unless it covers its whole axis"
@@ -150,15 +152,21 @@ def pool_tangent(step: Step, tangents: Operand, x: Operand, *, select_prim: Any,
 
 
 @rule("select_and_scatter_add", limit=_LIMIT)
-def pool_gradient(step: Step, source: Operand, x: Operand, *, select_prim: Any, **params: Any) -> Any:
+def pool_gradient(
+    step: Step, source: Operand, x: Operand, *, select_prim: Any, **params: Any
+) -> Any:
     array, changed = _pooled(step, x, _never_selected(select_prim, x.dtype), source.shape)
-    spans = zip(array.shape, changed["padding"], capacities(params["window_dimensions"]), strict=True)
+    spans = zip(
+        array.shape, changed["padding"], capacities(params["window_dimensions"]), strict=True
+    )
     counts = [
         max((size + low + high - window) // stride + 1, 0)
         for (size, (low, high), window), stride in zip(spans, params["window_strides"], strict=True)
     ]
     result = step.bind(fit(source.filled(0), counts), array, **changed)
-    for axis, ((low, _), (kept, _)) in enumerate(zip(params["padding"], changed["padding"], strict=True)):
+    for axis, ((low, _), (kept, _)) in enumerate(
+        zip(params["padding"], changed["padding"], strict=True)
+    ):
         if low != kept:  # the input was shifted, so shift its gradient back
             result = shifted(result, axis, 0 - low, x.array.shape[axis], scalar(0, result.dtype))
     return result

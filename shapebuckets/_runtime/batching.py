@@ -1,0 +1,143 @@
+"""Stacks examples that share a bucket, runs them as one, and deals the results out."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import _host
+from .._host import Move
+from .._observe.tally import Count
+from .._padded import Padded
+from .dispatcher import Dispatcher
+from .executable import Executable, clock
+from .plan import Returns, invalidate, with_data_sizes
+from .router import Route
+
+
+class Member:
+    """What the examples of one exact shape have in common. Most is filled in at the first run."""
+
+    __slots__ = ("counts", "finishers", "fronts", "route", "size_arguments", "useful")
+
+    def __init__(self, route: Route, own_leaves: Sequence[Any]) -> None:
+        self.route = route
+        self.fronts = [_host.front(getattr(leaf, "shape", ())) for leaf in own_leaves]
+        signature = route.signature
+        self.useful = sum(
+            math.prod(signature.inputs[i].shape_at(route.sizes)) for i in signature.axes
+        )
+        self.size_arguments: list[np.ndarray] | None = None
+        self.counts: list[Count] = []
+        self.finishers: list[Move] | None = None
+
+
+def run_batch(
+    dispatcher: Dispatcher,
+    executable: Executable,
+    route: Route,
+    leaves: Sequence[Any],
+    members: Sequence[Member],
+    own_leaves: Sequence[Sequence[Any]],
+) -> list[Any] | None:
+    """`leaves` are those of any one example. None if the executable has just been evicted."""
+    constants, compiled = executable.constants, executable.compiled
+    if compiled is None:
+        return None
+    assert route.batch is not None
+    executable.last_used = next(clock)
+    signature, count = route.signature, route.batch.count
+    for member in members:
+        if member.size_arguments is None:
+            member.counts = dispatcher.tally.size_counts(member.route.sizes)
+            member.size_arguments = executable.size_arguments(member.route.sizes)
+
+    # Spare slots repeat a real example, since garbage could keep a loop running.
+    slots = [*members, *[members[0]] * (count - len(members))]
+    sizes = [
+        np.array(column) for column in zip(*(m.size_arguments or () for m in slots), strict=True)
+    ]
+    staged = list(leaves)
+    for own, i in enumerate(route.batch.mapped):
+        parts = [(m.fronts[own], each[own]) for m, each in zip(members, own_leaves, strict=True)]
+        staged[i] = _stacked(parts, count, executable.rooms[i], signature.inputs[i].dtype)
+    for i, leaf in enumerate(leaves):
+        if i not in route.batch.mapped and (i in signature.axes or type(leaf) is Padded):
+            stage = dispatcher.transfers.stager(leaf, executable.rooms[i])
+            staged[i] = stage(leaf) if stage else leaf
+
+    outputs = compiled(*sizes, *constants, *staged)
+    results = _dealt(executable, outputs, members, dispatcher.returns)
+    own_donated = [own for own, i in enumerate(route.batch.mapped) if i in signature.donated]
+    invalidate([each[own] for own in own_donated for each in own_leaves])
+    return results
+
+
+def count_batch(executable: Executable, route: Route, members: Sequence[Member], hit: bool) -> None:
+    assert route.batch is not None
+    row, useful = executable.tally.row(route.label), sum(member.useful for member in members)
+    room = sum(math.prod(executable.rooms[i]) for i in route.signature.axes)
+    row.hits += len(members) * hit
+    row.misses += len(members) * (not hit)
+    row.useful_elements += useful
+    row.padded_elements += route.batch.count * room - useful
+    for member in members:
+        for count in member.counts:
+            count.value += 1
+
+
+def _stacked(parts: Sequence[tuple[Any, Any]], count: int, room: Sequence[int], dtype: Any) -> Any:
+    if _host.is_key(dtype):
+        bits = [
+            (front, _host.raw(keys.unpad() if type(keys) is Padded else keys))
+            for front, keys in parts
+        ]
+        first = bits[0][1]
+        return _host.as_keys(
+            _stacked(bits, count, (*room, *first.shape[len(room) :]), first.dtype), dtype
+        )
+    stack = np.zeros((count, *room), dtype)
+    for slot, (front, leaf) in enumerate(parts):
+        stack[slot, *front] = leaf
+    stack[len(parts) :] = stack[0]
+    return stack
+
+
+def _dealt(
+    executable: Executable, outputs: list[Any], members: Sequence[Member], returns: Returns
+) -> list[Any]:
+    hosts = [*map(_host.raw, outputs)]
+    reported = hosts.pop() if executable.reported else None
+    unflatten, results = executable.out_tree.unflatten, []
+    for slot, member in enumerate(members):
+        finishers = member.finishers
+        if finishers is None:
+            sizes = member.route.sizes
+            if reported is not None:
+                sizes = with_data_sizes(executable, sizes, reported[slot])
+            parts = zip(outputs, executable.outputs, executable.out_axes, strict=False)
+            finishers = [
+                _finisher(like, t.shape_at(sizes), axes, returns) for like, t, axes in parts
+            ]
+            member.finishers = finishers if reported is None else None
+        pairs = zip(finishers, hosts, strict=True)
+        results.append(unflatten([finish(host[slot, ...]) for finish, host in pairs]))
+    return results
+
+
+def _finisher(
+    batched: Any, shape: tuple[int, ...], axes: tuple[int, ...], returns: Returns
+) -> Move:
+    """What turns one example's row of an output, on the host, into its result."""
+    data = (*_host.front(shape), ...)
+    if not isinstance(batched, jax.Array) or (
+        returns == "numpy" and not _host.is_key(batched.dtype)
+    ):
+        return lambda row: row[data]
+    if returns == "padded" and axes:
+        whole = _host.maker(batched.shape[1:], batched)
+        return lambda row: Padded._of(whole(row), shape, axes)
+    make = _host.maker(shape, batched)
+    return lambda row: make(row[data])

@@ -1,0 +1,113 @@
+"""`sb.enable_disk_cache`: executables that survive a restart.
+
+JAX's persistent cache makes the keys and serialises the executables. Its own store never
+replaces a bad entry, and fails once it has a size limit, so the files are kept here.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+
+from .. import _jax
+from .._buckets.ladders import positive
+
+_log = logging.getLogger("shapebuckets")
+
+FORMAT_VERSION = 1
+_HEADER = b"shapebuckets executable %d\n" % FORMAT_VERSION
+_SUFFIX = ".executable"
+_UNFINISHED = ".unfinished"
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+def enable_disk_cache(path: str | os.PathLike[str], max_bytes: int = 2**31) -> None:
+    """Keep compiled executables in the directory `path`, dropping the least recently used.
+
+    This turns on JAX's persistent cache for the whole process, plain `jit` included. Processes
+    may share a directory. Whoever can write to it can run code in them, so keep it private.
+    """
+    store = Store(Path(path).expanduser().absolute(), positive("max_bytes", max_bytes))
+    if store.path.exists() and not store.path.is_dir():
+        raise NotADirectoryError(f"the disk cache {str(store.path)!r} is a file; give a directory")
+    jax.config.update("jax_enable_compilation_cache", True)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+    # These put the directory's name into each key, and write to it past the size limit.
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+    _jax.use_executable_store(store)
+
+
+class Store:
+    """A file is a header, a SHA-256 of the rest, and JAX's bytes. Any other file is a miss."""
+
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        self.path = self._path = path
+        self._max_bytes = max_bytes
+        self._has_warned = False
+
+    def get(self, key: str) -> bytes | None:
+        file = self._file(key)
+        try:
+            stored = file.read_bytes()
+        except OSError:
+            return None
+        value = stored[len(_HEADER) + hashlib.sha256().digest_size :]
+        if stored != _sealed(value):
+            _log.warning("the disk cache entry %r is damaged, and will be replaced", str(file))
+            return None
+        with contextlib.suppress(OSError):  # a read-only cache is still worth reading
+            os.utime(file)
+        return value
+
+    def put(self, key: str, value: bytes) -> None:
+        sealed = _sealed(value)
+        if len(sealed) > self._max_bytes:
+            return
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(self._file(key), sealed)
+            self._shrink()
+        except OSError as error:
+            if not self._has_warned:
+                _log.warning("cannot write to the disk cache, so restarts will compile: %s", error)
+            self._has_warned = True
+
+    def _file(self, key: str) -> Path:
+        return self.path / (hashlib.sha256(key.encode()).hexdigest() + _SUFFIX)
+
+    def _shrink(self) -> None:
+        entries = []
+        abandoned_before = time.time() - _ABANDONED_AFTER_SECONDS
+        for file in self.path.iterdir():
+            with contextlib.suppress(FileNotFoundError):  # another process got there first
+                status = file.stat()
+                if file.suffix == _SUFFIX:
+                    entries.append((status.st_mtime_ns, status.st_size, file))
+                elif file.suffix == _UNFINISHED and status.st_mtime < abandoned_before:
+                    file.unlink()
+        kept = 0
+        for _, size, file in sorted(entries, reverse=True):
+            kept += size
+            if kept > self._max_bytes:
+                file.unlink(missing_ok=True)
+
+
+def _sealed(value: bytes) -> bytes:
+    return _HEADER + hashlib.sha256(value).digest() + value
+
+
+def write_atomically(file: Path, data: bytes) -> None:
+    """Readers see the old contents or the new, and never a part."""
+    descriptor, name = tempfile.mkstemp(_UNFINISHED, dir=file.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as unfinished:
+            unfinished.write(data)
+        Path(name).replace(file)
+    finally:
+        Path(name).unlink(missing_ok=True)

@@ -1,0 +1,65 @@
+"""`sb.each`, and the calls that arguments marked with it stand for."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from .._calls.call import Call
+from .._calls.leaves import fingerprint
+from .._jax import flatten
+from .._runtime.engine import Engine
+
+
+@dataclasses.dataclass(frozen=True)
+class Each:
+    examples: Sequence[Any]
+
+
+def each(examples: Iterable[Any]) -> Any:
+    """Marks an argument of `f.map` that has one value for each example."""
+    if isinstance(examples, str | Mapping) or not isinstance(examples, Iterable):
+        raise TypeError(f"sb.each takes a list of examples, not a {type(examples).__name__}")
+    return Each(list(examples))
+
+
+class Examples:
+    def __init__(self, engine: Engine, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self._form = form = engine.form(args, kwargs)
+        self._values = [*args, *kwargs.values()]
+        self._keywords = list(kwargs)
+        self._count = len(args)
+        self._varying = {i: v.examples for i, v in enumerate(self._values) if type(v) is Each}
+        counts = {form.names[i]: len(examples) for i, examples in self._varying.items()}
+        if not counts:
+            raise TypeError("f.map needs at least one argument marked with sb.each(examples)")
+        if len(set(counts.values())) > 1:
+            raise ValueError(
+                f"sb.each arguments must be equally long, but their lengths are {counts}"
+            )
+        self.count = max(counts.values())
+        self.names = frozenset(counts)
+        self._mapped = [i for i, name in enumerate(form.slots.dynamic) if name in counts]
+        in_order = [form.names.index(form.slots.dynamic[i]) for i in self._mapped]
+        self._columns = [self._varying[i] for i in in_order]
+        self._has_extras = bool(form.slots.sizes) or len(self._mapped) < len(counts)
+
+    def arguments(self, index: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        values = self._values.copy()
+        for i, examples in self._varying.items():
+            values[i] = examples[index]
+        keywords = dict(zip(self._keywords, values[self._count :], strict=True))
+        return tuple(values[: self._count]), keywords
+
+    def own_parts(self) -> Iterator[tuple[Hashable, list[Any]]]:
+        """For each example, a key and the leaves, of only what the examples do not share."""
+        rows = zip(*self._columns, strict=True) if self._columns else [()] * self.count
+        for index, row in enumerate(rows):
+            leaves, tree = flatten(row)
+            extras = self._form.split(*self.arguments(index))[1:] if self._has_extras else None
+            yield (tree, extras, *map(fingerprint, leaves)), leaves
+
+    def own_positions(self, call: Call) -> list[int]:
+        """Which of a call's leaves are the example's own."""
+        parts = zip(call.form.slots.dynamic, call.tree.children(), strict=True)
+        owners = [name for name, tree in parts for _ in range(tree.num_leaves)]
+        return [i for i, name in enumerate(owners) if name in self.names]

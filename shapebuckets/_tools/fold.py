@@ -1,0 +1,54 @@
+"""`sb.fold`: a loop over a Python iterator, which `lax.fori_loop` cannot be."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+
+from .._decorator import bucketed
+from .._function import Bucketed
+from .._padded import unpadded
+
+State = TypeVar("State")
+
+# So that a second epoch compiles nothing. A step that is dropped takes its executables with it.
+_steps: weakref.WeakKeyDictionary[Any, dict[str, Bucketed[..., Any]]] = weakref.WeakKeyDictionary()
+
+
+def fold(
+    step: Callable[[State, Any], State], init: State, iterable: Iterable[Any], dims: Any = None
+) -> State:
+    """`state = step(state, item)` for each item, compiled once per bucket of item sizes.
+
+    The iterable is consumed lazily, once and in order, and the state stays on the device.
+    `dims` is the spec of an item, such as `"n, _"` or a prefix tree of specs; without it the
+    spec is inferred. A `step` that is already bucketed is called as it is.
+    """
+    run = step if isinstance(step, Bucketed) else _bucketed_step(step, dims)
+    state = init
+    for item in iterable:
+        # Waiting one step behind overlaps loading with computing, but lets no queue build up.
+        previous, state = state, run(state, item)
+        if run is not step:  # a step of the user's may have donated it
+            jax.block_until_ready(previous)
+    return jax.tree.map(unpadded, state) if run is not step else state
+
+
+def _bucketed_step(step: Callable[..., Any], dims: Any) -> Bucketed[..., Any]:
+    owner = getattr(step, "__self__", step)  # a bound method is a new object each time
+    method = step.__func__ if hasattr(step, "__func__") else None
+    try:
+        by_spec = _steps.setdefault(owner, {})
+        reference: Callable[[], Any] = weakref.ref(owner)
+    except TypeError:  # it cannot be hashed, or weakly referenced
+        by_spec, reference = {}, lambda: owner
+
+    def fold_step(state: Any, item: Any) -> Any:
+        return method(reference(), state, item) if method else reference()(state, item)
+
+    key = repr((method, dims))
+    if key not in by_spec:
+        name = f"fold({getattr(step, '__qualname__', type(step).__qualname__)})"
+        by_spec[key] = bucketed(None if dims is None else {"item": dims}, name=name)(fold_step)
+    return by_spec[key]

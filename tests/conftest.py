@@ -1,0 +1,30 @@
+import os
+
+# Before JAX starts: several devices for the tests of placement, and compiles twice as quick.
+_FLAGS = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = f"{_FLAGS} {os.environ.get('XLA_FLAGS', '')}".strip()
+
+import jax
+import pytest
+
+_COMPILES = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, _seconds, **details: (
+        event == "/jax/core/compile/backend_compile_duration"
+        and _COMPILES.append(details.get("fun_name"))
+    )
+)
+
+
+@pytest.fixture
+def compiles():
+    """The name of each XLA compile in the whole process since the test began, or `.clear()`."""
+    _COMPILES.clear()
+    return _COMPILES
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_plain_jit():
+    """Plain `jit`, the reference, keeps every shape, and would run out of memory maps."""
+    yield
+    jax.clear_caches()

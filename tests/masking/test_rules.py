@@ -1,0 +1,54 @@
+import inspect
+import sys
+
+import jax
+import jax.extend.core as jex
+import pytest
+from cases import ARGUMENTS, CASES
+from helpers import SIZES, masked
+
+import shapebuckets as sb
+from shapebuckets import _jax
+from shapebuckets._masking.rules.unsupported import UNSUPPORTED
+from shapebuckets._masking.table import BUILT_IN
+from shapebuckets._tracing.jaxprs import nested
+
+
+def prepared(name):
+    function, sizes = CASES[name] if isinstance(CASES[name], tuple) else (CASES[name], SIZES)
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.name in ARGUMENTS]
+    calls = [tuple(ARGUMENTS[each][1](n) for each in names) for n in sizes]
+    return function, {each: ARGUMENTS[each][0] for each in names}, calls
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_jit_with_poisoned_padding(name):
+    function, dims, calls = prepared(name)
+    sb.check(masked(function, dims), calls, rtol=2e-4, atol=2e-4)
+
+
+def test_each_rule_has_a_case():
+    used = set()
+    for name in CASES:
+        function, _, calls = prepared(name)
+        jaxpr = _jax.to_base_primitives(jax.make_jaxpr(function)(*calls[0]))
+        used |= {equation.primitive.name for each in nested(jaxpr) for equation in each.eqns}
+    installed = {primitive.name for primitive in _jax.own_primitives()}
+    untested = (BUILT_IN.keys() & installed) - used
+    # `jax.numpy` does not emit these with a varying size. Each shares its rule with one above.
+    assert untested <= {
+        *("call", "closed_call", "eval_jaxpr"),
+        *("dce_sink", "sharding_constraint", "stage", "empty", "empty2"),
+        *("philox2x32", "philox4x32", "threefry4x32", "raw_bits"),
+    }
+
+
+def test_each_lax_primitive_is_ruled_or_listed_as_unsupported():
+    modules = [module for name, module in sys.modules.items() if name.startswith("jax._src.lax.")]
+    modules += [jax.lax, jax.lax.linalg, jex.primitives]
+    members = (member for module in modules for member in vars(module).values())
+    in_lax = {member.name for member in members if isinstance(member, jex.Primitive)}
+    listed = {name for names in UNSUPPORTED.values() for name in names}
+    assert not listed & BUILT_IN.keys()
+    assert in_lax - listed - BUILT_IN.keys() == set()
