@@ -1,0 +1,1 @@
+"""Real models, written as textbook JAX: no mask or padding appears in them."""

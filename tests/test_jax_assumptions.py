@@ -1,0 +1,129 @@
+"""One test for each private name and version difference in `shapebuckets._jax`."""
+
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import normal
+from jax import lax
+
+from shapebuckets import _jax
+from shapebuckets._tracing.expr import Var
+from shapebuckets._tracing.jaxprs import nested
+from shapebuckets._tracing.session import Candour, Session
+from shapebuckets._tracing.symbols import SymbolicInt
+
+
+@pytest.fixture
+def n():
+    return SymbolicInt(Var("n"), Session({"n": 11}, Candour.GENERAL, ()))
+
+
+def test_trace_context_changes_with_each_setting():
+    contexts = [
+        jax.enable_x64(True),
+        jax.default_matmul_precision("highest"),
+        jax.default_device(jax.devices("cpu")[1]),
+        jax.threefry_partitionable(False),
+        jax.disable_jit(),
+    ]
+    keys = {_jax.trace_context()}
+    for context in contexts:
+        with context:
+            keys.add(_jax.trace_context())
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))):
+        keys.add(_jax.trace_context())
+    assert len(keys) == len(contexts) + 2
+
+
+def test_contexts_carry_over_to_another_thread_and_are_undone():
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    outside, seen = _jax.trace_context(), []
+    with jax.enable_x64(True), jax.disable_jit(), jax.set_mesh(mesh):
+        inside, contexts = _jax.trace_context(), _jax.captured_contexts()
+
+    def work():
+        with contexts():
+            seen.extend([_jax.trace_context(), _jax.jit_is_disabled()])
+        seen.append(_jax.trace_context())
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert seen == [inside, True, outside]
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap, jax.jacfwd])
+def test_any_transformation_is_noticed(transform):
+    seen = []
+    transform(lambda x: seen.append(_jax.outside_any_trace()) or x)(jnp.ones(2))
+    assert (seen, _jax.outside_any_trace()) == ([False], True)
+
+
+def test_fingerprints_tell_types_and_placements_apart():
+    arrays = [jnp.ones(2), jnp.ones(3), jnp.full(2, 1.0), jnp.ones(2, int)]
+    arrays += [jax.device_put(jnp.ones(2), device) for device in jax.devices("cpu")[:2]]
+    assert {type(array) for array in arrays} == {_jax.ArrayImpl}
+    assert len({_jax.array_fingerprint(x) for x in [*arrays, jnp.zeros(2)]}) == len(arrays)
+
+
+def test_a_weak_array_is_made_without_a_compile(compiles):
+    like = jax.device_put(normal(4))
+    array = _jax.array_maker(_jax.ShapedArray((2,), np.float32, True), like)(normal(4)[::2])
+    assert (array.weak_type, array.committed, compiles) == (True, False, [])
+    np.testing.assert_array_equal(array, normal(4)[::2])
+    assert not jax.jit(lambda x: _jax.with_weak_type(x, False))(array).weak_type
+
+
+def test_the_compile_event_fires_once_on_the_compiling_thread(compiles):
+    assert _jax.COMPILE_EVENT == "/jax/core/compile/backend_compile_duration"
+    jax.jit(lambda x: x + 1)(normal(3))
+    assert len(compiles) == 1
+
+
+def test_jax_takes_our_symbol_as_a_size_and_as_a_weak_scalar(n):
+    def function(x):
+        return jnp.einsum("nd,ne,nf->n", x, x, x), x.astype(jnp.bfloat16) * (0.5 * n), jnp.add(n, 1)
+
+    summed, scaled, count = jax.eval_shape(function, jax.ShapeDtypeStruct((n, 3), np.float32))
+    assert (summed.shape, scaled.dtype, count.weak_type) == ((n,), jnp.bfloat16, True)
+
+
+def test_only_our_symbol_may_be_a_padding_or_an_fft_length(n):
+    def convolve(low):
+        return lax.conv_general_dilated(jnp.ones((1, 1, 4)), jnp.ones((1, 1, 1)), (1,), [(low, 0)])
+
+    assert jax.eval_shape(lambda: convolve(n)).shape[-1] == n + 4
+    assert jax.eval_shape(lambda: jnp.fft.fft(jnp.ones(4), n + 4)).shape == (n + 4,)
+    with pytest.raises(ValueError, match="padding"):
+        convolve(1.5)
+
+
+def test_own_primitives_and_composites():
+    jaxpr = jax.make_jaxpr(jnp.searchsorted)(jnp.ones(3), jnp.ones(2))
+    primitives = {equation.primitive for each in nested(jaxpr) for equation in each.eqns}
+    assert primitives <= _jax.own_primitives()
+    assert "call_hi_primitive" not in {primitive.name for primitive in primitives}
+
+
+def test_equations_rebind_and_know_their_source():
+    w = jnp.ones(2)
+
+    def scanned(xs):
+        return lax.scan(lambda c, x: ((c[0] + w @ w, c[1]), x), (0.0, 1.0), xs)
+
+    closed = jax.make_jaxpr(scanned)(jnp.ones(3))
+    jaxpr, consts = _jax.open_jaxpr(closed)
+    (equation,) = [each for each in jaxpr.eqns if each.primitive.name == "scan"]
+    assert _jax.is_jaxpr(equation.params["jaxpr"])
+    assert (_jax.scan_arity(equation.params), len(consts)) == ((1, 2), 1)
+    assert _jax.equation_frames(equation)[0][0] == __file__
+    with _jax.equation_context(equation):
+        assert _jax.bind(equation.primitive, [w, 0.0, 1.0, jnp.ones(3)], equation.params)[0] == 6
+
+
+def test_threefry_is_recognised():
+    kinds = [_jax.is_threefry(jax.random.key(0, impl=impl).dtype) for impl in ("threefry2x32", "rbg")]
+    assert kinds == [True, False]

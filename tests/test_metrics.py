@@ -1,0 +1,55 @@
+import jax
+import pytest
+from helpers import masked, metric, normal
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+import shapebuckets as sb
+
+
+def test_counts_reach_the_default_registry():
+    f = masked(lambda x: x.sum(), {"x": "n, _"}, name="counted", cache=sb.Cache(1))
+    for n in (5, 6, 9):
+        f(normal(n, 2))
+    assert metric("hits_total", function="counted", bucket="n=8") == 1
+    assert metric("misses_total", function="counted", bucket="n=16") == 1
+    assert metric("compiles_total", function="counted", bucket="n=8") == 1
+    assert metric("compile_seconds_count", function="counted") == 2
+    assert metric("compile_seconds_sum", function="counted") == f.stats().compile_seconds > 0
+    assert metric("evictions_total", function="counted") == 1
+    assert metric("executables", function="counted") == 1
+    assert metric("useful_elements_total", function="counted") == 40
+    assert metric("padded_elements_total", function="counted") == 24
+
+
+def test_no_exact_size_becomes_a_label():
+    f = sb.bucketed({"x": "n"}, name="exactly")(lambda x: len(x))
+    with pytest.warns(sb.FallbackWarning):
+        [f(normal(n)) for n in (11, 12, 12)]
+    assert metric("fallbacks_total", function="exactly", reason="len(x)") == 3
+    assert [row.bucket for row in f.stats().buckets] == ["exact"]
+
+
+def test_other_compiles_are_counted_apart():
+    def total():
+        samples = (s for family in families() for s in family.samples)
+        return sum(s.value for s in samples if s.name == "shapebuckets_unbucketed_compiles_total")
+
+    before = total()
+    masked(lambda x: x + 1)(normal(3))
+    assert total() == before
+    jax.jit(lambda x: x + 1)(normal(3))
+    assert total() == before + 1
+
+
+def families():
+    return text_string_to_metric_families(generate_latest().decode())
+
+
+def test_names_are_suffixed_on_a_clash_and_stay_text():
+    name = 'a "quoted"\nname\\'
+    functions = [masked(lambda x: x, name=name) for _ in range(2)]
+    assert [f.stats().name for f in functions] == [name, f"{name}_2"]
+    functions[0](normal(3))
+    labels = {s.labels.get("function") for family in families() for s in family.samples}
+    assert {name, f"{name}_2"} <= labels
