@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.extend.core as jex
 import numpy as np
-from jax._src import compilation_cache, config, core, dtypes, source_info_util
+from jax._src import api_util, compilation_cache, config, core, dtypes, source_info_util
 from jax._src.interpreters import partial_eval
 from jax._src.lax import convolution
 from jax._src.numpy import einsum, fft
@@ -29,6 +29,8 @@ DISK_HIT_EVENT = "/jax/compilation_cache/cache_hits"
 
 ShapedArray: Any = core.ShapedArray
 ArrayImpl: Any = xla_client.ArrayImpl
+DebugNansError = api_util.InternalFloatingPointError  # `jit` translates it; a `Compiled` does not
+is_array_like: Callable[[object], bool] = core.valid_jaxtype
 flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.default_registry.flatten
 
 # Every setting that changes a program: x64, matmul precision, default device, mesh...

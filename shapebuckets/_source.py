@@ -1,9 +1,13 @@
-"""Finds the line of the user's code that a message should point at."""
+"""Points messages at the user's code."""
 
+import inspect
 import linecache
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _PACKAGE = str(Path(__file__).parent) + "/"
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -17,3 +21,9 @@ def user_line(frames: Iterable[tuple[str, int | None]]) -> str:
         code = linecache.getline(file, line).strip()
         return f"{file}:{line} (`{code}`)" if code else f"{file}:{line}"
     return ""
+
+
+def standing_for(function: Callable[..., Any], wrapper: F) -> F:
+    """Make JAX's errors and profiles name `function`, and its file, in place of `wrapper`."""
+    vars(wrapper).update(__signature__=inspect.signature(wrapper), __wrapped__=function)
+    return wrapper

@@ -20,7 +20,7 @@ def test_eight_threads_missing_on_one_bucket_compile_once(compiles):
 
     def call(n):
         barrier.wait()
-        return f(np.full(n, n, np.float32))
+        return float(f(np.full(n, n, np.float32)))
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(call, range(9, 17))) == list(range(9, 17))
@@ -96,7 +96,12 @@ def test_signatures_and_plans_are_bounded():
     ("function", "options", "arguments", "message"),
     [
         (lambda x, w: x.sum(), {}, lambda k: (normal(3), normal(k)), "w keeps changing"),
-        (lambda x, w: x * w, {"static_argnames": "w"}, lambda k: (normal(3), k), "w keeps changing"),
+        (
+            lambda x, w: x * w,
+            {"static_argnames": "w"},
+            lambda k: (normal(3), k),
+            "w keeps changing",
+        ),
         (lambda x: len(x), {}, lambda k: (normal(k),), "size of x keeps changing, and it cannot"),
         (mean, {"cache": sb.Cache(1)}, lambda k: (normal(8 + k % 2),), "size of x spans more"),
     ],

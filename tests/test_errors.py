@@ -46,8 +46,18 @@ def test_bad_options(options, error, message):
 @pytest.mark.parametrize(
     ("options", "args", "error", "message"),
     [
-        ({}, (normal(5, 2), normal(6)), sb.SizeError, "5 in axis 0 of x, but 6 in axis 0 of y.*pass"),
-        ({}, (normal(5), normal(5)), sb.SizeError, r"x has shape \(5,\).*'n, _' needs rank 2; give"),
+        (
+            {},
+            (normal(5, 2), normal(6)),
+            sb.SizeError,
+            "5 in axis 0 of x, but 6 in axis 0 of y.*pass",
+        ),
+        (
+            {},
+            (normal(5), normal(5)),
+            sb.SizeError,
+            r"x has shape \(5,\).*'n, _' needs rank 2; give",
+        ),
         ({}, (normal(5, 2), 1.0), sb.SizeError, r"y has shape \(\)"),
         ({}, (normal(3, 2), [1.0, 2.0, 3.0]), sb.SizeError, r"y\[0\] has shape \(\)"),
         ({"dims": {"x": "n, 3"}}, (normal(5, 2), 1.0), sb.SizeError, "fixes axis 1 at 3"),

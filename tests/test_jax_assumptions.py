@@ -112,7 +112,7 @@ def test_equations_rebind_and_know_their_source():
     w = jnp.ones(2)
 
     def scanned(xs):
-        return lax.scan(lambda c, x: ((c[0] + w @ w, c[1]), x), (0.0, 1.0), xs)
+        return lax.scan(lambda c, x: ((c[0] + w @ w, c[1] * x), x), (0.0, 1.0), xs)
 
     closed = jax.make_jaxpr(scanned)(jnp.ones(3))
     jaxpr, consts = _jax.open_jaxpr(closed)
@@ -125,5 +125,7 @@ def test_equations_rebind_and_know_their_source():
 
 
 def test_threefry_is_recognised():
-    kinds = [_jax.is_threefry(jax.random.key(0, impl=impl).dtype) for impl in ("threefry2x32", "rbg")]
+    kinds = [
+        _jax.is_threefry(jax.random.key(0, impl=impl).dtype) for impl in ("threefry2x32", "rbg")
+    ]
     assert kinds == [True, False]

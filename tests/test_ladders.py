@@ -16,7 +16,10 @@ import shapebuckets as sb
         (sb.PowersOfTwo(min=12, max=50), [12, 16, 32, 50]),
         (sb.PowersOfTwo(steps=2), [8, 12, 16, 24, 32, 48, 64]),
         (sb.PowersOfTwo(min=16, steps=3), [16, 22, 27, 32, 43, 54]),
-        (sb.PowersOfTwo(min=2, steps=4), [2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56]),
+        (
+            sb.PowersOfTwo(min=2, steps=4),
+            [2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56],
+        ),
         (sb.Multiples(20), [20, 40, 60]),
         (sb.Multiples(20, max=50), [20, 40, 50]),
         ([50, 10, 10], [10, 50]),
@@ -71,7 +74,11 @@ def test_fit_buckets_matches_brute_force(seed, cost):
 def test_fit_buckets_edge_cases():
     assert sb.fit_buckets([0, 5, 5, 9], 4) == [5, 9]
     assert len(sb.fit_buckets(range(1, 5001), 24)) == 24
-    for sizes, cost, message in [([0], None, "no sizes"), ([-1], None, "negative"), ([1, 2], lambda r: -r, "fall")]:
+    for sizes, cost, message in [
+        ([0], None, "no sizes"),
+        ([-1], None, "negative"),
+        ([1, 2], lambda r: -r, "fall"),
+    ]:
         with pytest.raises(ValueError, match=message):
             sb.fit_buckets(sizes, 2, cost)
 

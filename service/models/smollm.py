@@ -51,7 +51,9 @@ def project(weights: Weights, name: str, x: jax.Array, positions: jax.Array) -> 
 def attend(q: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array) -> jax.Array:
     scores = jnp.einsum("hgqd,hkd->hgqk", q, keys) / HEAD_SIZE**0.5
     is_past = jnp.arange(keys.shape[1]) <= positions[:, None]
-    mixed = jnp.einsum("hgqk,hkd->qhgd", jax.nn.softmax(jnp.where(is_past, scores, -jnp.inf)), values)
+    mixed = jnp.einsum(
+        "hgqk,hkd->qhgd", jax.nn.softmax(jnp.where(is_past, scores, -jnp.inf)), values
+    )
     return mixed.reshape(mixed.shape[0], -1)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from .._source import standing_for
 from .._tracing.trace import FlatFunction
 from .form import Form, Static
 
@@ -22,4 +23,4 @@ class Call(NamedTuple):
             args, kwargs = form.join(tree.unflatten(leaves), static, sizes)
             return function(*args, **kwargs)
 
-        return flat
+        return standing_for(function, flat)

@@ -1,5 +1,6 @@
 """The evaluation loop."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -49,8 +50,6 @@ class Evaluator:
                     results = self._apply(equation, [*map(read, equation.invars)])
                 for variable, result in zip(equation.outvars, results, strict=True):
                     env[variable] = self._conform(result, variable)
-            except CannotMask:
-                raise
             except Exception as error:
                 raise CannotMask(_fallback(equation, error)) from error
         if scoped:
@@ -115,7 +114,10 @@ def _is_symbolic(variable: Any) -> bool:
 
 
 def _fallback(equation: _jax.Equation, error: Exception) -> Fallback:
+    source = user_line(_jax.equation_frames(equation))
+    if isinstance(error, CannotMask):  # inside one of JAX's own `jit`s there is no line to show
+        return dataclasses.replace(error.fallback, source=error.fallback.source or source)
     detail = str(error)
     if not isinstance(error, Unmaskable):
         detail = f"masking it raised {type(error).__name__}: {detail.partition(chr(10))[0]}"
-    return Fallback(equation.primitive.name, detail, user_line(_jax.equation_frames(equation)))
+    return Fallback(equation.primitive.name, detail, source)

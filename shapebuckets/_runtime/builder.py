@@ -1,6 +1,5 @@
 """Builds the executable for a route, through the cache."""
 
-import re
 from collections.abc import Sequence
 
 import jax
@@ -24,7 +23,7 @@ def trace_only(route: Route) -> None:
     """Raise what building would, short of compiling."""
     program = program_for(route)
     structs = argument_structs(program, route.signature.structs(route.lengths))
-    jax.eval_shape(flat_function(program, "explain"), *structs)
+    jax.eval_shape(flat_function(program, route.signature.function), *structs)
 
 
 def build(
@@ -32,9 +31,7 @@ def build(
 ) -> Executable:
     signature = route.signature
     leaves = signature.structs(route.lengths)
-    # The name is part of the disk cache's key, so it must not depend on clashes with others.
-    name = re.sub(r"_\d+$", "", tally.name)
-    function = flat_function(program, name, route.batch)
+    function = flat_function(program, signature.function, route.batch)
     # After a wrong assumption the call runs again, and needs its arguments.
     from_end = [] if program.assumptions or route.batch else [i - len(leaves) for i in donated]
     compiled = compile_flat(function, argument_structs(program, leaves, route.batch), from_end)

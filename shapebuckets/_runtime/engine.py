@@ -12,6 +12,7 @@ from .._calls.form import Form, Parameters
 from .._calls.leaves import fingerprint
 from .._jax import flatten, jit_is_disabled, outside_any_trace, trace_context
 from .._padded import unpadded
+from .._source import standing_for
 from .._tracing import datasize
 from .dispatcher import Dispatcher
 from .plan import AssumptionFailed, Plan
@@ -101,5 +102,4 @@ class Engine:
             sizes = dict(zip(call.form.slots.sizes, call.given_sizes, strict=True))
             return call.flat_function(function)(leaves, sizes)
 
-        plain.__name__ = self.dispatcher.tally.name
-        return jax.jit(plain, static_argnums=1)
+        return jax.jit(standing_for(function, plain), static_argnums=1)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .. import _jax
 from .._masking.program import SizeArguments
 from .._padded import unpadded
 from .._tracing.trace import ArrayType, FlatFunction
@@ -26,7 +27,8 @@ class ExactProgram:
 
     def __call__(self, _sizes: Any, _constants: Any, leaves: Sequence[Any], /) -> list[Any]:
         results, self.out_tree = jax.tree.flatten(self._function(leaves, self._sizes))
-        self.outputs = [ArrayType.of(jax.typeof(result)) for result in results]
+        arrays = filter(_jax.is_array_like, results)  # JAX has a good error for the rest
+        self.outputs = [ArrayType.of(jax.typeof(array)) for array in arrays]
         return results
 
 

@@ -10,6 +10,7 @@ import jax
 
 from .._masking.program import SizeArguments
 from .._observe.tally import Tally
+from .._source import standing_for
 from .._tracing.region import Guard
 from .._tracing.trace import ArrayType
 
@@ -68,7 +69,7 @@ class Batch:
 
 
 def flat_function(
-    program: Program, name: str, batch: Batch | None = None
+    program: Program, original: Callable[..., Any], batch: Batch | None = None
 ) -> Callable[..., list[Any]]:
     """A fresh closure: JAX keeps what it compiles for as long as the function object lives."""
     first_constant = program.size_arguments.count
@@ -86,8 +87,7 @@ def flat_function(
         axes = tuple(0 if i in mapped else None for i in range(len(flat)))
         return jax.vmap(one, axes, axis_size=batch.count)(*flat)
 
-    run.__name__ = run.__qualname__ = name
-    return run
+    return standing_for(original, run)
 
 
 def argument_structs(

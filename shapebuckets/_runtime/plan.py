@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 import numpy as np
 
-from .. import _host
+from .. import _host, _jax
 from .._host import Move
 from .._observe.tally import Count
 from .._padded import Padded
@@ -81,7 +81,10 @@ class Plan:
         staged = leaves.copy()
         for i, stage in self._stagers:
             staged[i] = stage(staged[i])
-        outputs = compiled(*self._head, *constants, *staged)
+        try:
+            outputs = compiled(*self._head, *constants, *staged)
+        except _jax.DebugNansError as error:
+            raise FloatingPointError(f"invalid value ({error.ty}) in {error.name}") from None
 
         finishers = self._finishers
         if finishers is None:

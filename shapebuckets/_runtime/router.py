@@ -123,7 +123,7 @@ class Router:
         avals = [*map(leaf_facts.aval, call.leaves, layout.paths)]
         placements = [*map(leaf_facts.placement, call.leaves)]
         description: dict[str, Hashable] = {"JAX's settings": _jax.trace_context()}
-        description |= zip([*call.form.slots.static, "self"], call.static, strict=False)
+        description |= zip([*call.form.slots.static, "the instance"], call.static, strict=False)
         description |= zip(call.form.slots.dynamic, call.tree.children(), strict=True)
         for i, (path, aval) in enumerate(zip(layout.paths, avals, strict=True)):
             shape = leaf_facts.named_shape(aval.shape, axes.get(i))

@@ -64,6 +64,10 @@ def _module(frame: FrameType) -> str:
     return f"{frame.f_globals.get('__name__')}."
 
 
+def function() -> str:
+    return _frame().f_code.co_name
+
+
 def is_jax() -> bool:
     return _module(_frame()).startswith(("jax.", "jaxlib.", "shapebuckets."))
 

@@ -17,7 +17,7 @@ import numpy as np
 import opt_einsum
 
 from .. import _jax
-from . import callers
+from . import callers, idioms
 from .expr import Call, Expr, Function, Term
 from .session import NeedsConcreteSize, Session
 
@@ -155,7 +155,7 @@ class Symbol:
         return self
 
     def _needs_value(self, idiom: str | None) -> NoReturn:
-        if callers.is_jax():
+        if callers.is_jax() and not (idiom := idioms.IN_JAX_FUNCTION.get(callers.function())):
             raise NeedsConcreteSize(f"the size {self.expr} varies, but a constant is needed")
         self.session.refuse(idiom)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _jax
 from .._errors import Fallback
-from .._source import user_line
+from .._source import standing_for, user_line
 from . import datasize, idioms
 from .expr import Expr, Term, Var, evaluate, variables
 from .jaxprs import nested
@@ -158,9 +158,8 @@ def _trace(
     ]
     token = datasize.current.set(datasize.DataSizes(session))
     try:
-        jaxpr, result = jax.make_jaxpr(lambda *leaves: function(leaves, sizes), return_shape=True)(
-            *structs
-        )
+        flat = standing_for(function, lambda *leaves: function(leaves, sizes))
+        jaxpr, result = jax.make_jaxpr(flat, return_shape=True)(*structs)
         jaxpr = _jax.to_base_primitives(jaxpr)
         for each in nested(jaxpr):
             guard_truncation(each)
@@ -208,8 +207,7 @@ def _describe(error: Exception) -> Fallback:
     frames = [*traceback.walk_tb(error.__traceback__)][::-1]
     source = user_line((frame.f_code.co_filename, line) for frame, line in frames)
     if isinstance(error, NeedsConcreteSize):
-        known = (idioms.IN_JAX_FUNCTION.get(frame.f_code.co_name) for frame, _ in frames)
-        return idioms.fallback(next(filter(None, known), "concrete size"), source)
+        return idioms.fallback("concrete size", source)
     summary = str(error).strip().partition("\n")[0]
     detail = f"with a varying size it raises {type(error).__name__}({summary!r})"
     return Fallback("concrete size", f"{detail}, so {idioms.REWRITES['concrete size']}", source)

@@ -52,12 +52,17 @@ GUARDED = {
     "inner jit": lambda x: jax.jit(parity)(x) + INNER(x),
     "checkpoint": lambda x: jax.checkpoint(parity)(x),
     "cond": lambda x: lax.cond(x[0] > 0, parity, parity, x),
-    "static size": lambda x: jax.jit(jnp.arange, static_argnums=0)(x.shape[0]) + x,
     "doubling loop": of_size(lambda n: next(2**k for k in range(9) if 2**k >= n)),
-    "builtins": of_size(lambda n: (min(n, 8), max(2, n), abs(n - 10), divmod(n, 4), sorted([n, 6]))),
+    "builtins": of_size(
+        lambda n: (min(n, 8), max(2, n), abs(n - 10), divmod(n, 4), sorted([n, 6]))
+    ),
     "powers": of_size(lambda n: (n**2, n**-0.5, 2**n, (n - 11) ** 3, n >> 1, n.bit_length())),
     "numpy functions": of_size(lambda n: (np.sqrt(n), np.log(n), jnp.bfloat16(1) / np.sqrt(n))),
-    "rounding": lambda x: (x[: math.floor(0.8 * x.size)], x[math.ceil(x.size / 3) :], round(x.size / 4)),
+    "rounding": lambda x: (
+        x[: math.floor(0.8 * x.size)],
+        x[math.ceil(x.size / 3) :],
+        round(x.size / 4),
+    ),
     "weak results": of_size(lambda n: (jnp.full(n, 1.0), jnp.full(n, n), n, 1 / n)),
 }
 INNER = jax.jit(parity)
@@ -99,6 +104,7 @@ FALLING_BACK = [
     ("hash(n)", "==", branching(lambda x: x.shape[0] in {10, 15})),
     ("hash(n)", "==", lambda x: x * {(10,): 2.0}.get(x.shape, 3.0)),
     ("hash(n)", "==", lambda x: x * cached_scale(x.shape[0])),
+    ("hash(n)", "==", lambda x: jax.jit(jnp.arange, static_argnums=0)(x.shape[0]) + x),
     ("str(n)", "format", lambda x: {f"rows={x.shape[0]}": x}),
     ("NumPy array", "jnp", lambda x: (np.array([0.1, 0.7]) * x.shape[0]).astype(int)),
     ("size-dependent type", "static fields", lambda x: Labelled(x, x.shape[0])),

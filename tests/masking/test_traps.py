@@ -20,8 +20,11 @@ def test_infinities_in_padded_batch_rows_do_not_hang_lapack():
 def test_padding_does_not_trip_debug_nans():
     with jax.debug_nans(True), jax.debug_infs(True):
         np.testing.assert_array_equal(masked(lambda x: (x / x, 1 / x))(np.ones(5))[0], np.ones(5))
-        with pytest.raises(FloatingPointError):
-            masked(lambda x: x / x)(np.zeros(5))
+        cold, warm = masked(lambda x: x / x), masked(lambda x: x / x)
+        warm(np.ones(5)), warm(np.ones(5))
+        for f in (cold, warm):
+            with pytest.raises(FloatingPointError):
+                f(np.zeros(5))
 
 
 def test_a_closed_over_tracer_is_never_cached():
