@@ -52,11 +52,31 @@ def array_maker(aval: Aval, like: jax.Array) -> Callable[[np.ndarray], jax.Array
 
     `jax.device_put` is several times slower and cannot make a weakly typed array.
     """
-    sharding = like.addressable_data(0).sharding
-    (device,) = sharding.device_set
-    committed = like.committed and len(like.devices()) == 1
     put: Any = xla_client.batched_device_put
-    return lambda data: put(aval, sharding, [data], [device], committed, enable_x64=True)
+    sharding, committed = like.sharding, like.committed
+    if not isinstance(sharding, jax.NamedSharding):
+        sharding = like.addressable_data(0).sharding
+        devices = [*sharding.device_set]
+        return lambda data: put(aval, sharding, [data], devices, committed, enable_x64=True)
+
+    if aval.ndim != like.ndim or not _splits_evenly(sharding, aval.shape):
+        sharding = jax.NamedSharding(sharding.mesh, jax.P())
+    aval = core.update_aval_with_sharding(aval, sharding)
+    parts = sharding.addressable_devices_indices_map(aval.shape)
+
+    def put_shards(data: np.ndarray) -> Any:
+        shards = [data[*(part or ()), ...] for part in parts.values()]
+        return put(aval, sharding, shards, [*parts], committed, enable_x64=True)
+
+    return put_shards
+
+
+def _splits_evenly(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> bool:
+    try:
+        sharding.shard_shape(shape)
+    except ValueError:
+        return False
+    return True
 
 
 def captured_contexts() -> Callable[[], contextlib.AbstractContextManager[None]]:

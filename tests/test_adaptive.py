@@ -1,0 +1,61 @@
+import types
+
+import numpy as np
+import pytest
+from helpers import masked
+
+import shapebuckets as sb
+from shapebuckets._runtime import background, learner
+
+
+@pytest.fixture
+def call_seconds(monkeypatch):
+    """Sets how long each call appears to take, as a share of a compile, which takes 1 second."""
+
+    def set_to(seconds):
+        ticks = iter(np.arange(10**6) * seconds)
+        monkeypatch.setattr(learner, "time", types.SimpleNamespace(perf_counter=ticks.__next__))
+        monkeypatch.setattr(learner.Learner, "_compile_seconds", lambda _self: 1.0)
+
+    return set_to
+
+
+def serve(f, sizes):
+    for n in sizes:
+        assert f(np.ones(n, np.float32)) == n
+        background.wait()
+
+
+def adaptive(budget):
+    return masked(lambda x: x.sum(), buckets=sb.Adaptive(budget), returns="numpy")
+
+
+def rungs(f, sizes):
+    return [f.explain(np.ones(n, np.float32)).bucket["n"] for n in sizes]
+
+
+def test_no_rung_is_added_until_the_waste_outweighs_a_compile(call_seconds):
+    call_seconds(0.01)
+    f = adaptive(24)
+    serve(f, [70] * 200)
+    assert rungs(f, [70]) == [128]
+    serve(f, [70] * 200)
+    assert rungs(f, [70, 71]) == [70, 128]
+    assert (f.stats().misses, f.stats().compiles) == (1, 2)
+
+
+def test_rungs_go_where_the_waste_is_and_keep_to_the_budget_without_flapping(call_seconds):
+    call_seconds(0.1)
+    f = adaptive(4)
+    serve(f, [66, 66, 66, 120, 130, 130, 250] * 100)
+    assert rungs(f, [66, 120, 130, 250]) == [66, 128, 130, 256]
+    serve(f, [80] * 1000)
+    assert (rungs(f, [66, 80, 130]), f.stats().compiles) == ([66, 128, 130], 4)
+
+
+def test_a_new_power_of_two_takes_the_place_of_a_learned_rung(call_seconds):
+    call_seconds(0.1)
+    f = adaptive(2)
+    serve(f, [70] * 100)
+    serve(f, [128, 200])
+    assert len(set(rungs(f, [70, 128, 200]))) == 2

@@ -1,0 +1,109 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_same, masked, normal
+
+import shapebuckets as sb
+from shapebuckets._runtime.builder import program_for
+from shapebuckets._runtime.executable import argument_structs, flat_function
+
+
+def attend(cache, new):
+    cache = jnp.concatenate([cache, new])
+    return cache, jax.nn.softmax(cache @ new[-1]) @ cache
+
+
+def growing(function=attend):
+    return masked(function, {"cache": "n, _"}, returns="padded", donate_argnames="cache")
+
+
+def padding_of(padded):
+    whole = np.array(padded._buffer)
+    whole[tuple(map(slice, padded.shape))] = 0
+    return whole
+
+
+def test_it_is_a_leaf_with_its_true_shape(compiles):
+    x = normal(5, 3)
+    p = sb.Padded(x, "n, _")
+    assert (p.shape, p.capacity, p.dtype, p.ndim, len(p)) == ((5, 3), (8, 3), np.float32, 2, 5)
+    assert jax.tree.leaves({"cache": p}) == [p]
+    np.testing.assert_array_equal(np.asarray(p), x)
+    assert isinstance(p.unpad(), jax.Array)
+    np.testing.assert_array_equal(p.unpad(), x)
+    assert compiles == []
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_cache_grows_in_place_and_moves_to_the_next_bucket(step, compiles):
+    f, rows = growing(), normal(70, 4)
+    cache, addresses = sb.Padded(rows[:0], "n, _"), set()
+    for end in range(step, 70, step):
+        cache, mixed = f(cache, rows[end - step : end])
+        addresses.add((cache.capacity, cache._buffer.unsafe_buffer_pointer()))
+        weights = np.exp(rows[:end] @ rows[end - 1])
+        np.testing.assert_allclose(mixed, weights @ rows[:end] / weights.sum(), atol=1e-5)
+    np.testing.assert_array_equal(np.asarray(cache), rows[:69])
+    assert not padding_of(cache).any()
+    assert cache.capacity == (128, 4)
+    assert len(addresses) == len({capacity for capacity, _ in addresses})
+    assert len(compiles) == f.stats().compiles <= 6
+
+
+def test_a_step_does_not_mask_the_whole_cache():
+    f, args = growing(), (sb.Padded(normal(40, 4), "n, _"), normal(1, 4))
+    call, router = f._engine.take_apart(args, {}), f._engine.dispatcher.router
+    route = router.route(*router.identify(call, [None, None]), call.leaves)
+    program = program_for(route)
+    structs = argument_structs(program, route.signature.structs(route.lengths))
+    equations = jax.make_jaxpr(flat_function(program, attend))(*structs).eqns
+    whole = [e.primitive.name for e in equations if e.outvars[0].aval.shape == (64, 4)]
+    assert whole == ["dynamic_update_slice"]
+
+
+def test_padding_is_zero_whatever_the_function_does():
+    f = masked(lambda x: (jnp.log(x) + 1, x.sum()), returns="padded")
+    logs, total = f(np.ones(5, np.float32))
+    assert (type(logs), isinstance(total, jax.Array)) == (sb.Padded, True)
+    assert not padding_of(logs).any()
+    assert masked(jnp.sum, {"a": "n"})(logs) == 5
+
+
+def test_using_a_donated_one_is_a_clear_error():
+    f, cache = growing(), sb.Padded(normal(5, 4), "n, _")
+    copy = cache.unpad()
+    f(cache, normal(1, 4))
+    for use in (np.asarray, sb.Padded.unpad, lambda p: f(p, normal(1, 4))):
+        with pytest.raises(RuntimeError, match="was donated to an earlier call"):
+            use(cache)
+    np.testing.assert_array_equal(copy, normal(5, 4))
+
+
+def test_it_enters_a_function_with_other_buckets_or_none():
+    p, x = sb.Padded(normal(11), "n"), normal(11)
+    for options in ({"buckets": [12]}, {"buckets": [100]}, {"dims": {}}):
+        assert_same(masked(lambda x: x - x.mean(), **options)(p), jnp.asarray(x - x.mean()))
+
+
+def test_a_fallback_takes_and_returns_it():
+    f = sb.bucketed({"x": "n"}, returns="padded")(lambda x: x / len(x))
+    with pytest.warns(sb.FallbackWarning):
+        result = f(sb.Padded(normal(5), "n"))
+    assert type(result) is sb.Padded
+    np.testing.assert_allclose(np.asarray(result), normal(5) / 5, rtol=1e-6)
+
+
+@pytest.mark.parametrize("returns", ["jax", "numpy", "padded"])
+@pytest.mark.parametrize("n", [1, 2, 5, 8, 33])
+def test_indices_index_numpy_arrays_and_never_point_into_padding(n, returns):
+    def rank(x):
+        return jnp.argsort(-x), x.argmax(), jax.lax.top_k(x, 1)[1]
+
+    scores = -np.abs(normal(n))
+    scores[n // 2 :] = -np.inf
+    table = np.arange(3 * n).reshape(n, 3)
+    order, best, top = masked(rank, returns=returns)(scores)
+    np.testing.assert_array_equal(table[order], table[np.argsort(-scores, stable=True)])
+    np.testing.assert_array_equal(table[best], table[scores.argmax()])
+    np.testing.assert_array_equal(table[top], table[[scores.argmax()]])

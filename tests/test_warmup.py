@@ -1,0 +1,67 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import masked, normal
+
+import shapebuckets as sb
+
+
+def awkward(x):
+    """Its Python branches, and it rejects size 1."""
+    assert x.shape[0] > 1
+    return (x[1:] if x.shape[0] % 2 else x).mean() + (x[2] if x.shape[0] == 20 else 0)
+
+
+def test_after_warm_up_calls_in_range_compile_nothing(compiles):
+    f, seen = masked(awkward, on_miss="raise"), []
+    count = f.warmup(normal(5), max_sizes={"n": 30}, progress=lambda *done: seen.append(done))
+    assert len(compiles) == count == f.stats().compiles
+    assert seen == [(done, count) for done in range(1, count + 1)]
+    assert f.stats().calls == 0
+    for n in range(2, 31):
+        np.testing.assert_allclose(f(normal(n)), awkward(normal(n)), atol=1e-6)
+    assert (len(compiles), f.stats().hit_rate) == (count, 1)
+    for other in (normal(33), normal(5).astype(np.int32)):
+        with pytest.raises(sb.CompileForbiddenError, match="warmup"):
+            f(other)
+
+
+def test_several_dimensions_and_sizes(compiles):
+    f = masked(lambda x, k: x.sum() + jnp.arange(k), size_argnames="k", on_miss="raise")
+    assert f.warmup(normal(2), 3, max_sizes={"n": 16, "k": 9}) == 4
+    for n, k in ((1, 1), (16, 9), (9, 2), (3, 9)):
+        assert f(normal(n), k).shape == (k,)
+    assert len(compiles) == 4
+
+
+def test_batches_are_warmed_with_each(compiles):
+    f = masked(lambda x: x.mean(), returns="numpy")
+    assert f.warmup(sb.each([normal(3)]), max_sizes={"n": 16}, max_batch=4) == 6
+    for count in range(1, 12):
+        assert f.map(sb.each([np.ones(n + 1) for n in range(count)]), max_batch=4) == [1] * count
+    assert len(compiles) == 6
+
+
+def test_a_growing_cache_is_warmed_and_the_example_is_not_donated(compiles):
+    f = masked(
+        lambda x: jnp.append(x, x.size), returns="padded", donate_argnames="x", on_miss="raise"
+    )
+    x = sb.Padded(np.zeros(1, np.int32), "n")
+    count = f.warmup(x, max_sizes={"n": 32})
+    for _ in range(32):
+        x = f(x)
+    assert (np.asarray(x).tolist(), len(compiles)) == (list(range(33)), count)
+
+
+def test_a_grid_larger_than_the_cache_is_refused_with_its_count(compiles):
+    f = masked(lambda x: x, {"x": "n, m"}, cache=sb.Cache(maxsize=8))
+    with pytest.raises(ValueError, match="needs 16 executables, but the cache holds 8"):
+        f.warmup(normal(2, 2), max_sizes={"n": 64, "m": 64})
+    with pytest.raises(ValueError, match=r"dimensions of this call are \['n', 'm'\]"):
+        f.warmup(normal(2, 2), max_sizes={"n": 8})
+    assert compiles == []
+
+
+def test_a_function_that_falls_back_says_so():
+    with pytest.raises(sb.UnsupportedError, match="len"):
+        masked(lambda x: len(x)).warmup(normal(3), max_sizes={"n": 16})
