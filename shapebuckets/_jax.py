@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.extend.core as jex
 import numpy as np
-from jax._src import api_util, compilation_cache, config, core, dtypes, source_info_util
+from jax._src import api_util, compilation_cache, config, core, dtypes, layout, mesh, source_info_util
 from jax._src.interpreters import partial_eval
 from jax._src.lax import convolution
 from jax._src.numpy import einsum, fft
@@ -81,7 +81,8 @@ def _splits_evenly(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> b
 
 def captured_contexts() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """This thread's JAX contexts, as a context manager for another thread to enter."""
-    holders = [*config.config._value_holders.values(), *vars(config).values(), core.axis_env_state]
+    holders = [*config.config._value_holders.values(), core.axis_env_state]
+    holders += [member for module in (config, layout, mesh) for member in vars(module).values()]
     settings = {id(each): each for each in holders if isinstance(each, config.config_ext.Config)}
     local = [(setting, setting.get_local()) for setting in settings.values()]
 

@@ -47,9 +47,10 @@ def test_a_pallas_kernel():
     def double(x):
         return pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
 
+    double(normal(1))  # its first use adds a setting to JAX, and so to every cache key
     for n in (9, 14):
         np.testing.assert_array_equal(double(normal(n)), normal(n) * 2)
-    assert double.stats().compiles == 1
+    assert double.stats().buckets[-1].compiles == 1
 
 
 @pytest.mark.parametrize("bound", [lambda n: int(jnp.log2(n)), lambda n: jnp.log2(n).astype(int)])

@@ -27,7 +27,11 @@ REWRITES = {
 
 # `len`, `range` and the rest all arrive as `__index__`, so the code tells them apart.
 _SPELLED = {"len(x)": r"\blen\(", "range(n)": r"\brange\("}
-IN_JAX_FUNCTION = {"_iter": "iteration", "_infer_scan_length": "scan(length=n)"}
+IN_JAX_FUNCTION = {
+    "_iter": "iteration",
+    "_unstack_shape_rule": "iteration",
+    "_infer_scan_length": "scan(length=n)",
+}
 
 
 def fallback(idiom: str, source: str) -> Fallback:
