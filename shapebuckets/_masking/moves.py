@@ -21,7 +21,17 @@ def fit(array: jax.Array, shape: Sequence[int]) -> jax.Array:
     if kept.shape == tuple(shape):
         return kept
     widths = [(0, want - have, 0) for have, want in zip(kept.shape, shape, strict=True)]
-    return lax.pad(kept, scalar(0, array.dtype), widths)
+    return _pad(kept, scalar(0, array.dtype), widths)
+
+
+def _pad(array: jax.Array, value: jax.Array, widths: Sequence[tuple[int, int, int]]) -> jax.Array:
+    """`lax.pad`, which cannot lower an array of keys. Keys are only ever padded with garbage."""
+    if not jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return lax.pad(array, value, widths)
+    bits = jax.random.key_data(array)
+    bits = lax.pad(bits, scalar(0, bits.dtype), [*widths, *[(0, 0, 0)] * (bits.ndim - array.ndim)])
+    keys: jax.Array = jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
+    return keys
 
 
 def fit_axis(array: jax.Array, axis: int, size: int) -> jax.Array:

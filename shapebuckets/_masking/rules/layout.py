@@ -47,14 +47,19 @@ def reshape(step: Step, x: Operand, *, dimensions: Any, **_: Any) -> Operand:
     if 0 in (*array.shape, *capacities(step.shape)):
         return Operand(lax.full(capacities(step.shape), 0, x.dtype), step.shape)
     groups = list(_groups(shape, step.shape))
-    stays_in_place = not any(varies(*old[1:], *new[1:]) for old, new in groups)
-    if stays_in_place and array.size == math.prod(capacities(step.shape)):
+    if all(itertools.starmap(_stays_in_place, groups)):
         return Operand(lax.reshape(array, capacities(step.shape)), step.shape, x.zero_padded)
     axis = 0
     for old, new in groups:
         array = unmerge(merge(array, axis, old), axis, new)
         axis += len(new)
     return Operand(array, step.shape)
+
+
+def _stays_in_place(old: Shape, new: Shape) -> bool:
+    """Whether a run of axes has all its padding at the end, and as much after as before."""
+    as_roomy = math.prod(capacities(old)) == math.prod(capacities(new))
+    return as_roomy and not varies(*old[1:], *new[1:])
 
 
 def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
