@@ -5,6 +5,8 @@ hears. Anyone else may branch on the answer. An unlisted caller is always treate
 so a gap in these tables costs a compile and never an answer.
 """
 
+import dis
+import inspect
 import sys
 import traceback
 from types import FrameType
@@ -13,6 +15,8 @@ from .._source import user_line
 
 _RELAYS = (
     "abc.",
+    "jax._src.tree.",
+    "jax._src.tree_util.",
     "numpy.",
     *(f"{__package__}.{name}." for name in ("callers", "session", "symbols")),
 )
@@ -48,6 +52,11 @@ _STRUCTURAL_MODULES = tuple(
     )
 )
 _STRUCTURAL_FUNCTIONS = ("definitely_equal", "typecompat", "typematch")
+# `resize` skips an axis that keeps its size, where its general path would spread a NaN.
+_SHORTCUT_MODULES = ("jax._src.image.",)
+
+# JAX keeps a symbolic size in a shape only if it is not an int, but indexes only with an int.
+_INDEXING_MODULE = "jax._src.numpy.indexing."
 
 # Hash tables, which compare whatever keys happen to collide.
 _CACHE_FUNCTIONS = ("ShapedArray.", "Static.__eq__")
@@ -72,17 +81,39 @@ def is_jax() -> bool:
     return _module(_frame()).startswith(("jax.", "jaxlib.", "shapebuckets."))
 
 
+def may_see_a_symbol() -> bool:
+    """Whether `isinstance` should show a size as it is, and not as the number it stands for."""
+    return is_jax() and _module(_frame()) != _INDEXING_MODULE
+
+
 def only_checks_shapes() -> bool:
     return is_jax() or _module(_frame()).startswith(_SHAPE_CHECKERS)
 
 
 def is_structural() -> bool:
     frame = _frame()
-    return _module(frame).startswith(_STRUCTURAL_MODULES) or _is_in(frame, _STRUCTURAL_FUNCTIONS)
+    if _is_in(frame, _STRUCTURAL_FUNCTIONS):
+        return not (frame.f_back and _module(frame.f_back).startswith(_SHORTCUT_MODULES))
+    return _module(frame).startswith(_STRUCTURAL_MODULES)
 
 
 def is_cache() -> bool:
     return _is_in(_frame(), _CACHE_FUNCTIONS)
+
+
+def call_into_jax() -> FrameType:
+    """The frame of the JAX function that other code called, and that is now asking."""
+    frame = _frame()
+    while frame.f_back and _module(frame.f_back).startswith("jax."):
+        frame = frame.f_back
+    return frame
+
+
+def raised(frame: FrameType) -> bool:
+    """Whether a call that is over ended in an exception."""
+    code = frame.f_code
+    returned = dis.opname[code.co_code[frame.f_lasti]].startswith("RETURN")
+    return not returned and not code.co_flags & inspect.CO_GENERATOR
 
 
 def _is_in(frame: FrameType, functions: tuple[str, ...]) -> bool:

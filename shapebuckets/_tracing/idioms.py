@@ -15,6 +15,10 @@ REWRITES = {
     "hash(n)": "compare the size with `==` instead of looking it up in a set or dict",
     "str(n)": "do not print or format a varying size",
     "NumPy array": "combine the size with a `jnp` array instead of a NumPy array",
+    "NumPy integer": "write `math.prod(x.shape)` for `np.prod(x.shape)`, and add Python ints to a "
+    "size, not NumPy ones",
+    "caught error": "the function catches an error that JAX may raise only for a varying size; "
+    "test shapes with `if` instead of `try`",
     "concrete size": "this needs one concrete size; rewrite it, or mask by hand with "
     "`sb.pad_to_bucket`",
     "branches": "Python takes a different path for almost every size; "

@@ -31,7 +31,8 @@ class Guard:
     source: str = field(default="", compare=False)
 
     def holds(self, sizes: Mapping[str, int]) -> bool:
-        return bool(self.relation(evaluate(self.expr, sizes), 0))
+        value = _value_if_defined(self.expr, sizes)
+        return value is not None and bool(self.relation(value, 0))
 
     def __str__(self) -> str:
         return f"{self.expr} {_SPELLING[self.relation]} 0"
@@ -56,7 +57,9 @@ def passing(
     alive = np.ones(len(next(iter(points.values()))), bool)
     for guard in guards:
         values = _values(guard.expr, {name: each[alive] for name, each in points.items()}, ranges)
-        alive[alive] = guard.relation(values, 0)
+        defined = _is_defined(values)
+        defined[defined] = guard.relation(values[defined], 0)
+        alive[alive] = defined
     return alive
 
 
@@ -69,9 +72,26 @@ def _values(expr: Expr, points: Mapping[str, np.ndarray], ranges: Ranges) -> Any
     if fits(expr, ranges, bits=64):
         return evaluate(expr, points, _VECTORISED.__getitem__)
     python_ints = {name: column.astype(object) for name, column in points.items()}
-    return np.frompyfunc(
-        lambda *sizes: evaluate(expr, dict(zip(python_ints, sizes, strict=True))), len(points), 1
-    )(*python_ints.values())
+
+    def value(*sizes: int) -> Any:
+        return _value_if_defined(expr, dict(zip(python_ints, sizes, strict=True)))
+
+    with np.errstate(all="ignore"):
+        return np.frompyfunc(value, len(points), 1)(*python_ints.values())
+
+
+def _value_if_defined(expr: Expr, sizes: Mapping[str, int]) -> Any:
+    """None where Python raises, as for `1 << (n - 3)` at 2: no trace is true for such sizes."""
+    try:
+        return evaluate(expr, sizes)
+    except (ArithmeticError, ValueError):
+        return None
+
+
+def _is_defined(values: np.ndarray) -> np.ndarray:
+    if values.dtype != object:
+        return np.ones(values.shape, bool)
+    return np.array([value is not None for value in values], bool)
 
 
 class Region:
@@ -91,6 +111,7 @@ class Region:
         if math.prod(counts) > _MOST_POINTS:
             return self._loose_extent(term)
         values = _values(term, self._enumerate(names), self.ranges)
+        values = values[_is_defined(values)]
         return int(values.min()), int(values.max())
 
     def _linked(self, names: frozenset[str]) -> frozenset[str]:

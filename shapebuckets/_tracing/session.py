@@ -3,6 +3,7 @@
 import enum
 import operator
 from collections.abc import Collection, Mapping
+from types import FrameType
 from typing import Any, NoReturn, cast
 
 import jax
@@ -53,6 +54,7 @@ class Session:
         self.refusal: Fallback | None = None
         self.is_open = True
         self._ranges: dict[str, Interval] = dict.fromkeys(sizes, (1, LARGEST_SIZE))
+        self._misled: set[FrameType] = set()
         self._bounds: dict[Term, Interval] = {}
 
     def new_data_size(self, ceiling: Term) -> Var:
@@ -90,6 +92,7 @@ class Session:
         if not self.is_open or callers.is_cache():
             return False
         if self.candour < Candour.LITERAL and callers.is_structural():
+            self.withhold()
             return isinstance(a, Expr) and isinstance(b, Expr) and self._bound(a - b) == (0, 0)
         return self.decide(a - b, operator.eq)
 
@@ -104,6 +107,19 @@ class Session:
         if short and (self.candour == Candour.GENERAL or symbolic.variables & self.ceilings.keys()):
             return symbolic
         return a if self.decide(lead, operator.ge) else b
+
+    def withhold(self) -> None:
+        """Note that JAX is being told less than the truth about a size, and may raise for it."""
+        if self.is_open:
+            self._misled.add(callers.call_into_jax())
+
+    def hid_an_error(self) -> bool:
+        """Whether JAX did raise. If the trace went on, the function caught it and took a detour."""
+        return any(map(callers.raised, self._misled))
+
+    def close(self) -> None:
+        self.is_open = False
+        self._misled.clear()
 
     def refuse(self, idiom: str | None) -> NoReturn:
         """Give up on this trace, even if the caller swallows the exception."""

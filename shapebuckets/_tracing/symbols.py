@@ -18,7 +18,7 @@ import opt_einsum
 
 from .. import _jax
 from . import callers, idioms
-from .expr import Call, Expr, Function, Term
+from .expr import Call, Expr, Function, Term, Var
 from .session import NeedsConcreteSize, Session
 
 size_value_p = jex.Primitive("size_value")
@@ -58,7 +58,7 @@ class Symbol:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """What `isinstance(n, int)` consults when the real type does not match."""
-        return type(self) if callers.is_jax() else type(self.session.value(self.expr))
+        return type(self) if callers.may_see_a_symbol() else type(self.session.value(self.expr))
 
     def as_aval(self) -> _jax.Aval:
         return jax.typeof(self.session.value(self.expr))
@@ -75,7 +75,7 @@ class Symbol:
             return np.floor_divide(*args), np.mod(*args)
         if method == "__call__" and not options and ufunc.nout == 1 and all(map(_is_scalar, args)):
             if not (ufunc in _SHAPE_UFUNCS and all(map(_is_integer, args))):
-                return _call(self.session, ufunc, *args)
+                return apply(self.session, ufunc, *args)
         elif not callers.is_jax():
             self.session.refuse("NumPy array")
         # On Python objects NumPy applies the operators below, so the result can be a shape.
@@ -111,19 +111,19 @@ class Symbol:
         return self
 
     def __abs__(self) -> Any:
-        return _call(self.session, abs, self)
+        return apply(self.session, abs, self)
 
     def __floor__(self) -> Any:
-        return _call(self.session, math.floor, self)
+        return apply(self.session, math.floor, self)
 
     def __ceil__(self) -> Any:
-        return _call(self.session, math.ceil, self)
+        return apply(self.session, math.ceil, self)
 
     def __trunc__(self) -> Any:
-        return _call(self.session, math.trunc, self)
+        return apply(self.session, math.trunc, self)
 
     def __round__(self, *digits: int) -> Any:
-        return _call(self.session, round, self, *digits)
+        return apply(self.session, round, self, *digits)
 
     def __bool__(self) -> bool:
         return not self.session.decide(_truth(self), operator.eq)
@@ -148,6 +148,13 @@ class Symbol:
     def __format__(self, _spec: str) -> str:
         return repr(self)
 
+    def __getattr__(self, name: str) -> NoReturn:
+        if not name.startswith("_") and hasattr(self.session.value(self.expr), name):
+            if not callers.is_jax():
+                self.session.refuse("concrete size")
+            self.session.withhold()
+        raise AttributeError(f"a varying size has no attribute {name!r}")
+
     def __copy__(self) -> "Symbol":
         return self
 
@@ -156,6 +163,7 @@ class Symbol:
 
     def _needs_value(self, idiom: str | None) -> NoReturn:
         if callers.is_jax() and not (idiom := idioms.IN_JAX_FUNCTION.get(callers.function())):
+            self.session.withhold()
             raise NeedsConcreteSize(f"the size {self.expr} varies, but a constant is needed")
         self.session.refuse(idiom)
 
@@ -185,10 +193,14 @@ class SymbolicInt(Symbol):
     rmin, rmax = min, max
 
     def bit_length(self) -> Any:
-        return _call(self.session, int.bit_length, self)
+        return apply(self.session, int.bit_length, self)
 
 
 class SymbolicFloat(Symbol):
+    __slots__ = ()
+
+
+class SymbolicComplex(Symbol):
     __slots__ = ()
 
 
@@ -223,7 +235,7 @@ def _truth(symbol: Symbol) -> Expr:
 
 def _is_scalar(value: Any) -> bool:
     if type(value) is np.ndarray:  # NumPy hands its scalars over as arrays
-        return value.shape == () and value.dtype != object
+        return bool(value.shape == () and value.dtype != object)
     return is_symbol(value) or isinstance(value, numbers.Number | np.generic)
 
 
@@ -243,9 +255,10 @@ def _operate(session: Session, function: Function, a: Any, b: Any) -> Any:
     if function in _DIVISIONS and session.value(b.expr if is_symbol(b) else b) == 0:
         raise ZeroDivisionError("division by zero")
     if function is operator.pow and not (type(b) is int and b >= 0):
-        bool(a >= 0), bool(b >= 0)  # the signs decide between int, float and complex: guard them
+        for operand in (a, b):  # the signs decide between int, float and complex: guard them
+            bool(type(operand) in (complex, SymbolicComplex) or operand >= 0)
     if not (_is_integer(a) and _is_integer(b)):
-        return _call(session, function, a, b)
+        return apply(session, function, a, b)
     left, right = term_of(a), term_of(b)
     if function in (operator.eq, operator.ne):
         return session.equal(left, right) == (function is operator.eq)
@@ -256,16 +269,21 @@ def _operate(session: Session, function: Function, a: Any, b: Any) -> Any:
         return wrap(function(left, right), session)
     if function is operator.pow and right in range(9):
         return math.prod([a] * b)
-    return _call(session, function, a, b)
+    return apply(session, function, a, b)
 
 
-def _call(session: Session, function: Function, *args: Any) -> Any:
+def apply(session: Session, function: Function, *args: Any) -> Any:
     """Remember `function(*args)`, to be redone on the host with each call's sizes."""
     plain = (a.expr if is_symbol(a) else a[()] if type(a) is np.ndarray else a for a in args)
     expr = Call(function, *plain)
     if not session.is_open and function in _COMPARISONS[:2]:
         return function is operator.ne
-    value = session.value(expr)
+    try:
+        value = session.value(expr)
+    except (ArithmeticError, ValueError):
+        for name in sorted(expr.variables):  # other sizes may not raise
+            session.decide(Var(name) - session.sizes[name], operator.eq)
+        raise
     if isinstance(value, bool | np.bool_):
         session.decide(expr, operator.eq)
         return value
@@ -274,25 +292,11 @@ def _call(session: Session, function: Function, *args: Any) -> Any:
         return SymbolicInt(expr, session)
     if type(value) is float:
         return SymbolicFloat(expr, session)
+    if type(value) is complex:
+        return SymbolicComplex(expr, session)
     if isinstance(value, np.generic):
         return SymbolicNumpyScalar(expr, session)
     session.refuse("concrete size")
-
-
-def guard_truncation(jaxpr: _jax.Jaxpr) -> None:
-    """`jnp.int32(0.29 * n)` truncates a float64 under `jit`; a size value is often a float32."""
-    symbols = {e.outvars[0]: e.params["symbol"] for e in jaxpr.eqns if e.primitive is size_value_p}
-    for equation in jaxpr.eqns if symbols else ():
-        if equation.primitive is not jax.lax.convert_element_type_p:
-            continue
-        symbol = symbols.get(equation.invars[0]) if type(equation.invars[0]) is jex.Var else None
-        if symbol is None or np.dtype(equation.params["new_dtype"]).kind not in "iu":
-            continue
-        dtype = symbol.as_aval().dtype
-        if dtype.kind == "f":
-            rounded = _call(symbol.session, dtype.type, symbol)
-            if _call(symbol.session, int, symbol) != _call(symbol.session, int, rounded):
-                symbol.session.refuse("int(n)")
 
 
 def _plan_einsum(*operands: Any, **options: Any) -> tuple[list[Any], Any]:
@@ -315,6 +319,7 @@ def _plan_einsum(*operands: Any, **options: Any) -> tuple[list[Any], Any]:
 
 _jax.register_scalar_type(SymbolicInt, like=int)
 _jax.register_scalar_type(SymbolicFloat, like=float)
+_jax.register_scalar_type(SymbolicComplex, like=complex)
 _jax.register_scalar_type(SymbolicNumpyScalar, like=None)
 _jax.register_einsum_planner(SymbolicInt, _plan_einsum)
 _jax.allow_symbolic_parameters(SymbolicInt)

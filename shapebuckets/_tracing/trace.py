@@ -16,7 +16,8 @@ from .expr import Expr, Term, Var, evaluate, variables
 from .jaxprs import nested
 from .region import Guard, all_hold
 from .session import Candour, NeedsConcreteSize, Session
-from .symbols import guard_truncation, term_of, wrap
+from .symbols import term_of, wrap
+from .values import guard_values, narrows_a_numpy_integer
 
 # A size up to this that will not trace gets an executable of its own, with no warning.
 _TINY = 8
@@ -79,6 +80,10 @@ class Refusal:
     guards: tuple[Guard, ...]
 
 
+class _CaughtError(Exception):
+    """The function caught an error that JAX may have raised only because a size is symbolic."""
+
+
 def trace(
     function: FlatFunction,
     inputs: Sequence[ArrayType],
@@ -123,7 +128,8 @@ def _trace_candidly(
     for candour in Candour:
         session = Session(sizes, candour, fixed)
         try:
-            traced = _trace(function, inputs, terms, session, inspect)
+            with jax.check_tracer_leaks(False):  # the session holds frames; the cross-check looks
+                traced = _trace(function, inputs, terms, session, inspect)
         except Exception as error:
             fallback = session.refusal or _describe(error)
             if session.refusal or isinstance(error, NeedsConcreteSize):
@@ -160,12 +166,14 @@ def _trace(
     try:
         flat = standing_for(function, lambda *leaves: function(leaves, sizes))
         jaxpr, result = jax.make_jaxpr(flat, return_shape=True)(*structs)
+        if session.hid_an_error():
+            raise _CaughtError
         jaxpr = _jax.to_base_primitives(jaxpr)
         for each in nested(jaxpr):
-            guard_truncation(each)
+            guard_values(each)
             inspect(each)
     finally:
-        session.is_open = False
+        session.close()
         datasize.current.reset(token)
     guards, assumptions = _split_guards(session)
     outputs = tuple(map(ArrayType.of, jaxpr.out_avals))
@@ -198,14 +206,18 @@ def _cross_check(
 
         return [([*map(length, out.shape)], out.dtype, out.weak_type) for out in each.outputs]
 
-    if traced.out_tree == concrete.out_tree and types(traced) == types(concrete):
-        return None
-    return idioms.fallback("size-dependent type", "")
+    if traced.out_tree != concrete.out_tree or types(traced) != types(concrete):
+        return idioms.fallback("size-dependent type", "")
+    if narrows_a_numpy_integer(traced.jaxpr, concrete.jaxpr):
+        return idioms.fallback("NumPy integer", "")
+    return None
 
 
 def _describe(error: Exception) -> Fallback:
     frames = [*traceback.walk_tb(error.__traceback__)][::-1]
     source = user_line((frame.f_code.co_filename, line) for frame, line in frames)
+    if isinstance(error, _CaughtError):
+        return idioms.fallback("caught error", "")
     if isinstance(error, NeedsConcreteSize):
         return idioms.fallback("concrete size", source)
     summary = str(error).strip().partition("\n")[0]
