@@ -33,7 +33,7 @@ REWRITES = {
 _SPELLED = {"len(x)": r"\blen\(", "range(n)": r"\brange\("}
 IN_JAX_FUNCTION = {
     "_iter": "iteration",
-    "_unstack_shape_rule": "iteration",
+    "_unstack_weak_type_rule": "iteration",
     "_infer_scan_length": "scan(length=n)",
 }
 
