@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .._tracing.bounds import fits
-from .._tracing.expr import Expr, Function, Term, evaluate, is_integer_arithmetic
+from .._tracing.expr import Call, Expr, Function, Term, evaluate, is_integer_arithmetic, terms
 from .._tracing.region import Region
 
 Dim: TypeAlias = "int | Size"
@@ -115,13 +115,26 @@ class Sizes:
         return self._resolved[term]
 
     def value(self, expr: Expr) -> jax.Array:
-        computed = expr.text not in self.values
-        if computed and is_integer_arithmetic(expr) and not fits(expr, self._region.ranges, 32):
-            raise Unmaskable(f"computing the size {expr} could overflow 32 bits")
         try:
-            return jnp.asarray(evaluate(expr, self.values, _ON_DEVICE.__getitem__))
+            value = jnp.asarray(evaluate(expr, self.values, _ON_DEVICE.__getitem__))
         except KeyError:
             raise Unmaskable(
                 "a data-dependent size is used in Python arithmetic, or outside the loop or "
                 "branch that made it; write `jnp.asarray(k)` first, and keep it inside"
             ) from None
+        if expr.text not in self.values and self._could_overflow(expr):
+            raise Unmaskable(f"computing the size {expr} could overflow 32 bits")
+        return value
+
+    def _could_overflow(self, expr: Expr) -> bool:
+        if is_integer_arithmetic(expr):
+            return not fits(expr, self._region.ranges, 32)
+        if max(map(abs, self._region.extent(expr))) >= 2**31:
+            return True
+        # The host supplies parts such as `math.floor(0.8 * n)`, and the device does the rest.
+        if isinstance(expr, Call):
+            parts = expr.args if expr.function in _ON_DEVICE else ()
+        else:
+            parts = tuple(atom for monomial in terms(expr) for atom in monomial)
+        supplied = expr.text in self.values
+        return not supplied and any(self._could_overflow(p) for p in parts if isinstance(p, Expr))

@@ -43,6 +43,11 @@ BUCKETED = {
     "caught broadcast": attempt(lambda x: x + jnp.ones(3), jnp.negative),
     "caught reshape": attempt(lambda x: x.reshape(2, -1).ravel(), jnp.negative),
     "resize to the same size": lambda x: jax.image.resize(x.at[0].set(np.inf), (3,), "linear"),
+    "sorting a type with no NaN": lambda x: jnp.argsort(x.astype(jnp.float4_e2m1fn)),
+    "complex infinity under a varying kernel": lambda x: jnp.isfinite(
+        lax.conv(x.at[1].set(np.inf)[None, None] + 0j, x[None, None] * 1j, (1,), [(0, 4)])
+    ),
+    "arithmetic on a rounded size": lambda x: x[: math.floor(0.8 * x.size) // 2 + 1],
     "joined keys": lambda x: jnp.concatenate([keys(x)[1:], keys(x)]),
     "scanned keys": lambda x: lax.scan(lambda c, key: (key, c), keys(x)[0], keys(x)),
     "shift undefined lower down": lambda x: x[: 1 << (x.size - 3)],
@@ -63,6 +68,8 @@ FALLING_BACK = [
     ("concrete size", attempt(lambda x: x * x.size.real, jnp.negative)),
     ("concrete size", lambda x: (x * 9).astype(int) ** (13 * x.size)),
     ("NumPy integer", lambda x: (small_integers(x) * 3 * np.prod(x.shape)).astype(float)),
+    ("overflow 32 bits", lambda x: jnp.arange(2 ** (8 * x.size) % 7)),
+    ("overflow 32 bits", lambda x: jnp.arange(math.floor(2e4 * x.size) ** 2 // 10**9)),
     ("hash", lambda x: x * jax.tree.map({5: 2}.get, x.shape, (1,))[0]),
 ]
 

@@ -14,7 +14,8 @@ from ..table import Step, require_fixed, rule
 def _last(dtype: Any) -> Any:
     if jnp.issubdtype(dtype, np.complexfloating):
         return complex(np.nan, np.nan)
-    return np.nan if jnp.issubdtype(dtype, np.floating) else highest(dtype)
+    has_nan = jnp.issubdtype(dtype, np.floating) and np.isnan(np.asarray(np.nan).astype(dtype))
+    return np.nan if has_nan else highest(dtype)
 
 
 @rule("sort")

@@ -87,7 +87,8 @@ def _sparing_non_finite(
             flags = in_signal.astype(signal.dtype), (in_kernel & is_data).astype(kernel.dtype)
             return convolve(*flags).real > 0.5
 
-        up, down = signal == np.inf, signal == -np.inf
+        is_real = not jnp.iscomplexobj(signal)  # a complex infinity has no sign, so counts as NaN
+        up, down = (is_real & (signal == infinity) for infinity in (np.inf, -np.inf))
         positive, negative = kernel.real > 0, kernel.real < 0
         rises = meets(up, positive) | meets(down, negative)
         falls = meets(up, negative) | meets(down, positive)
