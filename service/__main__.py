@@ -9,9 +9,10 @@ def main() -> None:
 
         run()
     except ModuleNotFoundError as error:
+        extra = "ray" if error.name == "ray" else "service"
         sys.exit(
-            f"shapebuckets: this command needs the [service] extra ({error.name} is missing). "
-            'In a checkout, run: pip install ".[service]"'
+            f"shapebuckets: this command needs the [{extra}] extra ({error.name} is missing). "
+            f'In a checkout, run: pip install ".[{extra}]"'
         )
 
 

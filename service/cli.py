@@ -1,12 +1,14 @@
 """The command line. Each command imports what it needs, so that `--help` is quick."""
 
+import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from .errors import UserError
+from .worker.settings import Settings
 
 app = typer.Typer(
     help="Run JAX functions with one compile per bucket of sizes.",
@@ -14,6 +16,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
+
+
+def _limit(text: str, least: float = 1, most: float | None = None) -> Any:
+    return typer.Option(min=least, max=most, help=text, rich_help_panel="Limits")
 
 
 @app.command()
@@ -25,11 +33,19 @@ def demo(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.npy", help="Save the embeddings, a row a text.")
     ] = None,
+    serve: Annotated[
+        bool, typer.Option("--serve", help="Send the texts to a worker, and keep its dashboard up.")
+    ] = False,
+    port: Port = 8000,
 ) -> None:
     """Embed real text with all-MiniLM-L6-v2, and compare with plain jax.jit."""
     from . import demo, texts
 
-    demo.run(texts.read_lines(text) if text else texts.python_manual(), out)
+    lines = texts.read_lines(text) if text else texts.python_manual()
+    if serve:
+        demo.serve(lines, out, port)
+    else:
+        demo.run(lines, out)
 
 
 @app.command()
@@ -43,6 +59,83 @@ def generate(
     for piece in Generator().reply(prompt, max_tokens):
         print(piece, end="", flush=True)
     print()
+
+
+@app.command()
+def serve(
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(help="FILE.py:NAME or MODULE:NAME. Default: the MiniLM embedder."),
+    ] = None,
+    generate: Annotated[bool, typer.Option("--generate", help="Serve SmolLM2 too.")] = False,
+    buckets: Annotated[
+        str | None, typer.Option(help='The embedder\'s ladder: "adaptive", or such as 24,64,128.')
+    ] = None,
+    host: str = "127.0.0.1",
+    port: Port = 8000,
+    cache_dir: Annotated[
+        Path | None, typer.Option(help="Keep executables and observed sizes here.")
+    ] = None,
+    allow_fallback: Annotated[
+        bool, typer.Option("--allow-fallback", help="Serve models that compile for each new size.")
+    ] = False,
+    max_batch: Annotated[int, _limit("Requests in a batch; 1 is off.")] = Settings.max_batch,
+    max_wait_ms: Annotated[float, _limit("Wait for a batch to fill.", 0)] = Settings.max_wait_ms,
+    max_queue: Annotated[int, _limit("Requests waiting for one model.")] = Settings.max_queue,
+    max_queue_seconds: Annotated[
+        float, _limit("Time in the queue, and to send a body.", 0.001)
+    ] = Settings.max_queue_seconds,
+    max_body_bytes: Annotated[
+        int, _limit("Size of a body, after decompression too.")
+    ] = Settings.max_body_bytes,
+    max_elements: Annotated[int, _limit("Elements in one input.")] = Settings.max_elements,
+    max_nesting: Annotated[int, _limit("Depth of the JSON.", 4, 256)] = Settings.max_nesting,
+    ray: Annotated[
+        bool, typer.Option("--ray", help="Run on Ray Serve: at RAY_ADDRESS, or on this machine.")
+    ] = False,
+    replicas: Annotated[int, typer.Option(min=1, help="With --ray.")] = 1,
+    gpus_per_replica: Annotated[float, typer.Option(min=0, help="With --ray.")] = 0,
+) -> None:
+    """Serve models over the Open Inference Protocol. Set SHAPEBUCKETS_TOKEN to require a token."""
+    from .worker import loading, server
+
+    selection = loading.Selection(tuple(models or ()), generate, buckets)
+    settings = Settings(
+        max_batch=max_batch,
+        max_wait_ms=max_wait_ms,
+        max_queue=max_queue,
+        max_queue_seconds=max_queue_seconds,
+        max_body_bytes=max_body_bytes,
+        max_elements=max_elements,
+        max_nesting=max_nesting,
+        allow_fallback=allow_fallback,
+        cache_dir=cache_dir,
+    )
+    if ray:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        from .worker.on_ray import serve_on_ray
+
+        serve_on_ray(selection, settings, host, port, replicas, gpus_per_replica)
+    elif replicas > 1 or gpus_per_replica:
+        raise UserError("--replicas and --gpus-per-replica need --ray")
+    else:
+        server.serve(selection, settings, host, port)
+
+
+@app.command()
+def tune(
+    url: Annotated[str, typer.Argument(help="A worker, such as http://127.0.0.1:8000.")],
+    rungs: Annotated[
+        int | None, typer.Option(min=1, help="How many rungs. Default: as many as now.")
+    ] = None,
+    power: Annotated[
+        float, typer.Option(min=0.1, max=8, help="A call costs its bucket to this power.")
+    ] = 1,
+) -> None:
+    """Print the best ladder for a worker's traffic, and what it would save."""
+    from . import tune
+
+    tune.run(url, rungs, power)
 
 
 def run() -> None:

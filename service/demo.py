@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,11 +13,16 @@ import numpy as np
 import rich.console
 import rich.progress
 
+from .client import request_json
 from .errors import UserError
 from .models import minilm
+from .worker import server
+from .worker.loading import Selection
+from .worker.settings import Settings
 
 T = TypeVar("T")
 SAMPLED_LENGTHS = 6
+CLIENTS = 4
 
 
 def with_progress(items: Sequence[T], description: str) -> Iterable[T]:
@@ -27,8 +33,7 @@ def with_progress(items: Sequence[T], description: str) -> Iterable[T]:
 
 
 def run(texts: Sequence[str], out: Path | None) -> None:
-    if out and (out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK)):
-        raise UserError(f"cannot write {out}; name a file in a directory that you can write to")
+    _require_writable(out)
     embedder = minilm.Embedder()
     tokens, was_cut = zip(*map(embedder.tokenize, texts), strict=True)
 
@@ -37,9 +42,7 @@ def run(texts: Sequence[str], out: Path | None) -> None:
     for index, ids in enumerate(with_progress(tokens, "Embedding")):
         embeddings[index], seconds = _timed(embedder.encode, embedder.weights, ids)
         first_seen.setdefault(len(ids), (index, seconds))
-    if out:
-        with out.open("wb") as file:  # given a name, `np.save` would add a suffix to it
-            np.save(file, embeddings)
+    _save(embeddings, out)
 
     lengths = sorted(first_seen)
     spread = np.linspace(0, len(lengths) - 1, SAMPLED_LENGTHS).round().astype(int)
@@ -68,6 +71,35 @@ def run(texts: Sequence[str], out: Path | None) -> None:
     print(minilm.REPOSITORY)
     for label, value in rows.items():
         print(f"  {label:33}{value}")
+
+
+def serve(texts: Sequence[str], out: Path | None, port: int) -> None:
+    """Start a worker, and send it each text once."""
+    _require_writable(out)
+
+    def send(url: str) -> None:
+        def embed(text: str) -> Any:
+            inputs = [{"name": "text", "datatype": "BYTES", "shape": [1], "data": [text]}]
+            answer = request_json(f"{url}/v2/models/embed/infer", {"inputs": inputs})
+            return answer["outputs"][0]["data"]
+
+        print(f"Sending {len(texts)} texts. Watch them at {url}/dashboard", flush=True)
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            _save(np.array([*pool.map(embed, texts)], np.float32), out)
+        print(f"Sent them all. The dashboard stays at {url}/dashboard until Ctrl-C.", flush=True)
+
+    server.serve(Selection(), Settings(max_batch=CLIENTS), "127.0.0.1", port, when_ready=send)
+
+
+def _require_writable(out: Path | None) -> None:
+    if out and (out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK)):
+        raise UserError(f"cannot write {out}; name a file in a directory that you can write to")
+
+
+def _save(embeddings: np.ndarray, out: Path | None) -> None:
+    if out:
+        with out.open("wb") as file:  # given a name, `np.save` would add a suffix to it
+            np.save(file, embeddings)
 
 
 def _timed(function: Any, *args: Any) -> tuple[np.ndarray, float]:

@@ -1,2 +1,29 @@
+"""What the commands and the worker raise."""
+
+import reprlib
+from http import HTTPStatus
+
+
 class UserError(Exception):
     """Something that the user can put right. The command prints it as one line."""
+
+
+class Refusal(Exception):
+    """Fails one request. The client sees the message."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class BadRequest(Refusal, UserError):
+    """Raise it in a model's function to answer 400, with this message for the client."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(HTTPStatus.BAD_REQUEST, message)
+
+
+_short = reprlib.Repr()
+_short.maxstring = 80
+quoted = _short.repr
+"""A client's value, escaped and cut short, for a message or a log."""

@@ -2,6 +2,7 @@
 
 from ._buckets.fitting import fit_buckets
 from ._buckets.ladders import Adaptive, Multiples, PowersOfTwo
+from ._dashboard.server import serve_metrics
 from ._decorator import bucketed
 from ._errors import (
     CacheWarning,
@@ -45,5 +46,6 @@ __all__ = [
     "pad_to_bucket",
     "prefix",
     "register_rule",
+    "serve_metrics",
     "size",
 ]

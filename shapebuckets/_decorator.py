@@ -102,9 +102,8 @@ def assemble(
     cache = options.get("cache")
     cache = SHARED if cache is None else cache
     returns = options.get("returns", "jax")
-    tally = new_tally(
-        options.get("name") or getattr(function, "__qualname__", type(function).__qualname__)
-    )
+    name = options.get("name") or getattr(function, "__qualname__", type(function).__qualname__)
+    tally = new_tally(str(name), cache._occupancy)
     dispatcher = Dispatcher(
         Router(function, parameters, spec, ladders, cache, returns == "padded", signature_type),
         Builder(cache, tally, returns == "padded"),

@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from ._buckets.ladders import positive
+from ._jax import outside_any_trace
 from ._observe.stats import Stats, snapshot
 from ._runtime.engine import Engine
+from ._runtime.supervision import current_supervisor
 from ._tools.explain import Explanation, explain
 from ._tools.mapping import MAX_BATCH, Mapper
 from ._tools.warmup import Progress, warm_up
@@ -31,6 +33,8 @@ class Bucketed(Generic[P, R]):
         self._receiver: tuple[Any, ...] = ()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if (supervisor := current_supervisor()) and outside_any_trace():
+            supervisor.before_call(self, args, kwargs)
         return self._engine.call(self._receiver + args, kwargs)  # type: ignore[no-any-return]
 
     def stats(self) -> Stats:
@@ -49,7 +53,11 @@ class Bucketed(Generic[P, R]):
         Mark the arguments that differ with `sb.each`: `f.map(weights, sb.each(xs))`. Examples
         that share a bucket run together, up to `max_batch` at once.
         """
-        return self._mapper(self._receiver + args, kwargs, positive("max_batch", max_batch))
+        max_batch = positive("max_batch", max_batch)
+        if (supervisor := current_supervisor()) and outside_any_trace():
+            supervisor.before_call(self, args, kwargs)
+            max_batch = min(max_batch, supervisor.max_batch)
+        return self._mapper(self._receiver + args, kwargs, max_batch)
 
     def warmup(
         self,

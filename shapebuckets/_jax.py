@@ -14,10 +14,19 @@ from typing import Any
 import jax
 import jax.extend.core as jex
 import numpy as np
-from jax._src import api_util, compilation_cache, config, core, dtypes, layout, mesh, source_info_util
+from jax._src import (
+    api_util,
+    compilation_cache,
+    config,
+    core,
+    dtypes,
+    layout,
+    mesh,
+    source_info_util,
+)
 from jax._src.interpreters import partial_eval
 from jax._src.lax import convolution
-from jax._src.numpy import einsum, fft
+from jax._src.numpy import einsum, fft, indexing
 from jaxlib import xla_client
 
 Jaxpr = Any  # open or closed: from JAX 0.11 they are one class
@@ -44,7 +53,7 @@ def array_fingerprint(array: Any) -> object:
 
 
 def jit_is_disabled() -> bool:
-    return config.disable_jit.value
+    return bool(config.disable_jit.value)
 
 
 def array_maker(aval: Aval, like: jax.Array) -> Callable[[np.ndarray], jax.Array]:
@@ -64,7 +73,7 @@ def array_maker(aval: Aval, like: jax.Array) -> Callable[[np.ndarray], jax.Array
     aval = core.update_aval_with_sharding(aval, sharding)
     parts = sharding.addressable_devices_indices_map(aval.shape)
 
-    def put_shards(data: np.ndarray) -> Any:
+    def put_shards(data: Any) -> Any:
         shards = [data[*(part or ()), ...] for part in parts.values()]
         return put(aval, sharding, shards, [*parts], committed, enable_x64=True)
 
@@ -115,14 +124,14 @@ def register_scalar_type(cls: type, like: type | None) -> None:
 
 
 def allow_symbolic_parameters(size_type: type) -> None:
-    """Convolution padding and FFT lengths may be symbolic, but for one `operator.index` on entry.
+    """Paddings, FFT lengths and indices may be symbolic, but for one `operator.index` on entry.
 
     Without this, neither the gradient of a strided convolution nor `irfft(x, n)` traces. For any
     other type nothing changes.
     """
     lenient = types.SimpleNamespace(**vars(operator))
     lenient.index = lambda value: value if type(value) is size_type else operator.index(value)
-    for module in (convolution, fft):
+    for module in (convolution, fft, indexing):
         vars(module)["operator"] = lenient
 
 

@@ -50,7 +50,7 @@ def test_a_ladder_for_each_dimension():
     ],
 )
 def test_bad_parameters_are_named(make):
-    with pytest.raises((TypeError, ValueError), match="min|steps|step|budget|maxsize"):
+    with pytest.raises((TypeError, ValueError), match=r"min|steps|step|budget|maxsize"):
         make()
 
 

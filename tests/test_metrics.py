@@ -1,3 +1,6 @@
+import contextlib
+import urllib.request
+
 import jax
 import pytest
 from helpers import masked, metric, normal
@@ -53,3 +56,20 @@ def test_names_are_suffixed_on_a_clash_and_stay_text():
     functions[0](normal(3))
     labels = {s.labels.get("function") for family in families() for s in family.samples}
     assert {name, f"{name}_2"} <= labels
+
+
+def test_serve_metrics_listens_on_loopback_until_it_is_closed():
+    f = masked(lambda x: x.sum(), name="served")
+    f(normal(5))
+    with contextlib.closing(sb.serve_metrics(0)) as server:
+        assert server.url == f"http://127.0.0.1:{server.port}"
+        for path, text in [
+            ("metrics", b'shapebuckets_misses_total{bucket="n=8",function="served"} 1.0'),
+            ("dashboard", b"<title>shapebuckets"),
+            ("dashboard/data", b'"observed": [[5, 1]]'),
+        ]:
+            with urllib.request.urlopen(f"{server.url}/{path}") as response:
+                assert text in response.read()
+        with pytest.raises(OSError, match="port 0 takes any free one"):
+            sb.serve_metrics(server.port)
+    sb.serve_metrics(server.port).close()

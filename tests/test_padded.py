@@ -54,7 +54,7 @@ def test_a_cache_grows_in_place_and_moves_to_the_next_bucket(step, compiles):
 def test_a_step_does_not_mask_the_whole_cache():
     f, args = growing(), (sb.Padded(normal(40, 4), "n, _"), normal(1, 4))
     call, router = f._engine.take_apart(args, {}), f._engine.dispatcher.router
-    route = router.route(*router.identify(call, [None, None]), call.leaves)
+    route = router.route(*router.identify(call), call.leaves)
     program = program_for(route)
     structs = argument_structs(program, route.signature.structs(route.lengths))
     equations = jax.make_jaxpr(flat_function(program, attend))(*structs).eqns

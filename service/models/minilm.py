@@ -60,7 +60,7 @@ def encode(weights: Weights, ids: jax.Array) -> jax.Array:
 class Embedder:
     """Text in, vectors out."""
 
-    def __init__(self, buckets: sb.PowersOfTwo | sb.Adaptive | None = None) -> None:
+    def __init__(self, buckets: sb.PowersOfTwo | sb.Adaptive | list[int] | None = None) -> None:
         self._tokenizer = hub.load_tokenizer(REPOSITORY)
         self.weights = hub.load_weights(REPOSITORY)
         self.encode = sb.bucketed(

@@ -1,7 +1,6 @@
 """SmolLM2-135M-Instruct: a small Llama whose key-value cache grows by concatenation."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import numpy as np
 
 import shapebuckets as sb
 
-from ..errors import UserError
+from .. import BadRequest
 from . import hub
 from .hub import Weights
 
@@ -97,10 +96,15 @@ class Generator:
         self.weights = hub.load_weights(REPOSITORY)
         self.max_positions = max_positions
         ladder = sb.PowersOfTwo(min=min(128, max_positions), max=max_positions)
-        options: dict[str, Any] = {"buckets": ladder, "returns": "padded"}
-        self.prefill = sb.bucketed({"ids": "n"}, name="smollm_prefill", **options)(prefill)
+        self.prefill = sb.bucketed(
+            {"ids": "n"}, buckets=ladder, returns="padded", name="smollm_prefill"
+        )(prefill)
         self.decode = sb.bucketed(
-            {"cache": "_, n, _"}, donate_argnames="cache", name="smollm_decode", **options
+            {"cache": "_, n, _"},
+            buckets=ladder,
+            returns="padded",
+            donate_argnames="cache",
+            name="smollm_decode",
         )(forward)
 
     def tokenize(self, prompt: str) -> np.ndarray:
@@ -110,7 +114,7 @@ class Generator:
             ids += [TURN_START, *self._encode(turn), TURN_END, *self._encode("\n")]
         ids += [TURN_START, *self._encode("assistant\n")]
         if len(ids) >= self.max_positions:
-            raise UserError(
+            raise BadRequest(
                 f"the prompt takes {len(ids)} tokens, but prompt and reply must fit in "
                 f"{self.max_positions}; shorten it"
             )

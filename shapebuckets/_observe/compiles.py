@@ -13,8 +13,9 @@ from .tally import OTHER, Tally
 
 _MOST_NAMES = 64
 
-unbucketed: Counter[str] = Counter()
+unbucketed: Counter[str] = Counter({OTHER: 0})
 """Compiles that did not come through a bucketed function, by the name that JAX gives them."""
+last_unbucketed: float | None = None
 
 
 class _Thread(threading.local):
@@ -43,12 +44,14 @@ def _on_event(event: str, **_details: object) -> None:
 
 def _on_duration(event: str, _seconds: float, **details: object) -> None:
     """JAX reports a load from its disk cache as a compile, just after reporting the hit."""
+    global last_unbucketed
     if event != _jax.COMPILE_EVENT:
         return
     from_disk, _thread.came_from_disk = _thread.came_from_disk, False
     if _thread.compiling_for is not None:
         _thread.compiling_for.disk_hits += from_disk
     elif not from_disk:
+        last_unbucketed = time.time()
         name = str(details.get("fun_name", OTHER))
         unbucketed[name if name in unbucketed or len(unbucketed) < _MOST_NAMES else OTHER] += 1
 

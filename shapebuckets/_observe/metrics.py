@@ -81,6 +81,16 @@ class _Collector(Collector):
         for tally in functions:
             gauge.add_metric([tally.name], tally.executables)
         yield gauge
+
+        gauge = GaugeMetricFamily(
+            "shapebuckets_cache_fill_ratio",
+            "How full its cache of buckets is.",
+            labels=["function"],
+        )
+        for tally in functions:
+            held = tally.occupancy()
+            gauge.add_metric([tally.name], held.buckets / held.maxsize)
+        yield gauge
         yield _compile_seconds(functions)
 
 

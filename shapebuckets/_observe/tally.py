@@ -6,9 +6,10 @@ A warm call adds to plain ints, with no lock: under the GIL, `+=` on an int is n
 import bisect
 import itertools
 import threading
+import time
 import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from .._errors import Fallback
@@ -38,16 +39,31 @@ class Count:
     value: int = 0
 
 
+@dataclass(frozen=True)
+class Occupancy:
+    """How full a cache is."""
+
+    identity: int
+    buckets: int
+    fallbacks: int
+    maxsize: int
+    max_fallbacks: int
+
+
 @dataclass(eq=False)
 class Tally:
     """Everything that is counted for one function."""
 
     name: str
+    occupancy: Callable[[], Occupancy]
     rows: dict[str, Row] = field(default_factory=dict)
     sizes: dict[str, dict[int, Count]] = field(default_factory=dict)
     fallbacks: dict[str, tuple[Fallback, Count]] = field(default_factory=dict)
     compile_seconds: float = 0.0
     compiles_by_duration: Counter[int] = field(default_factory=Counter)
+    last_compile: tuple[float, str] | None = None
+    """When it ended, and its bucket."""
+    warmed_at: float = 0.0
     executables: int = 0
     evictions: int = 0
     disk_hits: int = 0
@@ -68,9 +84,13 @@ class Tally:
 
     def fallback_count(self, fallback: Fallback) -> Count:
         known = fallback.reason in self.fallbacks or len(self.fallbacks) < _MOST_REASONS
-        return self.fallbacks.setdefault(fallback.reason if known else OTHER, (fallback, Count()))[
-            1
-        ]
+        reason = fallback.reason if known else OTHER
+        return self.fallbacks.setdefault(reason, (fallback, Count()))[1]
+
+    def rungs(self, dimension: str) -> list[int]:
+        """Those of the buckets that have been used."""
+        parts = (part.partition("=") for label in self.rows.copy() for part in label.split(","))
+        return sorted({int(rung) for name, _, rung in parts if name == dimension and rung} - {0})
 
     def histograms(self) -> dict[str, dict[int, int]]:
         return {
@@ -83,6 +103,7 @@ class Tally:
     def compiled(self, bucket: str, seconds: float) -> None:
         self.row(bucket).compiles += 1
         self.compile_seconds += seconds
+        self.last_compile = time.time(), bucket
         self.compiles_by_duration[bisect.bisect_left(COMPILE_SECONDS_EDGES, seconds)] += 1
 
 
@@ -90,11 +111,11 @@ _tallies: weakref.WeakValueDictionary[str, Tally] = weakref.WeakValueDictionary(
 _lock = threading.Lock()
 
 
-def new_tally(name: str) -> Tally:
+def new_tally(name: str, occupancy: Callable[[], Occupancy]) -> Tally:
     """A tally that is reported for as long as it lives, under a name that no other has."""
     candidates = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(2)))
     with _lock:
-        tally = Tally(next(each for each in candidates if each not in _tallies))
+        tally = Tally(next(each for each in candidates if each not in _tallies), occupancy)
         _tallies[tally.name] = tally
     return tally
 

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import cachetools
 
 from .._buckets.ladders import positive
+from .._observe.tally import Occupancy
 from .executable import Executable
 
 Key: TypeAlias = tuple[int, Hashable]
@@ -65,6 +66,10 @@ class Cache:
         with self._lock:
             self._dead.extend({serial for serial, _ in (*self._buckets, *self._fallbacks)})
         self._sweep(wait=True)
+
+    def _occupancy(self) -> Occupancy:
+        held = len(self._buckets), len(self._fallbacks)
+        return Occupancy(id(self), *held, self.maxsize, self.max_fallbacks)
 
     def _fetch(self, key: Key, build: Callable[[], Executable], is_fallback: bool) -> Executable:
         """Build outside the lock, and once, however many threads ask."""

@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
-import jax
-
 from .._calls.call import Call
 from .._errors import CannotMask, CompileForbiddenError, Fallback, UnsupportedError
 from .._jax import flatten
@@ -25,6 +23,7 @@ from .learner import Learner, TimedPlan
 from .plan import AssumptionFailed, Plan, Returns, finisher, invalidate
 from .router import Route, Router
 from .signature import Signature
+from .supervision import current_supervisor
 from .transfers import Transfers
 
 OnMiss: TypeAlias = Literal["compile", "borrow", "raise"]
@@ -37,14 +36,25 @@ class Dispatcher:
     builder: Builder
     tally: Tally
     returns: Returns
-    on_miss: OnMiss
-    on_unsupported: OnUnsupported
+    _on_miss: OnMiss
+    _on_unsupported: OnUnsupported
 
     def __post_init__(self) -> None:
         self.background = Background(self.tally)
-        self.transfers = Transfers(self.tally, may_compile=self.on_miss == "compile")
+        self.transfers = Transfers(self.tally, may_compile=self._on_miss == "compile")
         self.learner = Learner(self.router, self.builder, self.tally, self.background)
         self._advisor = Advisor(self.tally)
+
+    @property
+    def on_miss(self) -> OnMiss:
+        if supervisor := current_supervisor():
+            return "raise" if supervisor.forbids_compiles else "compile"
+        return self._on_miss
+
+    @property
+    def on_unsupported(self) -> OnUnsupported:
+        supervisor = current_supervisor()
+        return "raise" if supervisor and supervisor.forbids_fallbacks else self._on_unsupported
 
     def run(
         self, call: Call, fingerprints: Sequence[Hashable], keep: Callable[[Plan], None]

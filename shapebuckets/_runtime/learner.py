@@ -60,14 +60,9 @@ class Learner:
 
     def restore(self, learned: Mapping[str, Any]) -> None:
         """Start from the rungs that an earlier process learned."""
-        self._publish(
-            [
-                (name, rung)
-                for name, rungs in learned.items()
-                for rung in rungs
-                if self._adapts(name)
-            ]
-        )
+        adaptive = filter(self._adapts, learned)
+        self._publish([(name, rung) for name in adaptive for rung in learned[name]])
+        self.keep_to_budget({})
 
     def keep_to_budget(self, sizes: Mapping[str, int]) -> None:
         """A size in a new power of two needs a bucket, so a learned rung may have to go."""
@@ -99,7 +94,10 @@ class Learner:
         )
 
     def _review(self) -> None:
-        best = max(self._proposals(), key=lambda proposal: proposal.gain, default=None)
+        held = self._router.cache._occupancy()
+        # A learned rung is not worth pushing a warm bucket out.
+        fitting = (p for p in self._proposals() if held.buckets + len(p.routes) <= held.maxsize)
+        best = max(fitting, key=lambda proposal: proposal.gain, default=None)
         if best and best.gain > 0:
             for route in best.routes:  # all compiled first, so that no call waits for the new rung
                 self._builder.fetch(route)

@@ -88,7 +88,7 @@ class Router:
         self._lock = threading.Lock()
 
     def identify(
-        self, call: Call, fingerprints: Sequence[Hashable]
+        self, call: Call, fingerprints: Sequence[Hashable] = ()
     ) -> tuple[Signature, dict[str, int]]:
         structure = call.form.slots, call.tree
         layout = self._layouts.get(structure)
@@ -105,7 +105,7 @@ class Router:
                     f"bucket, {self.ladders[name].max}; shorten the input, or extend `buckets`"
                 )
 
-        quick = list(fingerprints)
+        quick = list(fingerprints or map(leaf_facts.fingerprint, call.leaves))
         for i, names in axes.items():
             quick[i] = leaf_facts.fingerprint_without_sizes(call.leaves[i], names)
         alias = structure, call.static, _jax.trace_context(), *quick

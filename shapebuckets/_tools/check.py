@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _host
-from .._calls.leaves import fingerprint
 from .._errors import CannotMask
 from .._function import Bucketed
 from .._jax import flatten
@@ -49,7 +48,7 @@ def check(
             )
         call = f._engine.take_apart((*f._receiver, *args), {})
         router = f._engine.dispatcher.router
-        signature, sizes = router.identify(call, [*map(fingerprint, call.leaves)])
+        signature, sizes = router.identify(call)
         expected = _plain_result(Route(signature, sizes), call.leaves)
         for padding, got in runs.each_way(router.route(signature, sizes, call.leaves), call.leaves):
             try:
@@ -87,7 +86,7 @@ class _Poisoned:
 class _Runs:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._tally = Tally("check")
+        self._tally = Tally("check", dispatcher.tally.occupancy)
         self._built: dict[Hashable, list[Executable]] = {}
 
     def each_way(self, route: Route, leaves: list[Any]) -> list[tuple[str, Any]]:

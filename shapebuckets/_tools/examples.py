@@ -22,6 +22,10 @@ def each(examples: Iterable[Any]) -> Any:
     return Each(list(examples))
 
 
+def has_each(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return any(type(value) is Each for value in (*args, *kwargs.values()))
+
+
 class Examples:
     def __init__(self, engine: Engine, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self._form = form = engine.form(args, kwargs)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .._calls.call import Call
-from .._calls.leaves import fingerprint
 from .._calls.spec import spell
 from .._errors import CannotMask, Fallback
 from .._observe.stats import waste
@@ -50,7 +49,7 @@ class Explanation:
 
 def explain(dispatcher: Dispatcher, call: Call) -> Explanation:
     router = dispatcher.router
-    signature, sizes = router.identify(call, [*map(fingerprint, call.leaves)])
+    signature, sizes = router.identify(call)
     route = router.route(signature, sizes, call.leaves)
     if route.variant and not signature.ready(route.key):
         try:

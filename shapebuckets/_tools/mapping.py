@@ -71,7 +71,7 @@ class Mapper:
             known = table.members.get(key)
             if known is None:
                 call = self._engine.take_apart(*examples.arguments(index))
-                found = self._dispatcher.router.identify(call, [*map(fingerprint, call.leaves)])
+                found = self._dispatcher.router.identify(call)
                 route = self._dispatcher.route(*found, call.leaves)
                 group = table.groups.setdefault((route.signature.serial, route.key), next(_numbers))
                 known = table.members[key] = group, Member(route, leaves)

@@ -1,10 +1,12 @@
 """`f.warmup`: compiles and runs every executable that a range of sizes can need."""
 
+import contextvars
 import dataclasses
 import itertools
 import math
 import os
 import sys
+import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, TypeAlias
@@ -14,7 +16,6 @@ import numpy as np
 
 from .. import _host
 from .._buckets.ladders import positive
-from .._calls.leaves import fingerprint
 from .._errors import SizeError
 from .._padded import unpadded
 from .._runtime.batching import Member, run_batch
@@ -25,7 +26,7 @@ from .._runtime.router import Route, Router
 from .._runtime.signature import Signature
 from .._tracing.region import grid, passing
 from .._tracing.trace import concrete_trace
-from .examples import Each, Examples
+from .examples import Examples, has_each
 from .mapping import batch_count, compile_batch
 
 Progress: TypeAlias = Callable[[int, int], object]
@@ -44,7 +45,7 @@ def warm_up(
 ) -> int:
     router = engine.dispatcher.router
     batches: list[Batch] = []
-    if any(type(value) is Each for value in (*args, *kwargs.values())):
+    if has_each(args, kwargs):
         examples = Examples(engine, args, kwargs)
         if not examples.count:
             raise ValueError("warmup needs one example in each sb.each(...)")
@@ -53,7 +54,7 @@ def warm_up(
         batches = [Batch(count, tuple(examples.own_positions(call))) for count in sorted(counts)]
     else:
         call = engine.take_apart(args, kwargs)
-    signature, sizes = router.identify(call, [*map(fingerprint, call.leaves)])
+    signature, sizes = router.identify(call)
 
     ladders = {
         name: _rungs(router, name, max_sizes, list(sizes)) for name in {**sizes, **max_sizes}
@@ -68,12 +69,16 @@ def warm_up(
     # XLA compiles outside the GIL, so the buckets overlap.
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "shapebuckets-warmup")
     try:
-        jobs = [pool.submit(_warm, engine, route, call.leaves) for route in (*routes, *batched)]
+        jobs = [
+            pool.submit(contextvars.copy_context().run, _warm, engine, route, call.leaves)
+            for route in (*routes, *batched)
+        ]
         for done, job in enumerate(as_completed(jobs), 1):
             job.result()
             report(done, len(jobs))
     finally:
         pool.shutdown(cancel_futures=True)
+    engine.dispatcher.tally.warmed_at = time.time()
     return len(jobs)
 
 

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench docs
+
+demo: $(VENV)/service.installed
+	$(BIN)/shapebuckets demo
+
+test: $(VENV)/test.installed
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy shapebuckets service
+
+bench: $(VENV)/bench.installed
+	$(BIN)/python -m benchmarks $(ONLY)
+
+docs: $(VENV)/service.installed
+	$(BIN)/python docs/write_supported.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+
+$(VENV)/service.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[service]"
+	touch $@
+
+$(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[ray]" --group $*
+	touch $@

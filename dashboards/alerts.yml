@@ -1,0 +1,85 @@
+groups:
+  - name: shapebuckets
+    rules:
+      - alert: ShapebucketsCompilesAfterWarmup
+        # Only in a worker that was ready for the whole window.
+        expr: |
+          (
+            sum by (instance) (increase(shapebuckets_compile_seconds_count[10m])) > 0
+            or sum by (instance) (shapebuckets_unbucketed_compiles_total)
+              > sum by (instance) (shapebuckets_unbucketed_compiles_total offset 10m)
+          )
+          and on (instance) min_over_time(shapebuckets_ready[11m]) == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} compiled after it was ready"
+          action: >-
+            Open /dashboard to see what compiled. Rewrite a fallback, or move the stray jnp call
+            into a bucketed function. A few compiles are normal while sb.Adaptive learns.
+
+      - alert: ShapebucketsLowHitRate
+        expr: |
+          sum by (instance, function) (rate(shapebuckets_hits_total[10m]))
+          / (
+            sum by (instance, function) (rate(shapebuckets_hits_total[10m]))
+            + sum by (instance, function) (rate(shapebuckets_misses_total[10m]))
+          ) < 0.9
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Over a tenth of the calls to {{ $labels.function }} find no executable"
+          action: Warm it up, and check that no dtype, fixed axis or static argument keeps changing.
+
+      - alert: ShapebucketsThrashing
+        expr: increase(shapebuckets_evictions_total[10m]) > 10
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.function }} keeps losing executables"
+          action: Give it a larger sb.Cache, or fewer buckets.
+
+      - alert: ShapebucketsFallbacks
+        expr: rate(shapebuckets_fallbacks_total[10m]) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.function }} runs at exact shapes because of {{ $labels.reason }}"
+          action: Open /dashboard for the source line and the rewrite.
+
+      - alert: ShapebucketsHighWaste
+        expr: |
+          rate(shapebuckets_padded_elements_total[30m])
+          / (
+            rate(shapebuckets_padded_elements_total[30m])
+            + rate(shapebuckets_useful_elements_total[30m])
+          ) > 0.4
+        for: 30m
+        labels:
+          severity: info
+        annotations:
+          summary: "Over 40% of what {{ $labels.function }} computes on is padding"
+          action: Run `shapebuckets tune URL` and use its ladder, or use sb.Adaptive.
+
+      - alert: ShapebucketsQueueSaturated
+        expr: |
+          avg_over_time(shapebuckets_queue_depth[2m]) / shapebuckets_queue_limit > 0.8
+          or sum without (status) (rate(shapebuckets_requests_total{status=~"429|503"}[2m])) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.model }} has more requests than it can run"
+          action: Add a replica, or raise --max-batch. A longer queue only adds latency.
+
+      - alert: ShapebucketsWorkerDown
+        expr: up{job="shapebuckets"} == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} is not answering"
+          action: Read the worker's log and restart it. If it is running, check the scrape's token.

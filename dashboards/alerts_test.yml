@@ -1,0 +1,153 @@
+# promtool test rules dashboards/alerts_test.yml
+rule_files:
+  - alerts.yml
+
+tests:
+  - name: a compile in warm-up is quiet, and a later one fires
+    interval: 1m
+    input_series:
+      - series: 'shapebuckets_ready{instance="w:8000"}'
+        values: 0 0 0 1x60
+      - series: 'shapebuckets_compile_seconds_count{instance="w:8000", function="f"}'
+        values: 0 3 6x28 7x30
+    alert_rule_test:
+      - { eval_time: 5m, alertname: ShapebucketsCompilesAfterWarmup, exp_alerts: [] }
+      - { eval_time: 20m, alertname: ShapebucketsCompilesAfterWarmup, exp_alerts: [] }
+      - eval_time: 35m
+        alertname: ShapebucketsCompilesAfterWarmup
+        exp_alerts: &CompilesAfterWarmup
+          - exp_labels: { instance: "w:8000", severity: "warning" }
+            exp_annotations:
+              summary: w:8000 compiled after it was ready
+              action: >-
+                Open /dashboard to see what compiled. Rewrite a fallback, or move the stray jnp
+                call into a bucketed function. A few compiles are normal while sb.Adaptive learns.
+      - { eval_time: 55m, alertname: ShapebucketsCompilesAfterWarmup, exp_alerts: [] }
+
+  - name: a compile that bypasses the buckets fires too
+    interval: 1m
+    input_series:
+      - series: 'shapebuckets_ready{instance="w:8000"}'
+        values: 1x60
+      - series: 'shapebuckets_unbucketed_compiles_total{instance="w:8000", function="other"}'
+        values: 0x60
+      - series: 'shapebuckets_unbucketed_compiles_total{instance="w:8000", function="f"}'
+        values: _x30 1x30
+    alert_rule_test:
+      - { eval_time: 25m, alertname: ShapebucketsCompilesAfterWarmup, exp_alerts: [] }
+      - eval_time: 35m
+        alertname: ShapebucketsCompilesAfterWarmup
+        exp_alerts: *CompilesAfterWarmup
+
+  - name: half the calls miss
+    interval: 1m
+    input_series:
+      - series: 'shapebuckets_hits_total{instance="w:8000", function="f", bucket="n=8"}'
+        values: 0+10x60
+      - series: 'shapebuckets_misses_total{instance="w:8000", function="f", bucket="n=8"}'
+        values: 0x20 0+10x40
+    alert_rule_test:
+      - { eval_time: 20m, alertname: ShapebucketsLowHitRate, exp_alerts: [] }
+      - eval_time: 50m
+        alertname: ShapebucketsLowHitRate
+        exp_alerts:
+          - exp_labels: { instance: "w:8000", function: "f", severity: "warning" }
+            exp_annotations:
+              summary: Over a tenth of the calls to f find no executable
+              action: >-
+                Warm it up, and check that no dtype, fixed axis or static argument keeps changing.
+
+  - name: evictions go on
+    interval: 1m
+    input_series:
+      - series: 'shapebuckets_evictions_total{instance="w:8000", function="f"}'
+        values: 0x20 0+5x40
+    alert_rule_test:
+      - { eval_time: 20m, alertname: ShapebucketsThrashing, exp_alerts: [] }
+      - eval_time: 50m
+        alertname: ShapebucketsThrashing
+        exp_alerts:
+          - exp_labels: { instance: "w:8000", function: "f", severity: "warning" }
+            exp_annotations:
+              summary: f keeps losing executables
+              action: >-
+                Give it a larger sb.Cache, or fewer buckets.
+
+  - name: calls fall back
+    interval: 1m
+    input_series:
+      - series: 'shapebuckets_fallbacks_total{instance="w:8000", function="f", reason="len(x)"}'
+        values: 1x20 1+1x40
+    alert_rule_test:
+      - { eval_time: 20m, alertname: ShapebucketsFallbacks, exp_alerts: [] }
+      - eval_time: 30m
+        alertname: ShapebucketsFallbacks
+        exp_alerts:
+          - exp_labels: { instance: "w:8000", function: "f", reason: "len(x)", severity: "warning" }
+            exp_annotations:
+              summary: f runs at exact shapes because of len(x)
+              action: >-
+                Open /dashboard for the source line and the rewrite.
+
+  - name: padding goes from a fifth to two thirds
+    interval: 1m
+    input_series:
+      - series: 'shapebuckets_useful_elements_total{instance="w:8000", function="f"}'
+        values: 0+4x120
+      - series: 'shapebuckets_padded_elements_total{instance="w:8000", function="f"}'
+        values: 0+1x50 58+8x70
+    alert_rule_test:
+      - { eval_time: 50m, alertname: ShapebucketsHighWaste, exp_alerts: [] }
+      - eval_time: 110m
+        alertname: ShapebucketsHighWaste
+        exp_alerts:
+          - exp_labels: { instance: "w:8000", function: "f", severity: "info" }
+            exp_annotations:
+              summary: Over 40% of what f computes on is padding
+              action: >-
+                Run `shapebuckets tune URL` and use its ladder, or use sb.Adaptive.
+
+  - name: the queue stays nearly full
+    interval: 1m
+    input_series:
+      - series: 'shapebuckets_queue_limit{instance="w:8000", model="m"}'
+        values: 256x30
+      - series: 'shapebuckets_queue_depth{instance="w:8000", model="m"}'
+        values: 5x10 250x20
+    alert_rule_test:
+      - { eval_time: 10m, alertname: ShapebucketsQueueSaturated, exp_alerts: [] }
+      - eval_time: 20m
+        alertname: ShapebucketsQueueSaturated
+        exp_alerts: &QueueSaturated
+          - exp_labels: { instance: "w:8000", model: "m", severity: "critical" }
+            exp_annotations:
+              summary: m has more requests than it can run
+              action: >-
+                Add a replica, or raise --max-batch. A longer queue only adds latency.
+
+  - name: requests are refused
+    interval: 1m
+    input_series:
+      - series: 'shapebuckets_requests_total{instance="w:8000", model="m", status="429"}'
+        values: 0x10 0+9x20
+    alert_rule_test:
+      - { eval_time: 10m, alertname: ShapebucketsQueueSaturated, exp_alerts: [] }
+      - eval_time: 20m
+        alertname: ShapebucketsQueueSaturated
+        exp_alerts: *QueueSaturated
+
+  - name: scrapes fail
+    interval: 1m
+    input_series:
+      - series: 'up{instance="w:8000", job="shapebuckets"}'
+        values: 1x5 0x10
+    alert_rule_test:
+      - { eval_time: 5m, alertname: ShapebucketsWorkerDown, exp_alerts: [] }
+      - eval_time: 10m
+        alertname: ShapebucketsWorkerDown
+        exp_alerts:
+          - exp_labels: { instance: "w:8000", job: "shapebuckets", severity: "critical" }
+            exp_annotations:
+              summary: w:8000 is not answering
+              action: >-
+                Read the worker's log and restart it. If it is running, check the scrape's token.

@@ -1,0 +1,27 @@
+"""The little that the commands ask of a running worker."""
+
+import http.client
+import json
+import os
+import urllib.error
+import urllib.request
+from typing import Any
+
+from .errors import UserError
+from .worker.settings import TOKEN_VARIABLE
+
+
+def request_json(url: str, body: Any = None) -> Any:
+    if not url.startswith(("http://", "https://")):
+        raise UserError(f"{url!r} is not a worker's address; write http://HOST:PORT")
+    try:
+        request = urllib.request.Request(url, None if body is None else json.dumps(body).encode())
+        if token := os.environ.get(TOKEN_VARIABLE, "").strip():
+            request.add_unredirected_header("Authorization", f"Bearer {token}")
+        with urllib.request.urlopen(request, timeout=60) as response:
+            return json.load(response)
+    except urllib.error.HTTPError as error:
+        hint = f"; set {TOKEN_VARIABLE} to the worker's token" * (error.code == 401)
+        raise UserError(f"{url} answered {error.code} {error.reason}{hint}") from None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise UserError(f"no worker answered at {url}: {getattr(error, 'reason', error)}") from None

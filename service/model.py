@@ -1,0 +1,61 @@
+"""`Model`: a function, and what the worker must know to serve it."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A function to serve. It is called with its inputs and `bound` as keyword arguments.
+
+    A dict result names its outputs, a lone array is `output`, and a tuple is `output_0`,
+    `output_1`...
+
+    Args:
+        name: Its name in URLs and metrics.
+        function: A bucketed function, or plain Python that calls bucketed ones. Whichever of
+            those the example reaches are warmed.
+        example: One request's inputs by name, which fix their dtypes and ranks. An array of `str`
+            or of `bytes` is a BYTES tensor, and arrives as the same.
+        bound: Fixed arguments, such as weights.
+        max_sizes: The largest size of each dimension: what is warmed, and a limit on requests.
+        version: Its version in URLs.
+        optional: Inputs that a request may leave out. They then take the example's value.
+        dims: For a plain function, the spec of each input. Without one, any axis may vary.
+        out_dims: For a plain function, the spec of each output, for the metadata.
+        batched: Whether a plain function serves several requests at once, as with `f.map`. It then
+            gets a list for each input, and returns a list of results.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    example: Mapping[str, Any] = field(repr=False)
+    bound: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    max_sizes: Mapping[str, int] = field(default_factory=dict)
+    _: KW_ONLY
+    version: str = "1"
+    optional: Collection[str] = ()
+    dims: Mapping[str, str] = field(default_factory=dict)
+    out_dims: Mapping[str, str] = field(default_factory=dict)
+    batched: bool = False
+
+    def __post_init__(self) -> None:
+        for what, text in (("name", self.name), ("version", self.version)):
+            if not (isinstance(text, str) and re.fullmatch(r"\w[\w.-]*", text, re.ASCII)):
+                raise ValueError(
+                    f"a model's {what} goes in URLs, so it must be a string of letters, digits, "
+                    f'"_", "." and "-", not {text!r}'
+                )
+        if not callable(self.function):
+            raise TypeError(f"{self.name}: function must be callable, not {self.function!r}")
+        if not (isinstance(self.example, Mapping) and self.example):
+            raise TypeError(f'{self.name}: example must name its inputs, as in {{"x": array}}')
+        if both := self.example.keys() & self.bound.keys():
+            raise ValueError(f"{self.name}: {min(both)!r} is in example and in bound; keep one")
+        if unknown := {*self.optional, *self.dims} - self.example.keys():
+            raise ValueError(
+                f"{self.name}: optional or dims names {min(unknown)!r}, "
+                f"but the inputs are {list(self.example)}"
+            )

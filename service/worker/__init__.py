@@ -1,0 +1,1 @@
+"""The inference worker. A request flows: app, bodies, protocol, runner, hosted model."""

@@ -1,0 +1,152 @@
+"""The worker's routes."""
+
+import importlib.metadata
+import logging
+import os
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any
+
+import prometheus_client
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.routing import Route
+
+from shapebuckets._dashboard.board import Document
+
+from ..errors import Refusal, quoted
+from .auth import RequireToken
+from .inference import infer
+from .lifecycle import Worker
+from .metrics import REQUESTS, UNKNOWN_MODEL
+from .runner import Runner
+from .settings import TOKEN_VARIABLE
+
+_log = logging.getLogger(__name__)
+
+
+def application(routes: list[Route]) -> Starlette:
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    return Starlette(
+        routes=routes,
+        middleware=[Middleware(RequireToken, token)] if token else [],
+        exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _error),
+    )
+
+
+async def _error(_request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+    if isinstance(error, Refusal):
+        is_busy = error.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+        headers = {"Retry-After": "1"} if is_busy else None
+        return JSONResponse({"error": str(error)}, error.status, headers)
+    return JSONResponse({"error": "the worker failed; see its log"}, 500)
+
+
+def monitoring_routes(worker: Worker) -> list[Route]:
+    """These are not coroutines, so Starlette runs them beside the event loop."""
+
+    def metrics(request: Request) -> Response:
+        accepted = request.headers.get("Accept", "")
+        encode, content_type = prometheus_client.exposition.choose_encoder(accepted)
+        return Response(encode(prometheus_client.REGISTRY), headers={"Content-Type": content_type})
+
+    def serving(make: Callable[[], Document]) -> Callable[[Request], Response]:
+        return lambda _request: Response((page := make()).body, headers=page.headers)
+
+    return [
+        Route("/", lambda _request: RedirectResponse("dashboard")),
+        Route("/metrics", metrics),
+        *(Route(path, serving(make)) for path, make in worker.board.routes.items()),
+    ]
+
+
+def protocol_routes(worker: Worker) -> list[Route]:
+    api = _Protocol(worker)
+    models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+    return [
+        *(Route(f"{model}/infer", api.infer, methods=["POST"]) for model in models),
+        *(Route(f"{model}/ready", api.model_ready) for model in models),
+        *(Route(model, api.model_metadata) for model in models),
+        Route("/v2/health/live", api.live),
+        Route("/v2/health/ready", api.ready),
+        Route("/v2", api.metadata),
+    ]
+
+
+class _Protocol:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._version = importlib.metadata.version("shapebuckets")
+
+    async def metadata(self, _request: Request) -> Response:
+        extensions = ["binary_tensor_data"]
+        return JSONResponse(
+            {"name": "shapebuckets", "version": self._version, "extensions": extensions}
+        )
+
+    async def live(self, _request: Request) -> Response:
+        return JSONResponse({"live": True})
+
+    async def ready(self, _request: Request) -> Response:
+        return self._readiness({"live": True})
+
+    async def model_ready(self, request: Request) -> Response:
+        return self._readiness({"name": self._runner(request).model.name})
+
+    async def model_metadata(self, request: Request) -> Response:
+        model = self._runner(request).model
+        self._require_ready()
+        return JSONResponse(
+            {
+                "name": model.name,
+                "versions": [model.version],
+                "platform": "jax",
+                "inputs": [vars(each.type) for each in model.inputs.values()],
+                "outputs": [*map(vars, model.outputs.values())],
+            }
+        )
+
+    async def infer(self, request: Request) -> Response:
+        try:
+            runner = self._runner(request)
+        except Refusal as refusal:
+            REQUESTS.labels(UNKNOWN_MODEL, int(refusal.status)).inc()
+            raise
+        start, status = time.monotonic(), 500
+        try:
+            self._require_ready()
+            response = await infer(request, runner, self._worker.settings)
+            status = response.status_code
+            return response
+        except Refusal as refusal:
+            status = refusal.status
+            _log.info("%s answered %d: %r", runner.model.name, status, str(refusal))
+            raise
+        finally:
+            runner.metrics.answered(status, time.monotonic() - start)
+
+    def _runner(self, request: Request) -> Runner:
+        name, version = request.path_params["name"], request.path_params.get("version")
+        runner = self._worker.runners.get(name)
+        if runner is None:
+            message = f"there is no model {quoted(name)} on this worker"
+            raise Refusal(HTTPStatus.NOT_FOUND, message)
+        if version not in (None, runner.model.version):
+            message = f"{name} has version {runner.model.version!r}, not {quoted(version)}"
+            raise Refusal(HTTPStatus.NOT_FOUND, message)
+        return runner
+
+    def _readiness(self, body: dict[str, Any]) -> Response:
+        is_ready = self._worker.is_ready
+        status = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE
+        return JSONResponse({**body, "ready": is_ready}, status)
+
+    def _require_ready(self) -> None:
+        if not self._worker.is_ready:
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the worker is still warming up")

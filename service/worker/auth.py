@@ -1,0 +1,40 @@
+"""The optional token, which covers every route but health."""
+
+import base64
+import hmac
+import re
+from http import HTTPStatus
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+_HEALTH = re.compile(r"/v2/(health/(live|ready)|models/[^/]+(/versions/[^/]+)?/ready)")
+_BASE64 = re.compile(rb"([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?")
+
+
+class RequireToken:
+    """A browser cannot open a page with a bearer token, so the dashboard takes it as a password."""
+
+    def __init__(self, app: ASGIApp, token: str) -> None:
+        self._app = app
+        self._token = token.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http":
+            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            is_page = path in ("/dashboard", "/dashboard/data")
+            if not _HEALTH.fullmatch(path) and not self._is_allowed(Headers(scope=scope), is_page):
+                app = JSONResponse(
+                    {"error": "this worker needs its token, as Authorization: Bearer TOKEN"},
+                    HTTPStatus.UNAUTHORIZED,
+                    {"WWW-Authenticate": 'Basic realm="shapebuckets"' if is_page else "Bearer"},
+                )
+        await app(scope, receive, send)
+
+    def _is_allowed(self, headers: Headers, is_page: bool) -> bool:
+        scheme, _, given = headers.get("Authorization", "").encode("latin-1").partition(b" ")
+        if is_page and scheme.lower() == b"basic" and _BASE64.fullmatch(given):
+            return hmac.compare_digest(base64.b64decode(given).partition(b":")[2], self._token)
+        return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), self._token)

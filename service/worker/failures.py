@@ -1,0 +1,42 @@
+"""Turns a model's exception into a line for the log, and a message that is safe for a client."""
+
+import logging
+import traceback
+from http import HTTPStatus
+
+import shapebuckets as sb
+from shapebuckets._source import user_line
+
+from ..errors import BadRequest, Refusal
+
+_log = logging.getLogger(__name__)
+
+
+def one_line(error: BaseException) -> str:
+    frames = [*traceback.walk_tb(error.__traceback__)][::-1]
+    source = user_line((frame.f_code.co_filename, line) for frame, line in frames)
+    summary = str(error).strip().partition("\n")[0][:400]
+    return f"{type(error).__name__}({summary!r})" + f" at {source}" * bool(source)
+
+
+def as_refusal(model: str, error: BaseException) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, sb.SizeError):
+        return BadRequest(str(error))
+    if isinstance(error, sb.CompileForbiddenError):
+        return BadRequest(
+            "this input would need a compile of its own, which a ready worker never does: "
+            "it is empty, or has a shape that the model rejects or was not warmed for"
+        )
+    _log.error("%s failed: %s", model, one_line(error))
+    if isinstance(error, RuntimeError) and "no_tracing" in str(error):
+        return BadRequest(
+            "this input would make the model compile outside its bucketed functions; "
+            "the worker's log has the line"
+        )
+    is_out_of_memory = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+    cause = "ran out of memory" if is_out_of_memory else f"raised {type(error).__name__}"
+    return Refusal(
+        HTTPStatus.INTERNAL_SERVER_ERROR, f"model {model!r} {cause}; see the worker's log"
+    )

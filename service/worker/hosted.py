@@ -1,0 +1,173 @@
+"""A model as the worker holds it: warmed, described, and run so that it cannot compile."""
+
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import shapebuckets as sb
+from shapebuckets._calls.spec import Axes, Spec
+from shapebuckets._runtime.supervision import Supervisor
+from shapebuckets._tools.inspection import Inspector
+
+from ..errors import UserError
+from ..model import Model
+from .interface import Input, require_within
+from .settings import Settings
+from .tensors import DATATYPES, VARYING, TensorType, as_tensor
+
+Tensors = dict[str, np.ndarray]
+
+_log = logging.getLogger(__name__)
+
+
+class HostedModel:
+    inputs: Mapping[str, Input]
+    outputs: Mapping[str, TensorType]
+    """These two are known after `warm_up`."""
+
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.name, self.version, self.max_sizes = model.name, model.version, model.max_sizes
+        self._model = model
+        self._settings = settings
+        self._bucketed = model.function if isinstance(model.function, sb.Bucketed) else None
+        self._bound = model.bound
+        self.max_batch = settings.max_batch if self._bucketed or model.batched else 1
+        self._falls_back = False
+
+    def warm_up(
+        self, on_function: Callable[[Inspector], None], progress: Callable[[int, int], None]
+    ) -> None:
+        """Run the example, and warm each bucketed function that it reaches, just before it does."""
+        example = {name: as_tensor(value) for name, value in self._model.example.items()}
+        if self._bucketed:  # or NumPy weights would be copied to the device on each call
+            self._bound = jax.tree.map(_on_device, self._bound)
+        self.inputs = self._describe_inputs(example)
+        dimensions = {name for each in self.inputs.values() for name in each.axes}
+        warmed: set[Hashable] = set()
+
+        def warm(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+            inspector = _inspector(function)
+            sizes = next(inspector.sizes(args, kwargs), None)
+            if sizes is None or (kind := inspector.kind(args, kwargs)) in warmed:
+                return
+            warmed.add(kind)
+            dimensions.update(sizes)
+            on_function(inspector)
+            limits = {name: size for name, size in self.max_sizes.items() if name in sizes}
+            options = {"max_sizes": limits, "max_batch": self.max_batch, "progress": progress}
+            function.warmup(*args, **kwargs, **options)
+
+        try:
+            with Supervisor(warm, self.max_batch, forbids_fallbacks=True).watching():
+                self._call([example])
+        except sb.UnsupportedError as error:
+            if not self._settings.allow_fallback:
+                raise UserError(f"{error}. To compile per size, pass --allow-fallback") from None
+            _log.warning("%s will compile for each new size: %r", self.name, str(error))
+            self._falls_back = True
+            warmed.clear()
+            with Supervisor(warm, self.max_batch).watching():
+                self._call([example])
+        if unused := self.max_sizes.keys() - dimensions:
+            raise UserError(f"max_sizes has {min(unused)!r}, but the example meets no such size")
+        self.outputs = self._describe_outputs(example, *self.run([example]))
+
+    def run(
+        self, requests: Sequence[Tensors], checkpoint: Callable[[], None] = lambda: None
+    ) -> list[Tensors]:
+        """`checkpoint` is called before each bucketed call, and may raise to stop the work."""
+
+        def admit(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+            checkpoint()
+            for sizes in Inspector(function).sizes(args, kwargs):
+                require_within(sizes, self.max_sizes)
+
+        supervisor = Supervisor(admit, self.max_batch, forbids_compiles=not self._falls_back)
+        # Plain Python could compile behind our back, with `jnp` on an array of a new size.
+        with supervisor.watching(), jax.no_tracing(not self._settings.allow_fallback):
+            return self._call(requests)
+
+    def _call(self, requests: Sequence[Tensors]) -> list[Tensors]:
+        # Copies, since a request may be run again and a function may write to its arguments.
+        columns = {name: [each[name].copy() for each in requests] for name in requests[0]}
+        if self._bucketed:
+            marked = {name: sb.each(column) for name, column in columns.items()}
+            results = self._bucketed.map(**self._bound, **marked, max_batch=self.max_batch)
+        elif self._model.batched:
+            results = list(self._model.function(**self._bound, **columns))
+        else:
+            inputs = {name: value for name, (value,) in columns.items()}
+            results = [self._model.function(**self._bound, **inputs)]
+        if len(results) != len(requests):
+            raise ValueError(f"it returned {len(results)} results for {len(requests)} requests")
+        return [{name: as_tensor(x) for name, x in _named(result).items()} for result in results]
+
+    def _describe_inputs(self, example: Tensors) -> dict[str, Input]:
+        declared = _declared_axes(self._model.dims, example)
+        if self._bucketed:
+            varying = _inspector(self._bucketed).input_axes({**self._bound, **example})
+            declared = {name: varying.get(name, (None,) * x.ndim) for name, x in example.items()}
+        return {
+            name: Input(
+                name,
+                array,
+                declared[name],
+                is_optional=name in self._model.optional,
+                held_as=jax.typeof(array).dtype if self._bucketed else array.dtype,
+            )
+            for name, array in example.items()
+        }
+
+    def _describe_outputs(self, example: Tensors, result: Tensors) -> dict[str, TensorType]:
+        varies: Mapping[str, Sequence[object]] = _declared_axes(self._model.out_dims, result)
+        if self._bucketed:
+            trees = Inspector(self._bucketed).output_shapes({**self._bound, **example})
+            every = [*map(_named, trees)]
+            varies = {
+                name: [
+                    any(each[name].shape[axis : axis + 1] != (length,) for each in every)
+                    for axis, length in enumerate(array.shape)
+                ]
+                for name, array in result.items()
+            }
+        types = {}
+        for name, array in result.items():
+            shape = (VARYING if v else n for v, n in zip(varies[name], array.shape, strict=True))
+            types[name] = TensorType(name, DATATYPES[array.dtype], tuple(shape))
+        return types
+
+
+def _inspector(function: Any) -> Inspector:
+    inspector = Inspector(function)
+    if inspector.infers_its_spec:
+        raise UserError(
+            f"{inspector.tally.name} infers its spec, so a request could change it; "
+            "give it dims, or {} if nothing varies"
+        )
+    return inspector
+
+
+def _declared_axes(specs: Mapping[str, str], arrays: Tensors) -> dict[str, Axes]:
+    """Without a spec, each axis is a dimension of its own."""
+    return {
+        name: Spec.parse(specs[name], repr(name)).axes(array.shape, name)
+        if name in specs
+        else tuple(f"{name}[{axis}]" for axis in range(array.ndim))
+        for name, array in arrays.items()
+    }
+
+
+def _named(result: Any) -> dict[str, Any]:
+    if isinstance(result, Mapping):
+        return {str(name): value for name, value in result.items()}
+    has_arrays = isinstance(result, list) and any(hasattr(item, "shape") for item in result)
+    if has_arrays or isinstance(result, tuple):
+        return {f"output_{i}": value for i, value in enumerate(result)}
+    return {"output": result}
+
+
+def _on_device(leaf: Any) -> Any:
+    return jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf

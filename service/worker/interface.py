@@ -1,0 +1,61 @@
+"""The inputs that a model accepts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shapebuckets._calls.spec import Axes
+
+from ..errors import BadRequest, quoted
+from .tensors import DATATYPES, VARYING, TensorType
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    example: np.ndarray
+    axes: Axes
+    """A dimension's name for each axis that varies."""
+    is_optional: bool
+    held_as: np.dtype
+    """What the function computes in: JAX narrows 64 bits to 32 unless x64 is on."""
+
+    @property
+    def type(self) -> TensorType:
+        pairs = zip(self.axes, self.example.shape, strict=True)
+        shape = tuple(VARYING if name else length for name, length in pairs)
+        return TensorType(self.name, DATATYPES[self.example.dtype], shape)
+
+    def check(self, datatype: str, shape: Sequence[int], max_elements: int) -> None:
+        """What can be judged before any data is decoded."""
+        expected = self.type
+        if datatype != expected.datatype:
+            raise BadRequest(f"its datatype is {quoted(datatype)}, not {expected.datatype}")
+        if len(shape) != len(expected.shape):
+            raise BadRequest(f"its rank is {len(shape)}, but its shape must be {[*expected.shape]}")
+        for axis, (length, fixed) in enumerate(zip(shape, expected.shape, strict=True)):
+            if fixed not in (VARYING, length):
+                raise BadRequest(f"axis {axis} has length {length}, but is fixed at {fixed}")
+        if math.prod(filter(None, shape)) > max_elements:
+            raise BadRequest(
+                f"its shape {list(shape)} is past the limit of {max_elements} elements "
+                "(--max-elements)"
+            )
+
+    def converted(self, array: np.ndarray) -> np.ndarray:
+        if array.dtype == object and not any(isinstance(x, bytes) for x in self.example.flat):
+            try:
+                return np.array([x.decode() for x in array.flat], object).reshape(array.shape)
+            except UnicodeDecodeError:
+                raise BadRequest("it is text, so it must be UTF-8") from None
+        if array.dtype.kind in "iu" and (array.astype(self.held_as, copy=False) != array).any():
+            raise BadRequest(f"it has a number outside {self.held_as}, which the model computes in")
+        return array
+
+
+def require_within(sizes: Mapping[str, int], max_sizes: Mapping[str, int]) -> None:
+    for name, size in sizes.items():
+        if size > max_sizes.get(name, size):
+            raise BadRequest(f"{name} is {size}, past this model's limit of {max_sizes[name]}")

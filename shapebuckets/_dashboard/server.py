@@ -1,0 +1,63 @@
+"""`sb.serve_metrics`: `/metrics` and `/dashboard` from any process."""
+
+import http.server
+import threading
+import urllib.parse
+from http import HTTPStatus
+
+import prometheus_client
+
+from .board import Board
+
+
+class MetricsServer:
+    """It serves from a daemon thread until `close()`, or until the process ends."""
+
+    def __init__(self, port: int, host: str) -> None:
+        try:
+            self._server = http.server.ThreadingHTTPServer((host, port), _Handler)
+        except OSError as error:
+            error.add_note(f"cannot serve metrics on {host}:{port}; port 0 takes any free one")
+            raise
+        self._board = vars(self._server)["board"] = Board()
+        self.port: int = self._server.server_port
+        self.url = f"http://{host}:{self.port}"
+        serve = self._server.serve_forever
+        threading.Thread(target=serve, name="shapebuckets-metrics", daemon=True).start()
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+        self._board.close()
+
+    def __repr__(self) -> str:
+        return f"<metrics at {self.url}/metrics, dashboard at {self.url}/dashboard>"
+
+
+def serve_metrics(port: int, host: str = "127.0.0.1") -> MetricsServer:
+    """Serve `/metrics` and `/dashboard` in the background. Port 0 takes any free port.
+
+    The result has `.url`, `.port` and `.close()`.
+    """
+    return MetricsServer(port, host)
+
+
+class _Handler(prometheus_client.MetricsHandler):
+    def do_GET(self) -> None:
+        path = urllib.parse.urlsplit(self.path).path
+        if path == "/metrics":
+            super().do_GET()
+        elif route := vars(self.server)["board"].routes.get(path):
+            document = route()
+            self._send(HTTPStatus.OK, document.headers, document.body)
+        elif path == "/":
+            self._send(HTTPStatus.FOUND, {"Location": "dashboard"}, b"")
+        else:
+            self.send_error(HTTPStatus.NOT_FOUND)
+
+    def _send(self, status: HTTPStatus, headers: dict[str, str], body: bytes) -> None:
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": str(len(body))}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)

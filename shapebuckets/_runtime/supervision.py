@@ -1,0 +1,29 @@
+"""Lets a host, such as a server, watch and restrict the bucketed calls of code that it runs."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Supervisor:
+    before_call: Callable[[Any, tuple[Any, ...], Mapping[str, Any]], None]
+    """Gets the function and its arguments; for `map`, some are `Each`. It may raise."""
+    max_batch: int
+    forbids_compiles: bool = False
+    forbids_fallbacks: bool = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+_current: contextvars.ContextVar[Supervisor | None]
+_current = contextvars.ContextVar("supervisor", default=None)
+current_supervisor = _current.get

@@ -1,0 +1,94 @@
+"""The real weights, against values taken once from `transformers` 5.27 on PyTorch, in float32.
+
+MiniLM: `AutoModel`, truncation to 256 tokens, mean pooling, normalised; every 64th value is kept.
+SmolLM2: `apply_chat_template(add_generation_prompt=True)`, then `generate(do_sample=False)`.
+"""
+
+import numpy as np
+import pytest
+from workers import command, running, triton_inputs
+
+from shapebuckets_service.models import smollm
+
+EMBEDDINGS = {
+    "Hello": [-0.062772, 0.013188, 0.056107, -0.080744, -0.004633, -0.008696],
+    "Padding must never change the answer.": [
+        *(-0.014617, 0.080848, -0.014976, -0.015531, -0.078854, -0.058545)
+    ],
+    "Ünïcödé, 東京 and emoji 🙂 all pass through the tokenizer, as do numbers like 3.14159.": [
+        *(0.049111, -0.000764, 0.006921, -0.014814, 0.020892, 0.048057)
+    ],
+    "A bucket holds every length up to its edge. " * 40: [
+        *(-0.03797, 0.018202, -0.062677, -0.027553, -0.050608, -0.010843)
+    ],
+}
+GRAVITY = [
+    *(22007, 6463, 314, 253, 4959, 3075, 282, 2177, 338, 25756, 3401, 351, 2389, 2258, 971, 550),
+    *(30, 657, 314, 260, 3075, 338, 8211, 468, 335, 2591, 28, 260, 8872, 28, 284, 260, 5430, 28),
+    *(284, 357, 314, 3358, 327, 260),
+]
+
+
+def assert_reference(embeddings):
+    np.testing.assert_allclose(embeddings[:, ::64], [*EMBEDDINGS.values()], atol=1e-4)
+
+
+@pytest.fixture
+def texts(tmp_path):
+    """As Notepad would save it, with blank lines."""
+    file = tmp_path / "texts.txt"
+    file.write_bytes("\r\n\r\n".join(EMBEDDINGS).encode("utf-8-sig"))
+    return file
+
+
+def test_the_demo_matches_the_reference_and_sums_up(texts, tmp_path):
+    done = command("demo", "--text", texts, "--out", tmp_path / "out.npy")
+    assert done.returncode == 0, done.stderr
+    assert_reference(np.load(tmp_path / "out.npy"))
+    summary = " ".join(done.stdout.split())
+    for part in ("Texts 4 (1 cut to 256", "lengths 4 ", "Compiles 4 ", "Padding waste", "jax.jit"):
+        assert part in summary
+
+
+def test_the_demo_serves_and_prints_the_dashboards_address(texts, tmp_path):
+    options = "--serve", "--text", texts, "--out", tmp_path / "out.npy"
+    with running(*options, subcommand="demo", until="Sent them all") as worker:
+        assert f"stays at {worker.url}/dashboard" in worker.log
+        assert_reference(np.load(tmp_path / "out.npy"))
+        assert (worker.metric("requests_total"), worker.metric("misses_total")) == (4, 0)
+
+
+def test_the_built_in_models_are_served_with_no_compile_after_ready():
+    options = "--generate", "--buckets", "32", "--max-batch", 2
+    with running(*options) as worker, worker.client(network_timeout=200) as client:
+        compiles = worker.compiles()
+        outputs = client.get_model_metadata("embed")["outputs"]
+        assert outputs == [{"name": "embedding", "datatype": "FP32", "shape": [-1, 384]}]
+        result = client.infer("embed", triton_inputs(text=[*EMBEDDINGS]))
+        assert_reference(result.as_numpy("embedding"))
+        # The first reply outgrows the bucket that its prompt is in.
+        question = "What is the capital of France?"
+        for prompt in ("Hi. " * 44 + question, question):
+            reply = client.infer("generate", triton_inputs(prompt=[prompt])).as_numpy("text")
+            assert b"Paris" in reply[0]
+        status, answer = worker.infer("generate", prompt=["word " * 600])
+        assert (status, "must fit in 512" in answer["error"]) == (400, True)
+        assert worker.compiles() == compiles
+
+
+def test_greedy_tokens_equal_the_reference(compiles):
+    model = smollm.Generator()
+    ids = model.tokenize("Explain gravity in a few sentences.")
+    assert [*model.tokens(ids, len(GRAVITY))] == GRAVITY
+    assert len(compiles) == 2
+
+
+def test_generate_prints_the_reply():
+    done = command("generate", "What is the capital of France?", "--max-tokens", 3)
+    assert done.stdout == "The capital of\n", done.stderr
+
+
+def test_a_failed_download_is_one_line(tmp_path):
+    done = command("demo", env={"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"})
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, "cannot download" in line) == (1, True)
