@@ -112,7 +112,10 @@ def serve(
         cache_dir=cache_dir,
     )
     if ray:
+        # Ray reads these on import.
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        if not os.environ.get("RAY_ADDRESS"):  # despite its name, this keeps Ray on loopback
+            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         from .worker.on_ray import serve_on_ray
 
         serve_on_ray(selection, settings, host, port, replicas, gpus_per_replica)

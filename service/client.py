@@ -18,10 +18,15 @@ def request_json(url: str, body: Any = None) -> Any:
         request = urllib.request.Request(url, None if body is None else json.dumps(body).encode())
         if token := os.environ.get(TOKEN_VARIABLE, "").strip():
             request.add_unredirected_header("Authorization", f"Bearer {token}")
-        with urllib.request.urlopen(request, timeout=60) as response:
+        with urllib.request.urlopen(request, timeout=120) as response:
             return json.load(response)
     except urllib.error.HTTPError as error:
         hint = f"; set {TOKEN_VARIABLE} to the worker's token" * (error.code == 401)
         raise UserError(f"{url} answered {error.code} {error.reason}{hint}") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise UserError(f"no worker answered at {url}: {getattr(error, 'reason', error)}") from None
+
+
+def embed(url: str, text: str) -> Any:
+    inputs = [{"name": "text", "datatype": "BYTES", "shape": [1], "data": [text]}]
+    return request_json(f"{url}/v2/models/embed/infer", {"inputs": inputs})["outputs"][0]["data"]

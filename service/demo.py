@@ -1,5 +1,6 @@
 """`shapebuckets demo`: embeds real text, and compares the result with plain `jax.jit`."""
 
+import functools
 import os
 import statistics
 import time
@@ -13,7 +14,7 @@ import numpy as np
 import rich.console
 import rich.progress
 
-from .client import request_json
+from .client import embed
 from .errors import UserError
 from .models import minilm
 from .worker import server
@@ -78,14 +79,9 @@ def serve(texts: Sequence[str], out: Path | None, port: int) -> None:
     _require_writable(out)
 
     def send(url: str) -> None:
-        def embed(text: str) -> Any:
-            inputs = [{"name": "text", "datatype": "BYTES", "shape": [1], "data": [text]}]
-            answer = request_json(f"{url}/v2/models/embed/infer", {"inputs": inputs})
-            return answer["outputs"][0]["data"]
-
         print(f"Sending {len(texts)} texts. Watch them at {url}/dashboard", flush=True)
         with ThreadPoolExecutor(CLIENTS) as pool:
-            _save(np.array([*pool.map(embed, texts)], np.float32), out)
+            _save(np.array([*pool.map(functools.partial(embed, url), texts)], np.float32), out)
         print(f"Sent them all. The dashboard stays at {url}/dashboard until Ctrl-C.", flush=True)
 
     server.serve(Selection(), Settings(max_batch=CLIENTS), "127.0.0.1", port, when_ready=send)

@@ -1,5 +1,7 @@
 """all-MiniLM-L6-v2: a six-layer BERT, with mean pooling, that embeds a text in 384 numbers."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,11 +28,13 @@ def layer_norm(weights: Weights, name: str, x: jax.Array) -> jax.Array:
     return x * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
 
 
+def heads(weights: Weights, name: str, x: jax.Array) -> list[jax.Array]:
+    parts = (linear(weights, f"{name}.self.{part}", x) for part in ("query", "key", "value"))
+    return [part.reshape(x.shape[0], HEADS, -1) for part in parts]
+
+
 def attention(weights: Weights, name: str, x: jax.Array) -> jax.Array:
-    q, k, v = (
-        linear(weights, f"{name}.self.{part}", x).reshape(x.shape[0], HEADS, -1)
-        for part in ("query", "key", "value")
-    )
+    q, k, v = heads(weights, name, x)
     scores = jnp.einsum("qhd,khd->hqk", q, k) / q.shape[-1] ** 0.5
     mixed = jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores), v).reshape(x.shape)
     return linear(weights, f"{name}.output.dense", mixed)
@@ -41,18 +45,24 @@ def feed_forward(weights: Weights, name: str, x: jax.Array) -> jax.Array:
     return linear(weights, f"{name}.output.dense", hidden)
 
 
-def encode(weights: Weights, ids: jax.Array) -> jax.Array:
-    """The unit-length embedding of one text's tokens."""
+def hidden_states(
+    weights: Weights, ids: jax.Array, attend: Callable[..., jax.Array] = attention
+) -> jax.Array:
     x = weights["embeddings.word_embeddings.weight"][ids]
     x += weights["embeddings.position_embeddings.weight"][jnp.arange(ids.shape[0])]
     x += weights["embeddings.token_type_embeddings.weight"][0]
     x = layer_norm(weights, "embeddings", x)
     for layer in range(LAYERS):
         name = f"encoder.layer.{layer}"
-        x += attention(weights, f"{name}.attention", x)
+        x += attend(weights, f"{name}.attention", x)
         x = layer_norm(weights, f"{name}.attention.output", x)
         x = layer_norm(weights, f"{name}.output", x + feed_forward(weights, name, x))
-    pooled = x.mean(axis=0)
+    return x
+
+
+def encode(weights: Weights, ids: jax.Array) -> jax.Array:
+    """The unit-length embedding of one text's tokens."""
+    pooled = hidden_states(weights, ids).mean(axis=0)
     unit: jax.Array = pooled / jnp.linalg.norm(pooled)
     return unit
 

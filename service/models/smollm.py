@@ -1,6 +1,6 @@
 """SmolLM2-135M-Instruct: a small Llama whose key-value cache grows by concatenation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -67,20 +67,30 @@ def likeliest_next(weights: Weights, x: jax.Array) -> jax.Array:
     return (weights["model.embed_tokens.weight"] @ last).argmax(keepdims=True)
 
 
-def forward(weights: Weights, cache: Cache, ids: jax.Array) -> tuple[jax.Array, Cache]:
-    """The token that is likeliest to follow `ids`, and the cache with `ids` added."""
-    positions = cache[0][0].shape[1] + jnp.arange(ids.shape[0])
+def layers(
+    weights: Weights,
+    cache: Cache,
+    ids: jax.Array,
+    positions: jax.Array,
+    extend: Callable[[jax.Array, jax.Array], jax.Array],
+) -> tuple[jax.Array, Cache]:
     x = weights["model.embed_tokens.weight"][ids]
     grown = []
     for layer, (keys, values) in enumerate(cache):
         name = f"model.layers.{layer}"
         normed = rms_norm(weights[f"{name}.input_layernorm.weight"], x)
         q, k, v = project(weights, f"{name}.self_attn", normed, positions)
-        keys, values = jnp.concatenate([keys, k], axis=1), jnp.concatenate([values, v], axis=1)
+        keys, values = extend(keys, k), extend(values, v)
         grown.append((keys, values))
         x += attend(q, keys, values, positions) @ weights[f"{name}.self_attn.o_proj.weight"].T
         x += feed_forward(weights, name, x)
     return likeliest_next(weights, x), grown
+
+
+def forward(weights: Weights, cache: Cache, ids: jax.Array) -> tuple[jax.Array, Cache]:
+    """The token that is likeliest to follow `ids`, and the cache with `ids` added."""
+    positions = cache[0][0].shape[1] + jnp.arange(ids.shape[0])
+    return layers(weights, cache, ids, positions, lambda *both: jnp.concatenate(both, axis=1))
 
 
 def prefill(weights: Weights, ids: jax.Array) -> tuple[jax.Array, Cache]:

@@ -82,13 +82,12 @@ def _warm_worker(selection: Selection, settings: Settings) -> Worker:
     return worker
 
 
-def deployment(
-    selection: Selection, settings: Settings, host: str, replicas: int, gpus: float
+def _deployment(
+    selection: Selection, settings: Settings, host: str, replicas: int, gpus: float, roster: Any
 ) -> Any:
     if settings.cache_dir:
         settings = dataclasses.replace(settings, cache_dir=settings.cache_dir.absolute())
     token = {TOKEN_VARIABLE: os.environ.get(TOKEN_VARIABLE, "")}
-    roster = serve.deployment(Roster, ray_actor_options={"num_cpus": 0})
     replica = serve.deployment(
         serve.ingress()(Replica),
         num_replicas=replicas,
@@ -100,7 +99,7 @@ def deployment(
         graceful_shutdown_timeout_s=2 * settings.max_queue_seconds,
         logging_config={"enable_access_log": False},
     )
-    return replica.bind(selection, settings, host, roster.bind())
+    return replica.bind(selection, settings, host, roster)
 
 
 def serve_on_ray(
@@ -110,16 +109,17 @@ def serve_on_ray(
     log_to_stderr()
     with listen(host, port) as probe:
         port = probe.getsockname()[1]
-    is_local = not os.environ.get("RAY_ADDRESS")
-    if is_local:
+    if not os.environ.get("RAY_ADDRESS"):
         cpus = max(replicas, os.cpu_count() or 1)
-        ray.init("local", num_cpus=cpus, include_dashboard=False, _node_ip_address="127.0.0.1")
+        ray.init("local", num_cpus=cpus, include_dashboard=False)
     stop = threading.Event()
+    roster = ray.remote(Roster).options(num_cpus=0, max_restarts=-1).remote()
     try:
         serve.start(http_options={"host": host, "port": port})
         _log.info("listening on http://%s", address(host, port))
         try:
-            serve.run(deployment(selection, settings, host, replicas, gpus), name=_APPLICATION)
+            app = _deployment(selection, settings, host, replicas, gpus, roster)
+            serve.run(app, name=_APPLICATION)
         except RuntimeError as error:
             cause = str(error).strip().rpartition("\n")[2].rpartition("UserError: ")[2]
             raise UserError(f"the replicas did not start: {cause}") from error

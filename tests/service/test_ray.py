@@ -23,7 +23,9 @@ def test_a_replica_that_is_killed_under_load_comes_back_from_the_disk_cache(tmp_
     with running(*targets("pool"), *options, token="s3cret") as proxy:
         assert proxy.request("/replicas", None, {})[0] == 401
         with proxy.client() as client:
-            result = client.infer("pool", triton_inputs(**pool_inputs(9)), headers=proxy.headers)
+            result = client.infer(
+                "pool", triton_inputs(**pool_inputs(9)), headers={**proxy.headers}
+            )
             assert result.as_numpy("rows").shape == (9, 2)
 
         def replicas():

@@ -1,0 +1,1 @@
+"""`make bench`. Each module's `run()` yields its comparisons."""

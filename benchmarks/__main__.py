@@ -1,0 +1,37 @@
+"""`python -m benchmarks [NAME...]` prints a table, and draws `build/benchmarks.png`."""
+
+import multiprocessing
+import os
+import platform
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import jax
+
+from . import report
+from .harness import collect
+
+NAMES = [
+    *("cold_start", "warm", "tiny_call", "adaptive", "compile_time", "scaling"),
+    *("decode", "ragged_batch", "stalls", "soak", "serving"),
+]
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(NAMES):
+        sys.exit(f"there is no benchmark {min(unknown)!r}; there are {', '.join(NAMES)}")
+    print(f"JAX {jax.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores\n")
+    print(report.HEADER)
+    comparisons = []
+    for name in names or NAMES:
+        # A process each, so that none inherits another's caches or memory.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            found = pool.submit(collect, name).result()
+        comparisons += found
+        print(*map(report.rows, found), sep="\n", flush=True)
+    print(f"\nThe chart is in {report.draw(comparisons, Path('build/benchmarks.png'))}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,54 @@
+"""What a caller waits for: a miss that borrows, and a warm-up from disk."""
+
+import multiprocessing
+import statistics
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+
+import shapebuckets as sb
+from shapebuckets._runtime import background
+
+from . import rivals, workloads
+from .harness import Comparison, require_agreement, timed
+
+
+def borrowing() -> Comparison:
+    work = workloads.embedder()
+    contest = {"borrowing": rivals.ours(work, on_miss="borrow"), "compiling": rivals.ours(work)}
+    seconds: dict[str, list[float]] = {name: [] for name in contest}
+    for n in (200, 100, 50, 25, 12, 6):
+        results = {}
+        for name, rival in contest.items():
+            results[name], spent = timed(rival, *work.example(n))
+            seconds[name].append(spent)
+            background.wait()
+        require_agreement(results)
+    worst = {"borrowing": max(seconds["borrowing"][1:])}
+    worst["compiling"] = statistics.median(seconds["compiling"][1:])
+    waits = {name: 1e3 * spent for name, spent in worst.items()}
+    return Comparison("Longest miss, MiniLM", "ms", waits, {"compiling": 0.1})
+
+
+def warm_up(directory: str) -> float:
+    sb.enable_disk_cache(directory)
+    work = workloads.embedder()
+    f = sb.bucketed(work.dims)(work.plain)
+    example = work.weights, *work.example(8)
+    return timed(lambda: f.warmup(*example, max_sizes={"n": 256}, progress=False))[1]
+
+
+def restarting() -> Comparison:
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
+        pairs = []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as directory:
+                pairs.append([pool.submit(warm_up, directory).result() for _ in range(2)])
+    cold, filled = map(statistics.median, zip(*pairs, strict=True))
+    return Comparison("Warm-up, MiniLM", "s", {"from disk": filled, "cold": cold}, {"cold": 0.5})
+
+
+def run() -> Iterator[Comparison]:
+    yield borrowing()
+    yield restarting()
