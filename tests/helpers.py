@@ -1,6 +1,8 @@
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -8,6 +10,7 @@ from prometheus_client import REGISTRY
 
 import shapebuckets as sb
 
+ROOT = Path(__file__).parent.parent
 # The bottom, middle and top of the bucket 16.
 SIZES = (9, 12, 16)
 
@@ -51,3 +54,7 @@ def run_python(code, *args, timeout=180):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def snippets(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)

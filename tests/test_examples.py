@@ -1,14 +1,13 @@
 import runpy
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import scipy.linalg
 import scipy.stats
-from helpers import assert_same, normal
+from helpers import ROOT, assert_same, normal
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = ROOT / "examples"
 PRINTS = {
     "growing_cache.py": ["shape=(100, 16), capacity=(128, 16)", "(3, 16)", "positives: 3.0"],
     "hadamard_layer.py": ["7 -> (2, 7)", "6 calls", "2 compiles"],

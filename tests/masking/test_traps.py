@@ -146,7 +146,7 @@ def test_a_users_primitive_is_unsupported_until_it_has_a_rule():
     def share(x):
         return share_p.bind(x + 1)
 
-    with pytest.raises(sb.UnsupportedError, match="neg at .*share_p.bind.*register_rule"):
+    with pytest.raises(sb.UnsupportedError, match=r"neg at .*share_p.bind.*register_rule"):
         masked(share)(normal(11))
     sb.register_rule(share_p)(lambda step, x: step.bind(x.filled(0)))
     sb.check(masked(share), [(np.abs(normal(n)),) for n in (9, 16)])

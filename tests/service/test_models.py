@@ -4,8 +4,11 @@ MiniLM: `AutoModel`, truncation to 256 tokens, mean pooling, normalised; every 6
 SmolLM2: `apply_chat_template(add_generation_prompt=True)`, then `generate(do_sample=False)`.
 """
 
+import re
+
 import numpy as np
 import pytest
+from helpers import ROOT, snippets
 from workers import command, running, triton_inputs
 
 from shapebuckets_service.models import smollm
@@ -66,6 +69,8 @@ def test_the_built_in_models_are_served_with_no_compile_after_ready():
         assert outputs == [{"name": "embedding", "datatype": "FP32", "shape": [-1, 384]}]
         result = client.infer("embed", triton_inputs(text=[*EMBEDDINGS]))
         assert_reference(result.as_numpy("embedding"))
+        body = re.search(r"-d '(.*)'", snippets(ROOT / "docs/worker.md", "sh")[0])[1]
+        assert worker.request("/v2/models/embed/infer", body)[1]["outputs"][0]["shape"] == [1, 384]
         # The first reply outgrows the bucket that its prompt is in.
         question = "What is the capital of France?"
         for prompt in ("Hi. " * 44 + question, question):

@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import urllib.parse
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,10 +15,11 @@ import yaml
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models.dashboard import Dashboard
+from helpers import ROOT
 from playwright.sync_api import expect, sync_playwright
 from workers import Endpoint, eventually, pool_inputs, running, targets
 
-DASHBOARDS = Path(__file__).parents[2] / "dashboards"
+DASHBOARDS = ROOT / "dashboards"
 GRAFANA = json.loads((DASHBOARDS / "grafana.json").read_text())
 PANELS = [panel for panel in GRAFANA["panels"] if panel["type"] != "row"]
 QUIET_CHROMIUM = [

@@ -5,14 +5,12 @@ import subprocess
 import sys
 import textwrap
 import zipfile
-from pathlib import Path
 
 import pytest
+from helpers import ROOT
 
 from shapebuckets_service import demo, texts
 from shapebuckets_service.errors import UserError
-
-ROOT = Path(__file__).parents[2]
 
 
 def python(*args, cwd, **env):

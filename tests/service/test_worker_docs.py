@@ -1,0 +1,32 @@
+import dataclasses
+import re
+
+import typer
+from helpers import ROOT, run_python, snippets
+from workers import running
+
+from shapebuckets_service import cli
+from shapebuckets_service.worker.settings import Settings
+
+PAGE = ROOT / "docs/worker.md"
+
+
+def test_the_model_and_the_client_run_and_the_metrics_are_all_documented(tmp_path):
+    model, client = snippets(PAGE, "python")
+    (tmp_path / "models.py").write_text(model)
+    with running(f"{tmp_path}/models.py:model", "--max-batch", 2) as worker:
+        printed = run_python(client.replace("127.0.0.1:8000", worker.address)).stdout
+        names = re.findall(r"# TYPE shapebuckets_(\w+)", worker.request("/metrics")[1].decode())
+    assert [round(float(x), 3) for x in printed.strip("[]\n").split()] == [1, 1, 1]
+    documented = (ROOT / "docs/metrics.md").read_text()
+    assert [n for n in names if f"`{n}`" not in documented and not n.endswith("_created")] == []
+
+
+def test_the_documented_flags_are_the_real_ones_with_their_defaults():
+    commands = typer.main.get_command(cli.app).commands
+    real = {flag for name in ("serve", "tune") for p in commands[name].params for flag in p.opts}
+    documented = set(re.findall(r"--[a-z][a-z-]+", PAGE.read_text()))
+    assert documented == {flag for flag in real if flag.startswith("--")}
+    for name, default in dataclasses.asdict(Settings()).items():
+        if name.startswith("max_"):
+            assert re.search(rf"`--{name.replace('_', '-')}`.*\b{default:.0f}\b", PAGE.read_text())
