@@ -1,6 +1,7 @@
 """The library's own time and memory, without XLA's, as the work grows tenfold."""
 
 import gc
+import statistics
 import tracemalloc
 from collections.abc import Callable, Iterator
 
@@ -32,6 +33,11 @@ def many_layers(count: int) -> Job:
     return lambda: f.explain([normal(8, 8)] * count, normal(50, 8))  # it traces and masks
 
 
+def mean_seconds(make: Callable[[int], Job], count: int, repeats: int) -> float:
+    """The small job is repeated, so that both meet as much noise."""
+    return statistics.mean(timed(job)[1] for job in [make(count) for _ in range(repeats)])
+
+
 def peak_kibibytes(job: Job) -> float:
     gc.collect()
     tracemalloc.start()
@@ -44,8 +50,11 @@ def peak_kibibytes(job: Job) -> float:
 def run() -> Iterator[Comparison]:
     for make, small, noun in ((many_sizes, 200, "sizes"), (many_layers, 10, "layers")):
         counts = {f"{count} {noun}": count for count in (10 * small, small)}
-        rounds = [{name: timed(make(n))[1] for name, n in counts.items()} for _ in range(7)]
-        times = {name: 1e3 * min(each[name] for each in rounds) for name in counts}
+        rounds = [
+            {name: mean_seconds(make, n, 10 * small // n) for name, n in counts.items()}
+            for _ in range(9)
+        ]
+        times = {name: 1e3 * statistics.median(each[name] for each in rounds) for name in counts}
         memory = {name: peak_kibibytes(make(count)) for name, count in counts.items()}
         linear = {f"{small} {noun}": 10}
         yield Comparison(f"Own time, ten times the {noun}", "ms", times, linear)

@@ -8,7 +8,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -47,9 +47,9 @@ trace_context: Callable[[], tuple[Any, ...]] = config.trace_context
 outside_any_trace: Callable[[], bool] = core.trace_ctx.is_top_level
 
 
-def array_fingerprint(array: Any) -> object:
-    """Type and placement, a few times faster than through `jax.typeof` and `.committed`."""
-    return (array.aval, array.sharding) if array._committed else array.aval
+def fingerprints(leaves: Iterable[Any], otherwise: Callable[[Any], Any]) -> list[Any]:
+    """An uncommitted array's is its type, read a few times faster than by `jax.typeof`."""
+    return [x.aval if type(x) is ArrayImpl and not x._committed else otherwise(x) for x in leaves]
 
 
 def jit_is_disabled() -> bool:

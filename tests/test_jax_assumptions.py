@@ -10,6 +10,7 @@ from helpers import normal
 from jax import lax
 
 from shapebuckets import _jax
+from shapebuckets._calls.leaves import fingerprints
 from shapebuckets._tracing.expr import Var
 from shapebuckets._tracing.jaxprs import nested
 from shapebuckets._tracing.session import Candour, Session
@@ -66,7 +67,7 @@ def test_fingerprints_tell_types_and_placements_apart():
     arrays = [jnp.ones(2), jnp.ones(3), jnp.full(2, 1.0), jnp.ones(2, int)]
     arrays += [jax.device_put(jnp.ones(2), device) for device in jax.devices("cpu")[:2]]
     assert {type(array) for array in arrays} == {_jax.ArrayImpl}
-    assert len({_jax.array_fingerprint(x) for x in [*arrays, jnp.zeros(2)]}) == len(arrays)
+    assert len({*fingerprints([*arrays, jnp.zeros(2)])}) == len(arrays)
 
 
 def test_a_weak_array_is_made_without_a_compile(compiles):

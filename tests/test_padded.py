@@ -47,6 +47,7 @@ def test_a_cache_grows_in_place_and_moves_to_the_next_bucket(step, compiles):
     np.testing.assert_array_equal(np.asarray(cache), rows[:69])
     assert not padding_of(cache).any()
     assert cache.capacity == (128, 4)
+    assert f.stats().sizes["n"] == dict.fromkeys(range(0, 69, step), 1)
     assert len(addresses) == len({capacity for capacity, _ in addresses})
     assert len(compiles) == f.stats().compiles <= 6
 
@@ -60,6 +61,22 @@ def test_a_step_does_not_mask_the_whole_cache():
     equations = jax.make_jaxpr(flat_function(program, attend))(*structs).eqns
     whole = [e.primitive.name for e in equations if e.outvars[0].aval.shape == (64, 4)]
     assert whole == ["dynamic_update_slice"]
+
+
+@pytest.mark.parametrize("dims", [{"x": "n", "y": "n"}, {"x": "n"}, {}, None])
+def test_a_warm_plan_follows_only_sizes_that_it_is_valid_for(dims):
+    def function(x, y):
+        return (x if x.shape[0] % 2 else -x) * y.mean()
+
+    f = sb.bucketed(dims)(function)
+    for n, m in ((9, 9), (11, 11), (12, 12), (16, 16), (12, 13), (11, 11)):
+        for y in (sb.Padded(normal(m), "n"), normal(m)):
+            if n != m and dims and "y" in dims:
+                with pytest.raises(sb.SizeError):
+                    f(sb.Padded(normal(n), "n"), y)
+            else:
+                expected = jnp.asarray(function(normal(n), normal(m)))
+                assert_same(f(sb.Padded(normal(n), "n"), y), expected)
 
 
 def test_padding_is_zero_whatever_the_function_does():

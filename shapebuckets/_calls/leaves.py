@@ -1,6 +1,6 @@
 """What matters about each array in a call."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
@@ -10,18 +10,33 @@ from .. import _jax
 from .._padded import Padded
 from .spec import Axes
 
-_ArrayImpl = _jax.ArrayImpl
+
+def fingerprints(leaves: Iterable[Any]) -> list[Any]:
+    """Equal for leaves that are handled alike."""
+    return _jax.fingerprints(leaves, _fingerprint)
 
 
-def fingerprint(leaf: Any) -> Any:
-    """Equal for leaves that are handled alike. This runs for every leaf of every call."""
+def loose_fingerprints(leaves: Iterable[Any]) -> list[Any]:
+    """The same, but blind to the true shape of a `Padded`."""
+    return _jax.fingerprints(leaves, _loose_fingerprint)
+
+
+def _fingerprint(leaf: Any) -> Any:
+    return (
+        (leaf._shape, _loose_fingerprint(leaf))
+        if type(leaf) is Padded
+        else _loose_fingerprint(leaf)
+    )
+
+
+def _loose_fingerprint(leaf: Any) -> Any:
     kind = type(leaf)
     if kind is np.ndarray:
         return leaf.shape, leaf.dtype
-    if kind is _ArrayImpl:
-        return _jax.array_fingerprint(leaf)
+    if kind is _jax.ArrayImpl:
+        return leaf.aval, leaf.sharding
     if kind is Padded:
-        return leaf.shape, leaf._axes, fingerprint(leaf._live_buffer())
+        return leaf._axes, *fingerprints([leaf._live_buffer()])
     if isinstance(leaf, jax.Array | np.ndarray | jax.Ref):
         return kind, jax.typeof(leaf), placement(leaf)
     return kind, getattr(leaf, "shape", None), getattr(leaf, "dtype", None)
@@ -30,7 +45,7 @@ def fingerprint(leaf: Any) -> Any:
 def fingerprint_without_sizes(leaf: Any, axes: Axes) -> Hashable:
     array = leaf._buffer if type(leaf) is Padded else leaf
     is_weak = getattr(array, "weak_type", False)
-    return named_shape(leaf.shape, axes), leaf.dtype, is_weak, placement(array)
+    return named_shape(leaf.shape, axes), array.dtype, is_weak, placement(array)
 
 
 def named_shape(shape: tuple[int, ...], axes: Axes | None) -> tuple[str | int, ...]:

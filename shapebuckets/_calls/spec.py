@@ -1,5 +1,6 @@
 """Shape specs, such as `"b, n, _"`."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -37,26 +38,38 @@ class Spec:
 
     @property
     def names(self) -> list[str]:
-        return [item for item in self.items if item.isidentifier() and item != "_"]
+        return list(filter(_is_name, self.items))
 
     def axes(self, shape: Sequence[int], owner: str) -> Axes:
-        items = list(self.items)
-        if "..." in items:
-            at = items.index("...")
-            items[at : at + 1] = ["_"] * (len(shape) - len(items) + 1)
-        if len(items) != len(shape):
+        axes, numbers = _spread(self.items, len(shape))
+        if len(axes) != len(shape):
             raise SizeError(
                 f"{owner} has shape {tuple(shape)}, but its spec {self.text!r} needs rank "
-                f"{len(items)}{' or more' * ('...' in self.items)}; give each axis an entry, "
+                f"{len(axes)}{' or more' * ('...' in self.items)}; give each axis an entry, "
                 'use "..." for any number of fixed axes, or None for a leaf that is all fixed'
             )
-        for axis, (item, size) in enumerate(zip(items, shape, strict=True)):
-            if item.isdecimal() and int(item) != size:
+        for axis, length in numbers:
+            if shape[axis] != length:
                 raise SizeError(
                     f"{owner} has shape {tuple(shape)}, but its spec {self.text!r} fixes axis "
-                    f'{axis} at {item}; pass that length, or write "_"'
+                    f'{axis} at {length}; pass that length, or write "_"'
                 )
-        return tuple(item if item in self.names else None for item in items)
+        return axes
+
+
+@functools.lru_cache(maxsize=1024)
+def _spread(spec: tuple[str, ...], rank: int) -> tuple[Axes, list[tuple[int, int]]]:
+    """Each axis's name, and the axes that are fixed at a number."""
+    items = list(spec)
+    if "..." in items:
+        at = items.index("...")
+        items[at : at + 1] = ["_"] * (rank - len(items) + 1)
+    numbers = [(axis, int(item)) for axis, item in enumerate(items) if item.isdecimal()]
+    return tuple(item if _is_name(item) else None for item in items), numbers
+
+
+def _is_name(item: str) -> bool:
+    return item.isidentifier() and item != "_"
 
 
 def parse_tree(specs: Any, owner: str) -> Any:

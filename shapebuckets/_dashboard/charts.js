@@ -34,7 +34,7 @@ function timeChart(history, value, format, ceiling = 0) {
       svg("path", { class: "area", d: area.join("") }),
       svg("path", { class: "trace", d: trace.join("") }),
     ),
-    label("100%", 10, "end", most ? format(most) : ""),
+    label("100%", 10, "end", most ? `peak ${format(most)}` : ""),
     label(0, top + height + 14, "start", `${duration(span)} ago`),
     label("100%", top + height + 14, "end", "now"),
   );
@@ -76,6 +76,7 @@ function sizeChart({ observed, rungs, suggested }, pixels) {
     buckets,
     stretched(top, height, svg("path", { class: "bars", d: bars.join("") })),
     svg("line", { class: "axis", x1: 0, x2: "100%", y1: bottom, y2: bottom }),
+    !rungs.length && [observed[0], observed.at(-1)].map(([size]) => label(at(size), bottom + 16, "end", String(size))),
     (isWorthwhile(suggested) ? suggested.rungs : []).map((rung) =>
       label(at(rung), bottom + 12, "middle", "▲", "suggested"),
     ),

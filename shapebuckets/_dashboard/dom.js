@@ -17,6 +17,11 @@ function svg(tag, attributes, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
+/** Text in which `backticks` mark code. */
+function prose(text) {
+  return text.split("`").map((part, i) => (i % 2 ? html("code", part) : part));
+}
+
 function table(headings, rows) {
   const row = (tag, cells) => html("tr", cells.map((cell) => html(tag, cell)));
   return html("table", row("th", headings), rows.map((cells) => row("td", cells)));
@@ -35,7 +40,7 @@ const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
 function duration(seconds) {
   if (seconds === null) return "–";
-  if (seconds < 1) return `${(seconds * 1000).toFixed(seconds && seconds < 0.01 ? 1 : 0)} ms`;
-  if (seconds < 120) return `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`;
-  return seconds < 7200 ? `${count(seconds / 60)} min` : `${count(seconds / 3600)} h`;
+  if (seconds < 1) return `${(seconds * 1000).toFixed(seconds && seconds < 0.01 ? 1 : 0)}\u00a0ms`;
+  if (seconds < 120) return `${seconds.toFixed(seconds < 10 ? 1 : 0)}\u00a0s`;
+  return seconds < 7200 ? `${count(seconds / 60)}\u00a0min` : `${count(seconds / 3600)}\u00a0h`;
 }

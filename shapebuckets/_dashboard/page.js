@@ -44,7 +44,7 @@ function trends({ history, models }) {
       tile("compile-time", "Compile time", duration(now.compile_seconds), "in all", grown("compile_seconds"), duration)),
     models.length > 0 && html("div.row",
       tile("request-rate", "Request rate", perSecond(requestRate(from, now) || 0), `${count(now.requests)} in all`, requestRate, perSecond),
-      tile("latency", "Latency, p99", duration(slowest("p99_seconds")), `median ${duration(slowest("p50_seconds"))}`, (_, b) => b.p99_seconds || NaN, duration),
+      tile("latency", models.length > 1 ? "Latency, p99 of the slowest model" : "Latency, p99", duration(slowest("p99_seconds")), `median ${duration(slowest("p50_seconds"))}`, (_, b) => b.p99_seconds || NaN, duration),
       tile("queue", "Queue", count(now.queue), `of ${count(sum(models, (model) => model.max_queue))}`, (_, b) => b.queue, count)),
   ];
 }
@@ -53,7 +53,7 @@ function functionCard(f) {
   const pixels = main.clientWidth * (main.clientWidth > 760 ? 0.55 : 0.9);
   const sizes = Object.entries(f.sizes).filter(([, { observed }]) => observed.length).map(([name, dimension]) =>
     html("div",
-      html("h3", `Calls by ${name}, with each bucket's padding above it`),
+      html("h3", `Calls by ${name}${dimension.rungs.length ? ", with each bucket's padding above it" : ""}`),
       sizeChart(dimension, pixels),
       isWorthwhile(dimension.suggested)
         ? html("p", html("span.suggested", "▲ "), "Fitted: ", ladder(dimension.suggested.rungs),
@@ -65,8 +65,8 @@ function functionCard(f) {
   ]);
   const fallbacks = f.fallback_reasons.map(({ reason, detail, source, calls }) =>
     html("div.fallback",
-      html("p", html("strong", reason), ` sent ${plural(calls, "call")} to the exact shape: ${detail}`),
-      source && html("code", source)));
+      html("p", html("strong", reason), ` sent ${plural(calls, "call")} to the exact shape: `, prose(detail)),
+      html("p.quiet", prose(source))));
   const facts = [plural(f.calls, "call"), plural(f.executables, "executable"), plural(f.evictions, "eviction")];
   return html("section.card.stack.function",
     html("div.heading", html("h2", f.name), html("span.quiet", facts.join(" · "))),

@@ -39,6 +39,23 @@ class Count:
     value: int = 0
 
 
+@dataclass(slots=True)
+class Charge:
+    """What each call of one exact shape adds to a tally."""
+
+    row: Row
+    useful_elements: int
+    padded_elements: int
+    counts: list[Count]
+
+    def add(self) -> None:
+        row = self.row
+        row.useful_elements += self.useful_elements
+        row.padded_elements += self.padded_elements
+        for count in self.counts:
+            count.value += 1
+
+
 @dataclass(frozen=True)
 class Occupancy:
     """How full a cache is."""

@@ -1,6 +1,7 @@
 """Stacks examples that share a bucket, runs them as one, and deals the results out."""
 
-import math
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,18 +21,14 @@ from .router import Route
 class Member:
     """What the examples of one exact shape have in common. Most is filled in at the first run."""
 
-    __slots__ = ("counts", "finishers", "fronts", "route", "size_arguments", "useful")
+    __slots__ = ("counts", "fronts", "route", "size_arguments", "useful")
 
     def __init__(self, route: Route, own_leaves: Sequence[Any]) -> None:
         self.route = route
         self.fronts = [_host.front(getattr(leaf, "shape", ())) for leaf in own_leaves]
-        signature = route.signature
-        self.useful = sum(
-            math.prod(signature.inputs[i].shape_at(route.sizes)) for i in signature.axes
-        )
+        self.useful = route.signature.elements(route.sizes)
         self.size_arguments: list[np.ndarray] | None = None
         self.counts: list[Count] = []
-        self.finishers: list[Move] | None = None
 
 
 def run_batch(
@@ -78,11 +75,10 @@ def run_batch(
 def count_batch(executable: Executable, route: Route, members: Sequence[Member], hit: bool) -> None:
     assert route.batch is not None
     row, useful = executable.tally.row(route.label), sum(member.useful for member in members)
-    room = sum(math.prod(executable.rooms[i]) for i in route.signature.axes)
     row.hits += len(members) * hit
     row.misses += len(members) * (not hit)
     row.useful_elements += useful
-    row.padded_elements += route.batch.count * room - useful
+    row.padded_elements += route.batch.count * executable.elements - useful
     for member in members:
         for count in member.counts:
             count.value += 1
@@ -109,35 +105,35 @@ def _dealt(
     executable: Executable, outputs: list[Any], members: Sequence[Member], returns: Returns
 ) -> list[Any]:
     hosts = [*map(_host.raw, outputs)]
-    reported = hosts.pop() if executable.reported else None
-    unflatten, results = executable.out_tree.unflatten, []
-    for slot, member in enumerate(members):
-        finishers = member.finishers
-        if finishers is None:
-            sizes = member.route.sizes
-            if reported is not None:
-                sizes = with_data_sizes(executable, sizes, reported[slot])
-            parts = zip(outputs, executable.outputs, executable.out_axes, strict=False)
-            finishers = [
-                _finisher(like, t.shape_at(sizes), axes, returns) for like, t, axes in parts
-            ]
-            member.finishers = finishers if reported is None else None
-        pairs = zip(finishers, hosts, strict=True)
-        results.append(unflatten([finish(host[slot, ...]) for finish, host in pairs]))
-    return results
+    sizes = [member.route.sizes for member in members]
+    if executable.reported:
+        sizes = [*map(functools.partial(with_data_sizes, executable), sizes, hosts.pop())]
+    columns = []
+    for batched, host, output, axes in zip(
+        outputs, hosts, executable.outputs, executable.out_axes, strict=False
+    ):
+        finisher = functools.cache(functools.partial(_finisher, batched, axes, returns))
+        rows = [host[slot, ...] for slot in range(len(members))]
+        if output.varies:
+            shapes = map(output.shape_at, sizes)
+            columns.append([finisher(s)(row) for s, row in zip(shapes, rows, strict=True)])
+        else:
+            columns.append([*map(finisher(output.shape_at({})), rows)])
+    by_example = zip(*columns, strict=True) if columns else [()] * len(members)
+    return [*map(executable.out_tree.unflatten, by_example)]
 
 
 def _finisher(
-    batched: Any, shape: tuple[int, ...], axes: tuple[int, ...], returns: Returns
+    batched: Any, axes: tuple[int, ...], returns: Returns, shape: tuple[int, ...]
 ) -> Move:
     """What turns one example's row of an output, on the host, into its result."""
-    data = (*_host.front(shape), ...)
+    cut = operator.itemgetter((*_host.front(shape), ...))
     if not isinstance(batched, jax.Array) or (
         returns == "numpy" and not _host.is_key(batched.dtype)
     ):
-        return lambda row: row[data]
+        return cut
     if returns == "padded" and axes:
         whole = _host.maker(batched.shape[1:], batched)
         return lambda row: Padded._of(whole(row), shape, axes)
     make = _host.maker(shape, batched)
-    return lambda row: make(row[data])
+    return make if shape == batched.shape[1:] else lambda row: make(cut(row))

@@ -47,6 +47,7 @@ def build(
         constants=program.constants,
         size_arguments=program.size_arguments,
         rooms=[leaf.shape for leaf in leaves],
+        elements=signature.elements(route.lengths),
         out_tree=program.out_tree,
         outputs=program.outputs,
         out_axes=axes,

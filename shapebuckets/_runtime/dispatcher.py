@@ -81,7 +81,9 @@ class Dispatcher:
         return self._execute(route, executable, call.leaves, is_hit, keep)
 
     def route(self, signature: Signature, sizes: Mapping[str, int], leaves: Sequence[Any]) -> Route:
-        if not (signature.runs_plain(sizes) or signature.known_variant(sizes)):
+        if self.on_miss == "raise" and not (
+            signature.runs_plain(sizes) or signature.known_variant(sizes)
+        ):  # even a trace is a stall
             self.require_compiles_allowed(sizes)
         return self.router.route(signature, sizes, leaves)
 
@@ -138,9 +140,9 @@ class Dispatcher:
         except AssumptionFailed:
             fallback = idioms.fallback("data-dependent size", executable.assumptions[0].source)
             return self.run_eagerly(Route(route.signature, route.sizes, fallback=fallback), leaves)
-        plan.count()
+        plan.charge.add()
         if is_hit:
-            plan.row.hits += 1
+            plan.charge.row.hits += 1
         else:
             self.tally.row(route.label).misses += 1
         if keep:

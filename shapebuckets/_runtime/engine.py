@@ -9,12 +9,13 @@ import jax.numpy as jnp
 
 from .._calls.call import Call
 from .._calls.form import Form, Parameters
-from .._calls.leaves import fingerprint
+from .._calls.leaves import loose_fingerprints
 from .._jax import flatten, jit_is_disabled, outside_any_trace, trace_context
-from .._padded import unpadded
+from .._padded import Padded, unpadded
 from .._source import standing_for
 from .._tracing import datasize
 from .dispatcher import Dispatcher
+from .follower import Follower
 from .plan import AssumptionFailed, Plan
 from .router import remember
 
@@ -30,7 +31,7 @@ class Engine:
         self.function = function
         self.parameters = parameters
         self.dispatcher = dispatcher
-        self.plans: dict[Hashable, Plan] = {}
+        self.plans: dict[Hashable, Plan | Follower] = {}
         self._forms: dict[Hashable, Form] = {}
         self.call_transformed: Callable[[Call], Any] = self._call_plainly
         dispatcher.learner.on_change = self.plans.clear
@@ -54,12 +55,14 @@ class Engine:
         form = (not kwargs and self._forms.get(len(args))) or self.form(args, kwargs)
         dynamic, static, sizes = (args, (), ()) if form.is_plain else form.split(args, kwargs)
         leaves, tree = flatten(dynamic)
-        key = (form, tree, static, sizes, trace_context(), *map(fingerprint, leaves))
+        key = (form, tree, static, sizes, trace_context(), *loose_fingerprints(leaves))
         try:
             plan = self.plans.get(key)
         except TypeError:
             form.require_hashable(static)
             raise
+        if isinstance(plan, Follower):
+            plan = plan.plan_for(leaves)
         if plan is not None:
             # In this order, since an eviction clears them in the other.
             constants, compiled = plan.executable.constants, plan.executable.compiled
@@ -69,15 +72,23 @@ class Engine:
                 except AssumptionFailed:
                     pass
                 else:
-                    plan.row.hits += 1
-                    plan.count()
+                    plan.charge.row.hits += 1
+                    plan.charge.add()
                     return result
 
-        call = Call(form, tree, leaves, static, sizes)
-        if jit_is_disabled() or any(isinstance(leaf, jax.Ref) for leaf in leaves):
+        return self._call_unplanned(Call(form, tree, leaves, static, sizes), key)
+
+    def _call_unplanned(self, call: Call, key: tuple[Any, ...]) -> Any:
+        leaves = call.leaves
+        if jit_is_disabled() or jax.Ref in map(type, leaves):
             return self.call_transformed(call)
-        most = min(_MOST_PLANS, _MOST_FINGERPRINTS // len(key))
-        return self.dispatcher.run(call, key[5:], lambda new: remember(self.plans, key, new, most))
+        has_padded = Padded in map(type, leaves)
+
+        def keep(plan: Plan) -> None:
+            kept = Follower(plan, leaves, call.form.slots.sizes) if has_padded else plan
+            remember(self.plans, key, kept, min(_MOST_PLANS, _MOST_FINGERPRINTS // len(key)))
+
+        return self.dispatcher.run(call, () if has_padded else key[5:], keep)
 
     def _call_plainly(self, call: Call) -> Any:
         """Under a transformation, shapes are the business of whoever compiles the whole."""

@@ -45,6 +45,8 @@ class Executable:
     size_arguments: SizeArguments
     rooms: Sequence[tuple[int, ...]]
     """The padded shape of each argument leaf."""
+    elements: int
+    """In the padded leaves that vary."""
     out_tree: Any
     outputs: Sequence[ArrayType]
     out_axes: Sequence[tuple[int, ...]]

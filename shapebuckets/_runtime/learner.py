@@ -141,12 +141,9 @@ class Learner:
 
 
 class TimedPlan(Plan):
-    __slots__ = ("_learner", "_route")
-
-    def __init__(self, learner: Learner, executable: Any, route: Route, *rest: Any) -> None:
-        super().__init__(executable, route, *rest)
+    def __init__(self, learner: Learner, *parts: Any) -> None:
+        super().__init__(*parts)
         self._learner = learner
-        self._route = route
 
     def __call__(
         self, compiled: Callable[..., list[Any]], constants: Any, leaves: list[Any]
@@ -156,5 +153,5 @@ class TimedPlan(Plan):
             return super().__call__(compiled, constants, leaves)
         start = time.perf_counter()
         result = jax.block_until_ready(super().__call__(compiled, constants, leaves))
-        self._learner.observe(self._route, time.perf_counter() - start, _CALLS_PER_TIMING)
+        self._learner.observe(self.route, time.perf_counter() - start, _CALLS_PER_TIMING)
         return result

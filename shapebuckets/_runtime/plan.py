@@ -1,15 +1,15 @@
 """The warm path: pad, run and trim, with every decision made beforehand."""
 
-import math
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import jax
 import numpy as np
 
 from .. import _host, _jax
 from .._host import Move
-from .._observe.tally import Count
+from .._observe.tally import Charge
 from .._padded import Padded
 from .._tracing.region import all_hold
 from .executable import Executable, clock
@@ -18,24 +18,12 @@ from .transfers import Transfers
 
 Returns: TypeAlias = Literal["jax", "numpy", "padded"]
 
+# Putting the true sizes on the device costs as much as passing them from the host this many times.
+_RUNS_PER_DEVICE_PUT = 20
+
 
 class Plan:
     """How to run one executable for arguments of one exact shape and kind."""
-
-    __slots__ = (
-        "_donated",
-        "_finishers",
-        "_head",
-        "_returns",
-        "_sizes",
-        "_stagers",
-        "_transfers",
-        "counts",
-        "executable",
-        "padding",
-        "row",
-        "useful",
-    )
 
     def __init__(
         self,
@@ -47,30 +35,37 @@ class Plan:
         transfers: Transfers,
     ) -> None:
         self.executable = executable
-        self._sizes = sizes = route.sizes
-        varying = route.signature.axes
-        restaged = {*varying, *(i for i, leaf in enumerate(leaves) if type(leaf) is Padded)}
+        self.route = route
         self._returns = returns
         self._donated = donated
         self._transfers = transfers
-        self._head = executable.size_arguments(sizes)
-        stagers = ((i, transfers.stager(leaves[i], executable.rooms[i])) for i in restaged)
-        self._stagers = [(i, stage) for i, stage in stagers if stage]
+        self._head = executable.size_arguments(route.sizes)
+        self._runs_left_on_host = -1 if route.signature.is_placed else _RUNS_PER_DEVICE_PUT
+        self._stagers = [
+            (i, stage)
+            for i, leaf in enumerate(leaves)
+            if (i in route.signature.axes or type(leaf) is Padded)
+            and (stage := transfers.stager(leaf, executable.rooms[i]))
+        ]
         self._finishers: list[tuple[int, Move]] | None = None
 
-        self.row = executable.tally.row(executable.label)
-        self.counts: list[Count] = executable.tally.size_counts(sizes)
-        if route.fallback:
-            self.counts.append(executable.tally.fallback_count(route.fallback))
-        self.useful = sum(math.prod(leaves[i].shape) for i in varying)
-        self.padding = sum(math.prod(executable.rooms[i]) for i in varying) - self.useful
+    def at(self, sizes: Mapping[str, int]) -> Self:
+        """This plan for other true sizes of its `Padded` arguments."""
+        plan, route = object.__new__(type(self)), self.route
+        vars(plan).update(vars(self), _finishers=None, _runs_left_on_host=-1)
+        vars(plan).pop("charge", None)
+        plan.route = Route(route.signature, sizes, route.variant, route.bucket)
+        plan._head = self.executable.size_arguments(sizes)
+        return plan
 
-    def count(self) -> None:
-        row = self.row
-        row.useful_elements += self.useful
-        row.padded_elements += self.padding
-        for count in self.counts:
-            count.value += 1
+    @functools.cached_property
+    def charge(self) -> Charge:
+        """Worked out after the first run, while the device is busy."""
+        route, executable, tally = self.route, self.executable, self.executable.tally
+        useful, counts = route.signature.elements(route.sizes), tally.size_counts(route.sizes)
+        if route.fallback:
+            counts.append(tally.fallback_count(route.fallback))
+        return Charge(tally.row(executable.label), useful, executable.elements - useful, counts)
 
     def __call__(
         self, compiled: Callable[..., list[Any]], constants: Any, leaves: list[Any]
@@ -78,6 +73,9 @@ class Plan:
         """The caller reads `compiled` and `constants` first, in case they are evicted meanwhile."""
         executable = self.executable
         executable.last_used = next(clock)
+        self._runs_left_on_host -= 1
+        if not self._runs_left_on_host:
+            self._head = jax.device_put(self._head)
         staged = leaves.copy()
         for i, stage in self._stagers:
             staged[i] = stage(staged[i])
@@ -96,7 +94,7 @@ class Plan:
         return executable.out_tree.unflatten(outputs)
 
     def _plan_finish(self, outputs: list[Any]) -> list[tuple[int, Move]]:
-        executable, sizes = self.executable, self._sizes
+        executable, sizes = self.executable, self.route.sizes
         if executable.reported:
             sizes = with_data_sizes(executable, sizes, np.asarray(outputs.pop()))
         finishers = []

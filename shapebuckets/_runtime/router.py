@@ -105,7 +105,7 @@ class Router:
                     f"bucket, {self.ladders[name].max}; shorten the input, or extend `buckets`"
                 )
 
-        quick = list(fingerprints or map(leaf_facts.fingerprint, call.leaves))
+        quick = list(fingerprints or leaf_facts.fingerprints(call.leaves))
         for i, names in axes.items():
             quick[i] = leaf_facts.fingerprint_without_sizes(call.leaves[i], names)
         alias = structure, call.static, _jax.trace_context(), *quick

@@ -80,6 +80,7 @@ class Signature:
         self.axes = axes
         self.inputs = [_symbolic(aval, axes.get(i, ())) for i, aval in enumerate(avals)]
         self.placements = placements
+        self.is_placed = any(placements)
         self.donated = donated
         self.description = description
         """What each argument contributes to this signature."""
@@ -99,7 +100,10 @@ class Signature:
         return self.jit_can_run and not any(sizes.values())
 
     def known_variant(self, sizes: Mapping[str, int]) -> Variant | None:
-        return next((each for each in self._variants if all_hold(each.guards, sizes)), None)
+        for variant in self._variants:
+            if all_hold(variant.guards, sizes):
+                return variant
+        return None
 
     def variant(self, sizes: Mapping[str, int], rungs: Hashable) -> Variant:
         with self._lock:
@@ -122,6 +126,10 @@ class Signature:
 
     def variants(self) -> Sequence[Variant]:
         return self._variants
+
+    def elements(self, lengths: Mapping[str, int]) -> int:
+        """In the arguments that vary."""
+        return sum([math.prod(self.inputs[i].shape_at(lengths)) for i in self.axes])
 
     def structs(self, lengths: Mapping[str, int]) -> list[jax.ShapeDtypeStruct]:
         return [

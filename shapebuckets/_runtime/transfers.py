@@ -61,7 +61,7 @@ class Transfers:
             return lambda padded: move(padded._buffer)
         if leaf.shape == room:
             return None
-        on_host = _host.padder(leaf.shape, room, jax.typeof(leaf).dtype)
+        on_host = _host.padder(leaf.shape, room, jax.dtypes.canonicalize_dtype(leaf.dtype, True))
         return self._choose(leaf, room, on_host) if isinstance(leaf, jax.Array) else on_host
 
     def trimmer(self, like: jax.Array, shape: tuple[int, ...]) -> Move:

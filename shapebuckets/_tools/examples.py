@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._calls.call import Call
-from .._calls.leaves import fingerprint
+from .._calls.leaves import fingerprints
 from .._jax import flatten
 from .._runtime.engine import Engine
 
@@ -60,7 +60,7 @@ class Examples:
         for index, row in enumerate(rows):
             leaves, tree = flatten(row)
             extras = self._form.split(*self.arguments(index))[1:] if self._has_extras else None
-            yield (tree, extras, *map(fingerprint, leaves)), leaves
+            yield (tree, extras, *fingerprints(leaves)), leaves
 
     def own_positions(self, call: Call) -> list[int]:
         """Which of a call's leaves are the example's own."""

@@ -1,6 +1,5 @@
 """`f.explain`: what a call would do, found without compiling anything."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -59,16 +58,14 @@ def explain(dispatcher: Dispatcher, call: Call) -> Explanation:
     if route.variant is None:  # an error of the function's own is not a fallback
         concrete_trace(signature.function, signature.inputs, sizes)
 
-    def elements(lengths: Mapping[str, int]) -> int:
-        return sum(math.prod(signature.inputs[i].shape_at(lengths)) for i in signature.axes)
-
+    useful = signature.elements(sizes)
     guards = route.variant.guards if route.variant else ()
     return Explanation(
         name=dispatcher.tally.name,
         spec={signature.layout.paths[i]: spell(axes) for i, axes in signature.axes.items()},
         sizes=sizes,
         bucket=route.lengths if route.bucket else None,
-        waste=waste(elements(sizes), elements(route.lengths) - elements(sizes)),
+        waste=waste(useful, signature.elements(route.lengths) - useful),
         guards=tuple(f"{guard} at {guard.source}" for guard in guards if guard.source),
         fallback=route.fallback,
         is_compiled=signature.ready(route.key) is not None,

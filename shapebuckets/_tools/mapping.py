@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from .._calls.leaves import fingerprint
+from .._calls.leaves import fingerprints
 from .._errors import CannotMask
 from .._jax import outside_any_trace, trace_context
 from .._runtime.batching import Member, count_batch, run_batch
@@ -86,7 +86,7 @@ class Mapper:
             (first.form, first.static, examples.names, trace_context()),
             *self._dispatcher.router.ladders.learned.items(),
             *(tree for name, tree in parts if name not in examples.names),
-            *(fingerprint(leaf) for i, leaf in enumerate(first.leaves) if i not in own),
+            *fingerprints(leaf for i, leaf in enumerate(first.leaves) if i not in own),
         )
         table = self._tables.get(key)
         if table is None or len(table.members) > _MOST_SHAPES:

@@ -162,17 +162,21 @@ def evaluate(
 
     `lift` swaps each function for one that suits the values.
     """
-    if isinstance(term, Var) or (isinstance(term, Expr) and term.text in values):
+    if not isinstance(term, Expr):
+        return term
+    if term.text in values:
         return values[term.text]
     if isinstance(term, Call):
         function = lift(term.function) if lift else term.function
-        return function(*(evaluate(arg, values, lift) for arg in term.args))
-    if isinstance(term, Polynomial):
-        return sum(
-            math.prod((evaluate(atom, values, lift) for atom in monomial), start=coefficient)
-            for monomial, coefficient in term.terms.items()
-        )
-    return term
+        return function(*[evaluate(arg, values, lift) for arg in term.args])
+    if not isinstance(term, Polynomial):
+        raise KeyError(term.text)
+    total: Any = 0
+    for monomial, product in term.terms.items():  # plain loops, since each new size comes here
+        for atom in monomial:
+            product = product * evaluate(atom, values, lift)
+        total = total + product
+    return total
 
 
 def _divide_by_constant(dividend: Expr, divisor: int) -> Term:
