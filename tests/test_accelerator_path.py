@@ -49,3 +49,12 @@ def test_padded_values_need_neither():
     f, x = masked(centred, returns="padded", name="resident"), sb.Padded(normal(11), "n")
     np.testing.assert_allclose(np.asarray(f(f(x))), centred(normal(11)), atol=1e-6)
     assert counts("resident") == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("put", "returns", "trips"), [(np.array, "numpy", 0), (jax.device_put, "jax", 3)]
+)
+def test_the_trips_of_a_batch_are_counted(put, returns, trips):
+    f = masked(centred, returns=returns, name=f"batch to {returns}")
+    f.map(sb.each([put(normal(3)), put(normal(5))]))
+    assert counts(f"batch to {returns}") == (trips, 0)

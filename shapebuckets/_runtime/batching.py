@@ -16,6 +16,7 @@ from .dispatcher import Dispatcher
 from .executable import Executable, clock
 from .plan import Returns, invalidate, with_data_sizes
 from .router import Route
+from .transfers import is_on_accelerator
 
 
 class Member:
@@ -66,6 +67,9 @@ def run_batch(
             staged[i] = stage(leaf) if stage else leaf
 
     outputs = compiled(*sizes, *constants, *staged)
+    if outputs and is_on_accelerator(outputs[0]):  # a batch is stacked and dealt on the host
+        trips = sum(is_on_accelerator(leaf) for each in own_leaves for leaf in each)
+        dispatcher.tally.host_round_trips += trips + len(outputs) * (dispatcher.returns != "numpy")
     results = _dealt(executable, outputs, members, dispatcher.returns)
     own_donated = [own for own, i in enumerate(route.batch.mapped) if i in signature.donated]
     invalidate([each[own] for own in own_donated for each in own_leaves])

@@ -136,14 +136,12 @@ class Dispatcher:
             constants, compiled = executable.constants, executable.compiled
         plan = self.plan(route, executable, leaves)
         try:
-            result = plan(compiled, constants, leaves)
+            result = plan.run(compiled, constants, leaves)
         except AssumptionFailed:
             fallback = idioms.fallback("data-dependent size", executable.assumptions[0].source)
             return self.run_eagerly(Route(route.signature, route.sizes, fallback=fallback), leaves)
-        plan.charge.add()
-        if is_hit:
-            plan.charge.row.hits += 1
-        else:
+        plan.charge.add(hits=int(is_hit))
+        if not is_hit:
             self.tally.row(route.label).misses += 1
         if keep:
             keep(plan)

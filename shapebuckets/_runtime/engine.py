@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._calls.call import Call
 from .._calls.form import Form, Parameters
 from .._calls.leaves import loose_fingerprints
-from .._jax import flatten, jit_is_disabled, outside_any_trace, trace_context
+from .._jax import ArrayImpl, flatten, jit_is_disabled, outside_any_trace, trace_context
 from .._padded import Padded, unpadded
 from .._source import standing_for
 from .._tracing import datasize
@@ -19,6 +20,7 @@ from .follower import Follower
 from .plan import AssumptionFailed, Plan
 from .router import remember
 
+_ARRAYS = frozenset([np.ndarray, ArrayImpl, Padded])
 _MOST_FORMS = 256
 _MOST_PLANS = 4096
 _MOST_FINGERPRINTS = 2**18  # over all plans, so that a large tree of weights gets fewer
@@ -54,8 +56,11 @@ class Engine:
             return self.call_transformed(self.take_apart(args, kwargs))
         form = (not kwargs and self._forms.get(len(args))) or self.form(args, kwargs)
         dynamic, static, sizes = (args, (), ()) if form.is_plain else form.split(args, kwargs)
-        leaves, tree = flatten(dynamic)
-        key = (form, tree, static, sizes, trace_context(), *loose_fingerprints(leaves))
+        # Bare arrays need no tree. Each step that is saved here shows in a tiny call.
+        leaves, tree = (
+            ([*dynamic], None) if _ARRAYS.issuperset(map(type, dynamic)) else flatten(dynamic)
+        )
+        key = (form, tree, static, sizes, *loose_fingerprints(leaves))
         try:
             plan = self.plans.get(key)
         except TypeError:
@@ -63,20 +68,20 @@ class Engine:
             raise
         if isinstance(plan, Follower):
             plan = plan.plan_for(leaves)
-        if plan is not None:
+        if plan is not None and plan.context == trace_context():
             # In this order, since an eviction clears them in the other.
             constants, compiled = plan.executable.constants, plan.executable.compiled
             if compiled is not None:
                 try:
-                    result = plan(compiled, constants, leaves)
+                    result = plan.run(compiled, constants, leaves)
                 except AssumptionFailed:
                     pass
                 else:
-                    plan.charge.row.hits += 1
-                    plan.charge.add()
+                    plan.charge.add(hits=1)
                     return result
-
-        return self._call_unplanned(Call(form, tree, leaves, static, sizes), key)
+        return self._call_unplanned(
+            Call(form, tree or flatten(dynamic)[1], leaves, static, sizes), key
+        )
 
     def _call_unplanned(self, call: Call, key: tuple[Any, ...]) -> Any:
         leaves = call.leaves
@@ -88,7 +93,7 @@ class Engine:
             kept = Follower(plan, leaves, call.form.slots.sizes) if has_padded else plan
             remember(self.plans, key, kept, min(_MOST_PLANS, _MOST_FINGERPRINTS // len(key)))
 
-        return self.dispatcher.run(call, () if has_padded else key[5:], keep)
+        return self.dispatcher.run(call, () if has_padded else key[4:], keep)
 
     def _call_plainly(self, call: Call) -> Any:
         """Under a transformation, shapes are the business of whoever compiles the whole."""

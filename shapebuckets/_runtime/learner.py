@@ -145,13 +145,11 @@ class TimedPlan(Plan):
         super().__init__(*parts)
         self._learner = learner
 
-    def __call__(
-        self, compiled: Callable[..., list[Any]], constants: Any, leaves: list[Any]
-    ) -> Any:
+    def run(self, compiled: Callable[..., list[Any]], constants: Any, leaves: list[Any]) -> Any:
         self._learner.calls += 1
         if self._learner.calls % _CALLS_PER_TIMING:
-            return super().__call__(compiled, constants, leaves)
+            return super().run(compiled, constants, leaves)
         start = time.perf_counter()
-        result = jax.block_until_ready(super().__call__(compiled, constants, leaves))
+        result = jax.block_until_ready(super().run(compiled, constants, leaves))
         self._learner.observe(self.route, time.perf_counter() - start, _CALLS_PER_TIMING)
         return result

@@ -36,6 +36,7 @@ class Plan:
     ) -> None:
         self.executable = executable
         self.route = route
+        self.context = _jax.trace_context()
         self._returns = returns
         self._donated = donated
         self._transfers = transfers
@@ -67,9 +68,7 @@ class Plan:
             counts.append(tally.fallback_count(route.fallback))
         return Charge(tally.row(executable.label), useful, executable.elements - useful, counts)
 
-    def __call__(
-        self, compiled: Callable[..., list[Any]], constants: Any, leaves: list[Any]
-    ) -> Any:
+    def run(self, compiled: Callable[..., list[Any]], constants: Any, leaves: list[Any]) -> Any:
         """The caller reads `compiled` and `constants` first, in case they are evicted meanwhile."""
         executable = self.executable
         executable.last_used = next(clock)

@@ -69,7 +69,7 @@ class Transfers:
         return self._choose(like, shape, lambda output: make(_host.raw(output)[data]))
 
     def _choose(self, like: jax.Array, shape: tuple[int, ...], on_host: Move) -> Move:
-        if next(iter(like.devices())).platform in HOST_PLATFORMS:
+        if not is_on_accelerator(like):
             return on_host
         key = jax.typeof(like), like.sharding, like.committed, shape, _jax.trace_context()
         is_spread = len(like.devices()) > 1  # a true size need not divide among the devices
@@ -103,6 +103,13 @@ class Transfers:
         compiled(array)
         costs.dispatch_seconds = time.perf_counter() - start
         return compiled
+
+
+def is_on_accelerator(leaf: Any) -> bool:
+    array = leaf._buffer if isinstance(leaf, Padded) else leaf
+    return (
+        isinstance(array, jax.Array) and next(iter(array.devices())).platform not in HOST_PLATFORMS
+    )
 
 
 def _buffer(padded: Padded) -> jax.Array:

@@ -116,7 +116,7 @@ class _Runs:
     def _run(self, route: Route, executable: Executable, constants: Any, leaves: list[Any]) -> Any:
         assert executable.compiled is not None
         plan = Plan(executable, route, leaves, (), "jax", self._dispatcher.transfers)
-        return plan(executable.compiled, constants, leaves)
+        return plan.run(executable.compiled, constants, leaves)
 
 
 def _compare(got: Any, expected: Any, rtol: float | None, atol: float | None) -> None:

@@ -174,7 +174,7 @@ def _warm(engine: Engine, route: Route, example: Sequence[Any]) -> None:
                     dispatcher.accept(route.fallback)
                 elif compiled := executable.compiled:
                     plan = dispatcher.plan(route, executable, leaves)
-                    jax.block_until_ready(plan(compiled, executable.constants, leaves))
+                    jax.block_until_ready(plan.run(compiled, executable.constants, leaves))
             elif executable := compile_batch(engine, route):
                 own = [leaves[i] for i in route.batch.mapped]
                 run_batch(dispatcher, executable, route, leaves, [Member(route, own)], [own])
