@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A function to serve. It is called with its inputs and `bound` as keyword arguments.
+    """A function to serve. Its inputs and `bound` are matched to its parameters by name.
 
     A dict result names its outputs, a lone array is `output`, and a tuple is `output_0`,
     `output_1`...

@@ -1,5 +1,6 @@
 """`Bucketed`, the function that the decorators return."""
 
+import copy
 import functools
 import types
 from collections.abc import Callable, Mapping
@@ -89,18 +90,25 @@ class Bucketed(Generic[P, R]):
         self: "Bucketed[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
     ) -> "Bucketed[Q, R]": ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if instance is None or self._receiver:
-            return self
+        return self if instance is None or self._receiver else self._bound_to(instance)
+
+    def _bound_to(self, instance: object) -> Self:
         bound = object.__new__(type(self))
         bound.__dict__ = self.__dict__ | {
             "_receiver": (instance,),
-            "__wrapped__": types.MethodType(self.__wrapped__, instance),
+            "__wrapped__": types.MethodType(self._engine.function, instance),
         }
         return bound
 
-    def __reduce__(self) -> str:
-        """Pickled and copied by name, as a function is."""
-        return self.__qualname__
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickled by name, as a function or a method is."""
+        return (getattr, (*self._receiver, self.__name__)) if self._receiver else self.__qualname__
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self._bound_to(*copy.deepcopy(self._receiver, memo)) if self._receiver else self
 
     def __repr__(self) -> str:
         return f"<bucketed function {self._engine.dispatcher.tally.name}>"

@@ -52,6 +52,10 @@ def fingerprints(leaves: Iterable[Any], otherwise: Callable[[Any], Any]) -> list
     return [x.aval if type(x) is ArrayImpl and not x._committed else otherwise(x) for x in leaves]
 
 
+def as_public_error(error: Any) -> FloatingPointError:
+    return FloatingPointError(f"invalid value ({error.ty}) encountered in {error.name}")
+
+
 def jit_is_disabled() -> bool:
     return bool(config.disable_jit.value)
 
@@ -94,6 +98,7 @@ def captured_contexts() -> Callable[[], contextlib.AbstractContextManager[None]]
     holders += [member for module in (config, layout, mesh) for member in vars(module).values()]
     settings = {id(each): each for each in holders if isinstance(each, config.config_ext.Config)}
     local = [(setting, setting.get_local()) for setting in settings.values()]
+    local = [pair for pair in local if pair[0] is not config.no_tracing]  # it shapes no program
 
     @contextlib.contextmanager
     def enter() -> Iterator[None]:

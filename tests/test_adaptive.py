@@ -1,5 +1,6 @@
 import types
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import masked
@@ -59,3 +60,14 @@ def test_a_new_power_of_two_takes_the_place_of_a_learned_rung(call_seconds):
     serve(f, [70] * 100)
     serve(f, [128, 200])
     assert len(set(rungs(f, [70, 128, 200]))) == 2
+
+
+def test_a_learned_rung_is_compiled_for_a_cache_that_grows(call_seconds):
+    call_seconds(0.1)
+    options = {"buckets": {"b": sb.Adaptive()}, "returns": "padded", "on_miss": "raise"}
+    f, x = masked(lambda x: jnp.hstack([x, x[:, :1]]), {"x": "b, n"}, **options), np.ones((9, 2))
+    f.warmup(x, max_sizes={"b": 16, "n": 2})
+    for _ in range(100):
+        f(x)
+        background.wait()
+    assert f(x).capacity == (9, 8)

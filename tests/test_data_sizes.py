@@ -82,3 +82,8 @@ def test_misuse_is_named():
         sb.prefix(normal(4), 1.5)
     with pytest.raises(TypeError, match=r"mask must be bool\[4\]"):
         sb.compress(np.ones(3, bool), normal(4))
+
+
+def test_a_tiny_first_call_does_not_spoil_the_rest():
+    f = masked(lambda x: sb.compress(x > 0, x)[1:])
+    assert [f(np.ones(n)).size for n in (1, 8, 50)] == [0, 7, 49]

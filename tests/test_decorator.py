@@ -1,4 +1,6 @@
+import copy
 import dataclasses
+import functools
 import inspect
 import pickle
 import pydoc
@@ -237,3 +239,28 @@ def test_importing_changes_no_setting_and_starts_no_backend():
         assert not xla_bridge.backends_are_initialized()
         assert not {"typer", "starlette", "huggingface_hub", "flax"} & sys.modules.keys()
     """)
+
+
+def test_a_number_that_is_called_cls_is_an_argument():
+    f = masked(lambda cls, x: x.sum() + (cls + cls))
+    assert [float(f(cls, np.ones(2))) for cls in (True, 1, 2)] == [3, 4, 6]
+    assert f.stats().compiles == 2
+
+
+def test_a_negative_static_number_counts_from_the_last_argument():
+    f = masked(lambda x, a, b=2: x * b if a > 0 else x, static_argnums=-1)
+    assert f(np.ones(1), 3) == 2
+
+
+def test_copies_are_as_for_a_function_or_a_method():
+    class Scaler:
+        def __init__(self):
+            self.factor, self.run = 1, self.scale
+
+        @sb.bucketed({"x": "n"})
+        def scale(self, x):
+            return self.factor * x.sum()
+
+    twin, f = copy.deepcopy(Scaler()), masked(functools.partial(lambda a, x: x, 2))
+    twin.factor = 5
+    assert (twin.run(np.ones(2)), copy.deepcopy(f), copy.copy(f)) == (10, f, f)

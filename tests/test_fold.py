@@ -1,4 +1,5 @@
 import gc
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -64,3 +65,14 @@ def test_a_dropped_step_takes_its_executables_with_it():
     del add
     gc.collect(), gc.collect()
     assert metric("executables", function=name) is None
+
+
+def test_a_builtin_is_a_step_and_a_method_sees_its_instance_as_it_is_now():
+    class Trainer:
+        def step(self, total, x):
+            return total + self.rate * x
+
+    trainer = Trainer()
+    for trainer.rate in (1, 0):
+        assert sb.fold(trainer.step, 0, range(10)) == 45 * trainer.rate
+    assert sb.fold(operator.add, 0, range(10)) == 45

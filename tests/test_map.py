@@ -83,3 +83,11 @@ def test_misuse_is_named():
         f.map(sb.each([normal(3)]), sb.each([0, 1]))
     with pytest.raises(ValueError, match="cannot share"):
         f.map(sb.each([normal(3), normal(3)]), 0)
+
+
+def test_jaxs_debugging_switches_work():
+    f, xs = masked(lambda x: (x / x).sum()), sb.each([np.zeros(2), np.ones(3)])
+    with jax.disable_jit():
+        assert (f.warmup(xs, max_sizes={"n": 8}), f.map(xs)[1]) == (0, 3)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        f.map(xs)

@@ -65,3 +65,9 @@ def test_a_result_that_does_not_divide_among_the_devices_is_replicated():
     result = masked(lambda x: x[x.shape[0] // 7 :], buckets=[18])(x)
     np.testing.assert_array_equal(result, normal(15)[2:])
     assert result.devices() == x.devices()
+
+
+def test_inside_an_explicit_mesh():
+    f, x = masked(lambda x: (x * 2, x.mean())), spread(normal(6), "d", kind=AxisType.Explicit)
+    with jax.set_mesh(x.sharding.mesh):
+        assert_same(f(x), jax.jit(f.__wrapped__)(x))

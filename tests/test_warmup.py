@@ -65,3 +65,11 @@ def test_a_grid_larger_than_the_cache_is_refused_with_its_count(compiles):
 def test_a_function_that_falls_back_says_so():
     with pytest.raises(sb.UnsupportedError, match="len"):
         masked(lambda x: len(x)).warmup(normal(3), max_sizes={"n": 16})
+
+
+def test_an_array_warms_the_padded_values_that_grow_from_it():
+    f, x = masked(lambda x: jnp.append(x, 1), returns="padded", on_miss="raise"), normal(2)
+    f.warmup(x, max_sizes={"n": 16})
+    for _ in range(15):
+        x = f(x)
+    assert x.shape == (17,)

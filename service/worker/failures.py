@@ -2,7 +2,10 @@
 
 import logging
 import traceback
+from collections.abc import Mapping
 from http import HTTPStatus
+
+import numpy as np
 
 import shapebuckets as sb
 from shapebuckets._source import user_line
@@ -19,7 +22,7 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}({summary!r})" + f" at {source}" * bool(source)
 
 
-def as_refusal(model: str, error: BaseException) -> Refusal:
+def as_refusal(model: str, error: BaseException, inputs: Mapping[str, np.ndarray]) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, sb.SizeError):
@@ -27,13 +30,17 @@ def as_refusal(model: str, error: BaseException) -> Refusal:
     if isinstance(error, sb.CompileForbiddenError):
         return BadRequest(
             "this input would need a compile of its own, which a ready worker never does: "
-            "it is empty, or has a shape that the model rejects or was not warmed for"
+            "it is empty or makes a size 0, or the model rejects its shape or was not warmed for it"
         )
     _log.error("%s failed: %s", model, one_line(error))
     if isinstance(error, RuntimeError) and "no_tracing" in str(error):
         return BadRequest(
             "this input would make the model compile outside its bucketed functions; "
             "the worker's log has the line"
+        )
+    if empty := [name for name, array in inputs.items() if not array.size]:
+        return BadRequest(
+            f"input {empty[0]!r} is empty, and the model raised {type(error).__name__}"
         )
     is_out_of_memory = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
     cause = "ran out of memory" if is_out_of_memory else f"raised {type(error).__name__}"

@@ -1,7 +1,9 @@
 """A model as the worker holds it: warmed, described, and run so that it cannot compile."""
 
+import inspect
+import itertools
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,6 +36,8 @@ class HostedModel:
         self._settings = settings
         self._bucketed = model.function if isinstance(model.function, sb.Bucketed) else None
         self._bound = model.bound
+        parameters = inspect.signature(model.function).parameters.values()
+        self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self.max_batch = settings.max_batch if self._bucketed or model.batched else 1
         self._falls_back = False
 
@@ -59,6 +63,10 @@ class HostedModel:
             limits = {name: size for name, size in self.max_sizes.items() if name in sizes}
             options = {"max_sizes": limits, "max_batch": self.max_batch, "progress": progress}
             function.warmup(*args, **kwargs, **options)
+            if not self._falls_back and (
+                fallback := inspector.fallback_for_some_data(args, kwargs)
+            ):
+                raise sb.UnsupportedError(f"{inspector.tally.name} cannot be bucketed: {fallback}")
 
         try:
             with Supervisor(warm, self.max_batch, forbids_fallbacks=True).watching():
@@ -95,20 +103,28 @@ class HostedModel:
         columns = {name: [each[name].copy() for each in requests] for name in requests[0]}
         if self._bucketed:
             marked = {name: sb.each(column) for name, column in columns.items()}
-            results = self._bucketed.map(**self._bound, **marked, max_batch=self.max_batch)
+            args, kwargs = self._arguments(marked)
+            results = self._bucketed.map(*args, **kwargs, max_batch=self.max_batch)
         elif self._model.batched:
-            results = list(self._model.function(**self._bound, **columns))
+            args, kwargs = self._arguments(columns)
+            results = list(self._model.function(*args, **kwargs))
         else:
-            inputs = {name: value for name, (value,) in columns.items()}
-            results = [self._model.function(**self._bound, **inputs)]
+            args, kwargs = self._arguments({name: value for name, (value,) in columns.items()})
+            results = [self._model.function(*args, **kwargs)]
         if len(results) != len(requests):
             raise ValueError(f"it returned {len(results)} results for {len(requests)} requests")
         return [{name: as_tensor(x) for name, x in _named(result).items()} for result in results]
 
+    def _arguments(self, inputs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """By position where they can be, which `jax.grad` and `jax.vmap` need."""
+        given = {**self._bound, **inputs}
+        leading = itertools.takewhile(given.__contains__, self._positional)
+        return tuple([given.pop(name) for name in leading]), given
+
     def _describe_inputs(self, example: Tensors) -> dict[str, Input]:
         declared = _declared_axes(self._model.dims, example)
         if self._bucketed:
-            varying = _inspector(self._bucketed).input_axes({**self._bound, **example})
+            varying = _inspector(self._bucketed).input_axes(*self._arguments(example))
             declared = {name: varying.get(name, (None,) * x.ndim) for name, x in example.items()}
         return {
             name: Input(
@@ -124,7 +140,7 @@ class HostedModel:
     def _describe_outputs(self, example: Tensors, result: Tensors) -> dict[str, TensorType]:
         varies: Mapping[str, Sequence[object]] = _declared_axes(self._model.out_dims, result)
         if self._bucketed:
-            trees = Inspector(self._bucketed).output_shapes({**self._bound, **example})
+            trees = Inspector(self._bucketed).output_shapes(*self._arguments(example))
             every = [*map(_named, trees)]
             varies = {
                 name: [
@@ -161,12 +177,24 @@ def _declared_axes(specs: Mapping[str, str], arrays: Tensors) -> dict[str, Axes]
 
 
 def _named(result: Any) -> dict[str, Any]:
-    if isinstance(result, Mapping):
-        return {str(name): value for name, value in result.items()}
-    has_arrays = isinstance(result, list) and any(hasattr(item, "shape") for item in result)
-    if has_arrays or isinstance(result, tuple):
-        return {f"output_{i}": value for i, value in enumerate(result)}
-    return {"output": result}
+    if not _is_container(result):
+        return {"output": result}
+    prefix = "" if isinstance(result, Mapping) else "output_"
+    return {prefix + name: value for name, value in _flattened(result)}
+
+
+def _flattened(container: Any) -> Iterator[tuple[str, Any]]:
+    for key, value in container.items() if isinstance(container, Mapping) else enumerate(container):
+        if _is_container(value):
+            yield from ((f"{key}.{name}", leaf) for name, leaf in _flattened(value))
+        else:
+            yield str(key), value
+
+
+def _is_container(value: Any) -> bool:
+    """A list of strings or of Python numbers is one tensor."""
+    has_arrays = isinstance(value, list) and any(hasattr(item, "shape") for item in value)
+    return has_arrays or isinstance(value, Mapping | tuple)
 
 
 def _on_device(leaf: Any) -> Any:

@@ -1,7 +1,11 @@
 """One inference request, from its body to its answer."""
 
 import asyncio
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
+from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -14,6 +18,11 @@ from .metrics import CLIENT_GONE
 from .runner import Runner
 from .settings import Settings
 
+T = TypeVar("T")
+
+_LARGE_BYTES = 2**16
+_codec_thread = ThreadPoolExecutor(1, "codec")
+
 
 async def infer(request: Request, runner: Runner, settings: Settings) -> Response:
     runner.require_room()  # before the body takes up memory
@@ -21,16 +30,30 @@ async def infer(request: Request, runner: Runner, settings: Settings) -> Respons
         body = await bodies.read(request, settings)
     except ClientDisconnect:
         raise Refusal(CLIENT_GONE, "the client has gone") from None
-    header_length = request.headers.get(protocol.HEADER_LENGTH)
-    inference = protocol.decode(body, header_length, runner.model, settings)
-    del body
+    model, headers = runner.model, request.headers
+    decode = functools.partial(
+        protocol.decode, body, headers.get(protocol.HEADER_LENGTH), model, settings
+    )
+    inference = await _without_stalling(decode, len(body))
+    del body, decode
     results = await _run(request, runner, inference.inputs, settings.max_queue_seconds)
-    try:
-        answer, headers = protocol.encode(runner.model, inference, results)
-    except (KeyError, UnicodeEncodeError) as error:  # the model's result is not as it was declared
-        raise as_refusal(runner.model.name, error) from None
-    answer, encoding = bodies.compressed(answer, request.headers.get("Accept-Encoding", ""))
-    return Response(answer, headers=headers | encoding)
+
+    def respond() -> Response:
+        try:
+            answer, described = protocol.encode(model, inference, results)
+        except (KeyError, UnicodeEncodeError) as error:  # the result is not as the example's was
+            raise as_refusal(model.name, error, inference.inputs) from None
+        answer, encoding = bodies.compressed(answer, headers.get("Accept-Encoding", ""))
+        return Response(answer, headers=described | encoding)
+
+    return await _without_stalling(respond, sum(array.nbytes for array in results.values()))
+
+
+async def _without_stalling(work: Callable[[], T], size: int) -> T:
+    """Large bodies take turns on a thread, so that health still answers."""
+    if size < _LARGE_BYTES:
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(_codec_thread, work)
 
 
 async def _run(request: Request, runner: Runner, inputs: Tensors, patience: float) -> Tensors:

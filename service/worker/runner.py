@@ -86,7 +86,7 @@ class Runner:
             results = self.model.run([job.inputs for job in batch], checkpoint)
         except BaseException as error:  # not even a model's `sys.exit` may end this thread
             if len(batch) == 1:
-                batch[0].result.set_result(as_refusal(self.model.name, error))
+                batch[0].result.set_result(as_refusal(self.model.name, error, batch[0].inputs))
                 return
         else:
             for job, result in zip(batch, results, strict=True):

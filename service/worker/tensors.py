@@ -58,7 +58,7 @@ def from_json(data: msgspec.Raw, datatype: str, shape: Sequence[int]) -> np.ndar
         raise BadRequest(f"its data is nested {depth} deep, but its shape is {list(shape)}")
     expected: Any = _JSON_TYPES.get(dtype.kind, float)
     for _ in range(depth):
-        expected = list[expected]
+        expected = tuple[expected, ...]  # unlike lists, the garbage collector soon ignores these
     try:
         rows = [msgspec.json.decode(data, type=expected)]
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -39,7 +39,10 @@ class Parameters:
         self._positional = [name for name, p in self.declared.items() if p.kind in _POSITIONAL]
         self.is_method = self._positional[:1] in (["self"], ["cls"])
 
-        self.static = self._select("static", *static)
+        numbers = _listed(static[1])
+        self.static_from_end = [number for number in numbers if number < 0]
+        """`jit` counts these from the last argument of each call."""
+        self.static = self._select("static", static[0], (n for n in numbers if n >= 0))
         self.donated = self._select("donate", *donated)
         self.sizes = dict(sizes) if isinstance(sizes, Mapping) else dict.fromkeys(_listed(sizes))
         self.require(self.sizes, "size_argnames")
@@ -129,7 +132,8 @@ class Form:
             raise TypeError(f"got multiple values for argument {max(names, key=names.count)!r}")
         rank = {name: i for i, name in enumerate(parameters.declared)}
         ordered = sorted(names, key=lambda name: rank.get(parameters.group(name), len(rank)))
-        static = [name for name in ordered if name in parameters.static]
+        from_end = [names[count + i] for i in parameters.static_from_end if count + i >= 0]
+        static = [name for name in ordered if name in parameters.static or name in from_end]
         dynamic = [name for name in ordered if name not in (*static, *parameters.sizes)]
         self._has_receiver = parameters.is_method and parameters.at(0) in dynamic
         self.slots = Slots(tuple(dynamic), tuple(static), tuple(parameters.sizes))
@@ -207,4 +211,5 @@ class Form:
 
 def _is_opaque(receiver: Any) -> bool:
     is_array = hasattr(receiver, "shape") and hasattr(receiver, "__array__")
-    return jax.tree_util.all_leaves([receiver]) and not is_array
+    is_number = type(receiver) in (bool, int, float, complex)
+    return jax.tree_util.all_leaves([receiver]) and not (is_array or is_number)

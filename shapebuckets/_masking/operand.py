@@ -64,7 +64,10 @@ def where(mask: jax.Array, array: jax.Array, otherwise: Any) -> jax.Array:
     """Like `jnp.where`, but never changing the dtype."""
     if not isinstance(otherwise, jax.Array):
         otherwise = scalar(otherwise, array.dtype)
-    return lax.select(mask, array, jnp.broadcast_to(otherwise, array.shape))
+    otherwise = jnp.broadcast_to(otherwise, array.shape)
+    if any((sharding := jax.typeof(array).sharding).spec):  # on an explicit mesh they must match
+        mask, otherwise = jax.sharding.reshard((mask, otherwise), sharding)
+    return lax.select(mask, array, otherwise)
 
 
 def scalar(value: Any, dtype: Any) -> jax.Array:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _host
+from .. import _host, _jax
 from .._host import Move
 from .._observe.tally import Count
 from .._padded import Padded
@@ -66,7 +66,10 @@ def run_batch(
             stage = dispatcher.transfers.stager(leaf, executable.rooms[i])
             staged[i] = stage(leaf) if stage else leaf
 
-    outputs = compiled(*sizes, *constants, *staged)
+    try:
+        outputs = compiled(*sizes, *constants, *staged)
+    except _jax.DebugNansError as error:
+        raise _jax.as_public_error(error) from None
     if outputs and is_on_accelerator(outputs[0]):  # a batch is stacked and dealt on the host
         trips = sum(is_on_accelerator(leaf) for each in own_leaves for leaf in each)
         dispatcher.tally.host_round_trips += trips + len(outputs) * (dispatcher.returns != "numpy")

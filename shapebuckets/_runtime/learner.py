@@ -127,11 +127,12 @@ class Learner:
     def _lowered(self, live: list[Route], name: str, old: int, new: int) -> Iterator[Route]:
         """For each executable at the rung `old`, the one that would serve its calls at `new`."""
         for route in live:
-            if route.variant and route.sizes.get(name) == old:
+            if route.variant and route.bucket and route.sizes.get(name) == old:
                 rungs = {**route.sizes, name: self._router.fitted(route.signature, name, new)}
                 guards = [g for g in route.variant.guards if g.expr.variables == {name}]
                 if passing(guards, grid({name: np.arange(1, new + 1)}), {name: (1, new)}).any():
-                    yield dataclasses.replace(route, sizes=rungs, bucket=Bucket((*rungs.items(),)))
+                    bucket = Bucket(tuple(rungs.items()), route.bucket.growth)
+                    yield dataclasses.replace(route, sizes=rungs, bucket=bucket)
 
     def _publish(self, order: list[tuple[str, int]]) -> None:
         self._order = order

@@ -81,7 +81,7 @@ class Plan:
         try:
             outputs = compiled(*self._head, *constants, *staged)
         except _jax.DebugNansError as error:
-            raise FloatingPointError(f"invalid value ({error.ty}) in {error.name}") from None
+            raise _jax.as_public_error(error) from None
 
         finishers = self._finishers
         if finishers is None:

@@ -176,7 +176,10 @@ class Router:
         guards = []
         for name, grown in variant.growth.items():
             carriers = (i for i, names in signature.axes.items() if name in names)
-            kept = any(i in signature.donated or type(leaves[i]) is Padded for i in carriers)
+            # Of the two parts of `n + m`, only the one that stays on the device should get room.
+            kept = all(size.variables == {name} for size in grown) or any(
+                i in signature.donated or type(leaves[i]) is Padded for i in carriers
+            )
             needed = max(evaluate(size, sizes) for size in grown)
             if kept and needed > sizes[name] > 0 and self.ladders.holds(name, needed):
                 rungs[name] = self.rung(signature, name, needed)

@@ -1,5 +1,6 @@
 """`sb.fold`: a loop over a Python iterator, which `lax.fori_loop` cannot be."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -23,7 +24,8 @@ def fold(
 
     The iterable is consumed lazily, once and in order, and the state stays on the device.
     `dims` is the spec of an item, such as `"n, _"` or a prefix tree of specs; without it the
-    spec is inferred. A `step` that is already bucketed is called as it is.
+    spec is inferred. A `step` that is already bucketed is called as it is. As under `jit`, a
+    function's globals and closure are read once, so keep whatever changes in the state.
     """
     run = step if isinstance(step, Bucketed) else _bucketed_step(step, dims)
     state = init
@@ -36,19 +38,16 @@ def fold(
 
 
 def _bucketed_step(step: Callable[..., Any], dims: Any) -> Bucketed[..., Any]:
-    owner = getattr(step, "__self__", step)  # a bound method is a new object each time
-    method = step.__func__ if hasattr(step, "__func__") else None
-    try:
-        by_spec = _steps.setdefault(owner, {})
-        reference: Callable[[], Any] = weakref.ref(owner)
+    try:  # a method's instance may have changed since the last fold, so it is traced afresh
+        by_spec = {} if inspect.ismethod(step) else _steps.setdefault(step, {})
+        reference: Callable[[], Any] = weakref.ref(step)
     except TypeError:  # it cannot be hashed, or weakly referenced
-        by_spec, reference = {}, lambda: owner
+        by_spec, reference = {}, lambda: step
 
     def fold_step(state: Any, item: Any) -> Any:
-        return method(reference(), state, item) if method else reference()(state, item)
+        return reference()(state, item)
 
-    key = repr((method, dims))
-    if key not in by_spec:
+    if (key := repr(dims)) not in by_spec:
         name = f"fold({getattr(step, '__qualname__', type(step).__qualname__)})"
         by_spec[key] = bucketed(None if dims is None else {"item": dims}, name=name)(fold_step)
     return by_spec[key]

@@ -3,10 +3,15 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from .._calls.inference import InferredDims
 from .._calls.spec import Axes
+from .._errors import Fallback
 from .._function import Bucketed
+from .._padded import Padded
 from .._runtime.signature import Signature
+from .._tracing import idioms
 from .examples import Examples, has_each
 
 
@@ -41,16 +46,27 @@ class Inspector:
     def kind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Hashable:
         """Equal for calls that one warm-up covers."""
         serials = frozenset(signature.serial for signature, _ in self._identify(args, kwargs))
-        return serials, has_each(args, kwargs)
+        padded = (type(leaf) is Padded for leaf in jax.tree.leaves((args, kwargs)))
+        return serials, has_each(args, kwargs), *padded
 
-    def input_axes(self, kwargs: Mapping[str, Any]) -> dict[str, Axes]:
-        ((signature, _),) = self._identify((), kwargs)
+    def input_axes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Axes]:
+        signature = self._signature(args, kwargs)
         return {signature.layout.paths[i]: axes for i, axes in signature.axes.items()}
 
-    def output_shapes(self, kwargs: Mapping[str, Any]) -> Iterator[Any]:
+    def output_shapes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Any]:
         """For each executable of such a call, the result with an `ArrayType` at each leaf."""
-        ((signature, _),) = self._identify((), kwargs)
-        return (each.out_tree.unflatten(each.outputs) for each in signature.live().values())
+        executables = self._signature(args, kwargs).live().values()
+        return (each.out_tree.unflatten(each.outputs) for each in executables)
+
+    def fallback_for_some_data(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Fallback | None:
+        executables = self._signature(args, kwargs).live().values()
+        sources = [guard.source for each in executables for guard in each.assumptions]
+        return idioms.fallback("data-dependent size", sources[0]) if sources else None
+
+    def _signature(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Signature:
+        return next(self._identify(args, kwargs))[0]
 
     def _identify(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._calls.leaves import fingerprints
 from .._errors import CannotMask
-from .._jax import outside_any_trace, trace_context
+from .._jax import jit_is_disabled, outside_any_trace, trace_context
 from .._runtime.batching import Member, count_batch, run_batch
 from .._runtime.engine import Engine
 from .._runtime.executable import Batch, Executable
@@ -55,7 +55,7 @@ class Mapper:
                 "mark it with sb.each, or do not donate it"
             )
         results: dict[int, Any] = {}
-        if min(examples.count, max_batch) > 1 and outside_any_trace():
+        if min(examples.count, max_batch) > 1 and outside_any_trace() and not jit_is_disabled():
             for group in self._grouped(examples):
                 for start in range(0, len(group), max_batch):
                     results |= self._run(examples, group[start : start + max_batch], max_batch)

@@ -17,6 +17,7 @@ import numpy as np
 from .. import _host
 from .._buckets.ladders import positive
 from .._errors import SizeError
+from .._jax import jit_is_disabled
 from .._padded import unpadded
 from .._runtime.batching import Member, run_batch
 from .._runtime.engine import Engine
@@ -43,6 +44,8 @@ def warm_up(
     max_batch: int,
     progress: Progress | bool | None,
 ) -> int:
+    if jit_is_disabled():
+        return 0
     router = engine.dispatcher.router
     batches: list[Batch] = []
     if has_each(args, kwargs):

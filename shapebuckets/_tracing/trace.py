@@ -200,11 +200,17 @@ def _cross_check(
     except Exception as error:
         return _describe(error)
 
+    # A length that depends on data is left out, since at a tiny size it may be a constant.
     def types(each: Trace) -> list[Any]:
-        def length(size: Term) -> Any:
-            return None if variables(size) - sizes.keys() else evaluate(size, sizes)
+        def length(size: Term, symbolic: Term) -> Any:
+            if variables(symbolic) - sizes.keys():
+                return None
+            return size if variables(size) - sizes.keys() else evaluate(size, sizes)
 
-        return [([*map(length, out.shape)], out.dtype, out.weak_type) for out in each.outputs]
+        return [
+            ([*map(length, out.shape, like.shape)], len(out.shape), out.dtype, out.weak_type)
+            for out, like in zip(each.outputs, traced.outputs, strict=True)
+        ]
 
     if traced.out_tree != concrete.out_tree or types(traced) != types(concrete):
         return idioms.fallback("size-dependent type", "")

@@ -115,3 +115,17 @@ sharded = Model(
     bound={"weights": jax.device_put(WEIGHTS, jax.NamedSharding(mesh, jax.P(None, "d")))},
     max_sizes={"n": 16},
 )
+
+gradient = Model(
+    "gradient",
+    sb.bucketed({"x": "n"})(jax.value_and_grad(lambda progress, x: (progress * x).sum(), (0, 1))),
+    {"progress": np.float32(1), **VECTOR},
+    max_sizes={"n": 8},
+)
+sometimes = Model(
+    "sometimes",
+    sb.bucketed({"x": "n"})(lambda x: jnp.diff(sb.compress(x > 0, x))),
+    VECTOR,
+    max_sizes={"n": 8},
+)
+largest = Model("largest", lambda x: x.max(), VECTOR)

@@ -152,7 +152,7 @@ def test_the_pages_numbers_equal_the_metrics_and_move_with_traffic(worker, page)
             expect(page.locator(f"[data-figure={name}]")).to_have_text(text)
     expect(page.locator(".function").first).to_contain_text("Fitted: [9, 18, 33, 64]")
     expect(page.locator("h2").last).to_have_text("<img src=x onerror=console.error(1)>")
-    expect(page.locator(".fallback code")).to_contain_text("len(x)  # <b>bold</b>")
+    expect(page.locator(".fallback code").last).to_contain_text("len(x)  # <b>bold</b>")
 
     backgrounds = set()
     for scheme in ("light", "dark"):

@@ -22,7 +22,8 @@ LIMITS = "--max-body-bytes", 100_000, "--max-elements", 1000, "--max-batch", 8
 
 @pytest.fixture(scope="module")
 def worker():
-    with running(*targets("pool", "count", "echo", "letters", "sharded"), *LIMITS) as worker:
+    models = targets("pool", "count", "echo", "letters", "sharded", "gradient", "largest")
+    with running(*models, *LIMITS) as worker:
         compiles = worker.compiles()
         yield worker
         assert worker.compiles() == compiles
@@ -104,6 +105,21 @@ def test_scalars_sizes_tuples_and_version_routes(client):
     assert client.infer("letters", triton_inputs(text="ac")).as_numpy("output") == 98
 
 
+def test_a_transformed_function_with_a_nested_result(worker):
+    outputs = worker.infer("gradient", progress=np.float32(2), x=np.ones(3, "f4"))[1]["outputs"]
+    assert {output["name"]: output["data"] for output in outputs} == {
+        "output_0": [6],
+        "output_1.0": [3],
+        "output_1.1": [2, 2, 2],
+    }
+
+
+def test_a_large_body(worker):
+    text = "x" * 90_000
+    outputs = worker.infer("echo", BYTES=[[text]])[1]["outputs"]
+    assert outputs[-1]["data"] == [text]
+
+
 def test_nested_data(worker):
     inputs = pool_inputs(5)
     body = body_of(**inputs)
@@ -162,6 +178,7 @@ def test_a_bad_request_is_a_400_that_names_the_cause(worker, body, cause):
         ("letters", {"text": "crash"}, 500, "raised KeyError"),
         ("letters", {"text": "exit"}, 500, "raised SystemExit"),
         ("letters", {"text": "exhaust"}, 500, "ran out of memory"),
+        ("largest", {"x": np.ones(0, "f4")}, 400, "'x' is empty"),
         ("absent", {"x": 1}, 404, "no model 'absent'"),
     ],
 )
