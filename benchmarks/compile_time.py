@@ -1,33 +1,25 @@
-"""The first call of a function: trace, mask, compile and run."""
+"""A call that compiles: a function's first, which also traces, and its first in a later bucket."""
 
 import statistics
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 
 from . import rivals, workloads
 from .harness import OURS, Comparison, take_turns
-from .workloads import Workload
 
-
-def first_call(make: Callable[[Workload], rivals.Rival], work: Workload) -> rivals.Rival:
-    return lambda *arrays: make(work)(*arrays)
-
-
-def from_nothing(call: Any, count: int) -> Iterator[Any]:
-    for _ in range(count):
-        jax.clear_caches()
-        yield call
+ROUNDS = 12
 
 
 def run() -> Iterator[Comparison]:
     for make in workloads.MODELS:
-        work = make()
-        contest = {
-            OURS: first_call(rivals.ours, work),
-            "jax.jit": first_call(rivals.plain_jit, work),
-        }
-        seconds = take_turns(contest, from_nothing(work.example(91), 12))
-        medians = {name: 1e3 * statistics.median(spent) for name, spent in seconds.items()}
-        yield Comparison(f"First call, {work.name}", "ms", medians, {"jax.jit": 1.4})
+        work, rounds = make(), []
+        for seed in range(ROUNDS):
+            jax.clear_caches()
+            contest = {OURS: rivals.ours(work), "jax.jit": rivals.plain_jit(work)}
+            rounds.append(take_turns(contest, map(work.example, (91, 48)), seed))
+        for i, which in enumerate(("First", "Second")):
+            medians = {
+                name: 1e3 * statistics.median(r[name][i] for r in rounds) for name in contest
+            }
+            yield Comparison(f"{which} bucket, {work.name}", "ms", medians, {"jax.jit": 1.4})

@@ -41,11 +41,11 @@ def require_agreement(results: Mapping[str, Any]) -> None:
 
 
 def take_turns(
-    rivals: Mapping[str, Callable[..., Any]], calls: Iterable[Sequence[Any]]
+    rivals: Mapping[str, Callable[..., Any]], calls: Iterable[Sequence[Any]], seed: int = 0
 ) -> dict[str, list[float]]:
     """Each rival's seconds for each call. The order is shuffled, and the results must agree."""
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
-    names, rng = list(rivals), np.random.default_rng(0)
+    names, rng = list(rivals), np.random.default_rng(seed)
     for args in calls:
         results = {}
         for index in rng.permutation(len(names)):

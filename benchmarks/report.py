@@ -15,7 +15,7 @@ def _figure(value: float) -> str:
 
 
 def _ratio(ratio: float) -> str:
-    return f"1/{1 / ratio:.1f}" if ratio < 0.25 else f"{ratio:.2f}"
+    return f"1/{1 / ratio:.1f}" if ratio <= 0.25 else f"{ratio:.2f}"
 
 
 def rows(comparison: Comparison) -> str:

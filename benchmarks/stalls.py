@@ -24,10 +24,9 @@ def borrowing() -> Comparison:
             seconds[name].append(spent)
             background.wait()
         require_agreement(results)
-    worst = {"borrowing": max(seconds["borrowing"][1:])}
-    worst["compiling"] = statistics.median(seconds["compiling"][1:])
-    waits = {name: 1e3 * spent for name, spent in worst.items()}
-    return Comparison("Longest miss, MiniLM", "ms", waits, {"compiling": 0.1})
+    # The first call has nothing to borrow.
+    waits = {name: 1e3 * statistics.mean(spent[1:]) for name, spent in seconds.items()}
+    return Comparison("A miss, MiniLM", "ms", waits, {"compiling": 0.1})
 
 
 def warm_up(directory: str) -> float:

@@ -16,9 +16,9 @@ def run() -> Iterator[Comparison]:
             "masked by hand": rivals.by_hand(work),
             "exact shapes, compiled": rivals.plain_jit(work),
         }
-        rounds = 300
+        rounds = 500
         if work.name == "MiniLM":
-            rounds = 40
+            rounds = 25
             contest |= {
                 "jax.export": rivals.exported(work),
                 "jnp.pad wrapper": rivals.jnp_pad_wrapper(work),

@@ -40,6 +40,14 @@ def test_a_bucket_that_took_another_branch_is_not_borrowed():
     assert [float(f(np.ones(n))) for n in (100, 10)] == [100, -10]
 
 
+def test_an_effect_is_not_repeated_in_the_background(capsys):
+    f = masked(lambda x: jax.debug.print("{}", x.sum()), on_miss="borrow")
+    f(np.ones(100)), f(np.ones(5))
+    background.wait()
+    jax.effects_barrier()
+    assert (capsys.readouterr().out.split(), f.stats().compiles) == (["100.0", "5.0"], 2)
+
+
 def test_the_background_compile_has_the_callers_contexts():
     f = masked(lambda x: x.mean(), on_miss="borrow")
     with jax.enable_x64(True):

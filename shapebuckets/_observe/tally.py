@@ -48,14 +48,6 @@ class Charge:
     padded_elements: int
     counts: list[Count]
 
-    def add(self, hits: int) -> None:
-        row = self.row
-        row.hits += hits
-        row.useful_elements += self.useful_elements
-        row.padded_elements += self.padded_elements
-        for count in self.counts:
-            count.value += 1
-
 
 @dataclass(frozen=True)
 class Occupancy:

@@ -23,8 +23,11 @@ class Background:
         self._waiting: set[Hashable] = set()
         self._failed: collections.deque[Hashable] = collections.deque(maxlen=_MOST_FAILURES)
 
+    def would_take(self, key: Hashable) -> bool:
+        return key not in self._waiting and key not in self._failed
+
     def submit(self, key: Hashable, what: str, job: Callable[[], object]) -> None:
-        if key in self._waiting or key in self._failed:
+        if not self.would_take(key):
             return
         self._waiting.add(key)
 

@@ -1,9 +1,13 @@
 """What happens to a call that has no plan yet: look up, borrow, compile or fall back."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
+
+import jax
+import numpy as np
 
 from .._calls.call import Call
 from .._errors import CannotMask, CompileForbiddenError, Fallback, UnsupportedError
@@ -67,7 +71,7 @@ class Dispatcher:
         if executable is None and self.on_miss == "borrow" and (lender := self.lender(route)):
             result = self._execute(route, lender, call.leaves, is_hit=False)
             self.tally.borrows += 1
-            self.compile_behind(route)
+            self.compile_behind(route, call.leaves)
             return result
         if executable is None:
             self.require_compiles_allowed(sizes)
@@ -140,7 +144,7 @@ class Dispatcher:
         except AssumptionFailed:
             fallback = idioms.fallback("data-dependent size", executable.assumptions[0].source)
             return self.run_eagerly(Route(route.signature, route.sizes, fallback=fallback), leaves)
-        plan.charge.add(hits=int(is_hit))
+        plan.count(hits=int(is_hit))
         if not is_hit:
             self.tally.row(route.label).misses += 1
         if keep:
@@ -179,9 +183,24 @@ class Dispatcher:
                         candidates.append((math.prod(rung or 1 for _, rung in rungs), executable))
         return min(candidates, key=lambda pair: pair[0])[1] if candidates else None
 
-    def compile_behind(self, route: Route) -> None:
-        key = route.signature.serial, route.key
-        self.background.submit(key, route.label, lambda: self.builder.fetch(route))
+    def compile_behind(self, route: Route, leaves: Sequence[Any] | None = None) -> None:
+        """An executable's first run is slow too, so it repeats this call if that is harmless."""
+        key, signature = (route.signature.serial, route.key), route.signature
+        if not self.background.would_take(key):
+            return
+        can_repeat = leaves is not None and route.can_batch and not signature.donated
+        copies = [x.copy() if type(x) is np.ndarray else x for x in leaves or () if can_repeat]
+
+        def job() -> None:
+            executable = self.builder.fetch(route)
+            constants, compiled = executable.constants, executable.compiled
+            if can_repeat and compiled:
+                # The caller may have deleted an argument by now, and has seen any other error.
+                with signature.contexts(), contextlib.suppress(Exception):
+                    plan = Plan(executable, route, copies, (), "padded", self.transfers)
+                    jax.block_until_ready(plan.run(compiled, constants, copies))
+
+        self.background.submit(key, route.label, job)
 
     def require_compiles_allowed(self, sizes: Mapping[str, int]) -> None:
         if self.on_miss == "raise":

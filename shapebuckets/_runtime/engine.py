@@ -77,7 +77,7 @@ class Engine:
                 except AssumptionFailed:
                     pass
                 else:
-                    plan.charge.add(hits=1)
+                    plan.count(hits=1)
                     return result
         return self._call_unplanned(
             Call(form, tree or flatten(dynamic)[1], leaves, static, sizes), key

@@ -1,6 +1,5 @@
 """The warm path: pad, run and trim, with every decision made beforehand."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias
 
@@ -49,24 +48,35 @@ class Plan:
             and (stage := transfers.stager(leaf, executable.rooms[i]))
         ]
         self._finishers: list[tuple[int, Move]] | None = None
+        self._charge: Charge | None = None
 
     def at(self, sizes: Mapping[str, int]) -> Self:
         """This plan for other true sizes of its `Padded` arguments."""
         plan, route = object.__new__(type(self)), self.route
-        vars(plan).update(vars(self), _finishers=None, _runs_left_on_host=-1)
-        vars(plan).pop("charge", None)
+        plan.__dict__ = self.__dict__.copy()
+        plan._finishers, plan._charge, plan._runs_left_on_host = None, None, -1
         plan.route = Route(route.signature, sizes, route.variant, route.bucket)
         plan._head = self.executable.size_arguments(sizes)
         return plan
 
-    @functools.cached_property
-    def charge(self) -> Charge:
-        """Worked out after the first run, while the device is busy."""
+    def count(self, hits: int) -> None:
+        charge = self._charge or self._work_out_charge()
+        row = charge.row
+        row.hits += hits
+        row.useful_elements += charge.useful_elements
+        row.padded_elements += charge.padded_elements
+        for count in charge.counts:
+            count.value += 1
+
+    def _work_out_charge(self) -> Charge:
+        """Only after the first run, so that the device is busy meanwhile."""
         route, executable, tally = self.route, self.executable, self.executable.tally
         useful, counts = route.signature.elements(route.sizes), tally.size_counts(route.sizes)
         if route.fallback:
             counts.append(tally.fallback_count(route.fallback))
-        return Charge(tally.row(executable.label), useful, executable.elements - useful, counts)
+        padding = executable.elements - useful
+        self._charge = Charge(tally.row(executable.label), useful, padding, counts)
+        return self._charge
 
     def run(self, compiled: Callable[..., list[Any]], constants: Any, leaves: list[Any]) -> Any:
         """The caller reads `compiled` and `constants` first, in case they are evicted meanwhile."""
@@ -123,7 +133,7 @@ def finisher(
     like: Any, shape: tuple[int, ...], axes: tuple[int, ...], returns: Returns, transfers: Transfers
 ) -> Move | None:
     """What turns an output like this one into a result, if it is not one already."""
-    if not isinstance(like, jax.Array):  # a float0 gradient
+    if type(like) is np.ndarray:  # a float0 gradient
         return None if like.shape == shape else lambda output: output[_host.front(shape)]
     if returns == "padded":
         return (lambda output: Padded._of(output, shape, axes)) if axes else None
@@ -136,6 +146,6 @@ def finisher(
 def invalidate(donated: Sequence[Any]) -> None:
     """A donated array is gone at every size, whether or not XLA got to reuse its memory."""
     for leaf in donated:
-        array = leaf._buffer if isinstance(leaf, Padded) else leaf
-        if isinstance(array, jax.Array) and not array.is_deleted():
+        array = leaf._buffer if type(leaf) is Padded else leaf
+        if hasattr(array, "is_deleted") and not array.is_deleted():
             array.delete()

@@ -28,7 +28,7 @@ from .signature import Signature, Variant
 _MOST_LAYOUTS = 256
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Route:
     """Which program serves a call."""
 

@@ -171,11 +171,14 @@ def evaluate(
         return function(*[evaluate(arg, values, lift) for arg in term.args])
     if not isinstance(term, Polynomial):
         raise KeyError(term.text)
-    total: Any = 0
-    for monomial, product in term.terms.items():  # plain loops, since each new size comes here
+    # Plain loops, since each new size comes here; and no `0 +` or `1 *`, which a tracer would keep.
+    total: Any = None
+    for monomial, coefficient in term.terms.items():
+        product: Any = None if coefficient == 1 and monomial else coefficient
         for atom in monomial:
-            product = product * evaluate(atom, values, lift)
-        total = total + product
+            value = evaluate(atom, values, lift)
+            product = value if product is None else product * value
+        total = product if total is None else total + product
     return total
 
 

@@ -25,7 +25,9 @@ def _judged(indices: Operand, last_starts: Sequence[Dim], clip: bool) -> jax.Arr
         return array
     limits = jnp.stack([jnp.asarray(length(last), np.int32) for last in last_starts])
     limits = jnp.broadcast_to(limits, array.shape)
-    return jnp.clip(array, 0, limits) if clip else where(array <= limits, array, -1)
+    if clip:
+        return lax.min(lax.max(array, np.int32(0)), limits)
+    return where(lax.le(array, limits), array, -1)
 
 
 @rule("gather")
