@@ -23,6 +23,13 @@ class BadRequest(Refusal, UserError):
         super().__init__(HTTPStatus.BAD_REQUEST, message)
 
 
+class ClientGone(Refusal):
+    """Nobody is left to answer. 499 is the status that proxies log for this."""
+
+    def __init__(self) -> None:
+        super().__init__(499, "the client has gone")
+
+
 _short = reprlib.Repr()
 _short.maxstring = 80
 quoted = _short.repr

@@ -92,3 +92,8 @@ class Padded:
 
 def unpadded(leaf: Any) -> Any:
     return leaf.unpad() if isinstance(leaf, Padded) else leaf
+
+
+def held_array(leaf: Any) -> Any:
+    """A `Padded`'s whole buffer, with no copy; any other leaf as it is."""
+    return leaf._buffer if type(leaf) is Padded else leaf

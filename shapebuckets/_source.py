@@ -3,6 +3,7 @@
 import inspect
 import linecache
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +22,11 @@ def user_line(frames: Iterable[tuple[str, int | None]]) -> str:
         code = linecache.getline(file, line).strip()
         return f"{file}:{line} (`{code}`)" if code else f"{file}:{line}"
     return ""
+
+
+def raised_at(error: BaseException) -> str:
+    frames = [*traceback.walk_tb(error.__traceback__)][::-1]
+    return user_line((frame.f_code.co_filename, line) for frame, line in frames)
 
 
 def standing_for(function: Callable[..., Any], wrapper: F) -> F:

@@ -1,14 +1,13 @@
 """Turns a model's exception into a line for the log, and a message that is safe for a client."""
 
 import logging
-import traceback
 from collections.abc import Mapping
 from http import HTTPStatus
 
 import numpy as np
 
 import shapebuckets as sb
-from shapebuckets._source import user_line
+from shapebuckets._source import raised_at
 
 from ..errors import BadRequest, Refusal
 
@@ -16,8 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 def one_line(error: BaseException) -> str:
-    frames = [*traceback.walk_tb(error.__traceback__)][::-1]
-    source = user_line((frame.f_code.co_filename, line) for frame, line in frames)
+    source = raised_at(error)
     summary = str(error).strip().partition("\n")[0][:400]
     return f"{type(error).__name__}({summary!r})" + f" at {source}" * bool(source)
 

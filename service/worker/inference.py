@@ -10,11 +10,10 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from ..errors import Refusal
+from ..errors import ClientGone, Refusal
 from . import bodies, protocol
 from .failures import as_refusal
 from .hosted import Tensors
-from .metrics import CLIENT_GONE
 from .runner import Runner
 from .settings import Settings
 
@@ -29,7 +28,7 @@ async def infer(request: Request, runner: Runner, settings: Settings) -> Respons
     try:
         body = await bodies.read(request, settings)
     except ClientDisconnect:
-        raise Refusal(CLIENT_GONE, "the client has gone") from None
+        raise ClientGone from None
     model, headers = runner.model, request.headers
     decode = functools.partial(
         protocol.decode, body, headers.get(protocol.HEADER_LENGTH), model, settings
@@ -73,7 +72,7 @@ async def _run(request: Request, runner: Runner, inputs: Tensors, patience: floa
             job.is_abandoned = True
             runner.withdraw(job)
     if job.is_abandoned:
-        raise Refusal(CLIENT_GONE, "the client has gone")
+        raise ClientGone
     if isinstance(outcome := result.result(), Refusal):
         raise outcome
     return outcome

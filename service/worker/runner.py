@@ -7,10 +7,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
-from ..errors import Refusal
+from ..errors import ClientGone, Refusal
 from .failures import as_refusal
 from .hosted import HostedModel, Tensors
-from .metrics import CLIENT_GONE, ModelMetrics
+from .metrics import ModelMetrics
 from .settings import Settings
 
 
@@ -80,7 +80,7 @@ class Runner:
     def _run(self, batch: list[Job]) -> None:
         def checkpoint() -> None:
             if all(job.is_abandoned for job in batch):
-                raise Refusal(CLIENT_GONE, "the client has gone")
+                raise ClientGone
 
         try:
             results = self.model.run([job.inputs for job in batch], checkpoint)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from .. import _jax
-from .._padded import Padded
+from .._padded import Padded, held_array
 from .spec import Axes
 
 
@@ -43,7 +43,7 @@ def _loose_fingerprint(leaf: Any) -> Any:
 
 
 def fingerprint_without_sizes(leaf: Any, axes: Axes) -> Hashable:
-    array = leaf._buffer if type(leaf) is Padded else leaf
+    array = held_array(leaf)
     is_weak = getattr(array, "weak_type", False)
     return named_shape(leaf.shape, axes), array.dtype, is_weak, placement(array)
 
@@ -66,5 +66,5 @@ def aval(leaf: Any, owner: str) -> _jax.Aval:
 
 def placement(leaf: Any) -> jax.sharding.Sharding | None:
     """Where a leaf must stay, if it is committed."""
-    array = leaf._buffer if isinstance(leaf, Padded) else leaf
+    array = held_array(leaf)
     return array.sharding if isinstance(array, jax.Array) and array.committed else None

@@ -9,7 +9,7 @@ import numpy as np
 from .. import _host, _jax
 from .._host import Move
 from .._observe.tally import Charge
-from .._padded import Padded
+from .._padded import Padded, held_array
 from .._tracing.region import all_hold
 from .executable import Executable, clock
 from .router import Route
@@ -146,6 +146,6 @@ def finisher(
 def invalidate(donated: Sequence[Any]) -> None:
     """A donated array is gone at every size, whether or not XLA got to reuse its memory."""
     for leaf in donated:
-        array = leaf._buffer if type(leaf) is Padded else leaf
+        array = held_array(leaf)
         if hasattr(array, "is_deleted") and not array.is_deleted():
             array.delete()

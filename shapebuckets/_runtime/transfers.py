@@ -18,7 +18,7 @@ from .._host import Move
 from .._masking.moves import fit
 from .._observe import compiles
 from .._observe.tally import Tally
-from .._padded import Padded
+from .._padded import Padded, held_array
 
 HOST_PLATFORMS = frozenset(["cpu"])
 LABEL = "pad-or-trim"
@@ -106,7 +106,7 @@ class Transfers:
 
 
 def is_on_accelerator(leaf: Any) -> bool:
-    array = leaf._buffer if isinstance(leaf, Padded) else leaf
+    array = held_array(leaf)
     return (
         isinstance(array, jax.Array) and next(iter(array.devices())).platform not in HOST_PLATFORMS
     )

@@ -1,6 +1,5 @@
 """Traces a function with symbolic sizes, and checks the trace against a concrete one."""
 
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from .. import _jax
 from .._errors import Fallback
-from .._source import standing_for, user_line
+from .._source import raised_at, standing_for
 from . import datasize, idioms
 from .expr import Expr, Term, Var, evaluate, variables
 from .jaxprs import nested
@@ -220,8 +219,7 @@ def _cross_check(
 
 
 def _describe(error: Exception) -> Fallback:
-    frames = [*traceback.walk_tb(error.__traceback__)][::-1]
-    source = user_line((frame.f_code.co_filename, line) for frame, line in frames)
+    source = raised_at(error)
     if isinstance(error, _CaughtError):
         return idioms.fallback("caught error", "")
     if isinstance(error, NeedsConcreteSize):
