@@ -1,8 +1,5 @@
 """Compile a JAX function once per bucket of sizes, with the padding masked for you."""
 
-from ._buckets.fitting import fit_buckets
-from ._buckets.ladders import Adaptive, Multiples, PowersOfTwo
-from ._dashboard.server import serve_metrics
 from ._decorator import bucketed
 from ._errors import (
     CacheWarning,
@@ -14,9 +11,12 @@ from ._errors import (
 from ._function import Bucketed
 from ._masking.table import register_rule
 from ._observe import metrics as _metrics  # noqa: F401  (it registers the collector)
+from ._observe.dashboard.server import serve_metrics
 from ._padded import Padded
 from ._runtime.cache import Cache
 from ._runtime.disk import enable_disk_cache
+from ._sizes.fitting import fit_buckets
+from ._sizes.ladders import Adaptive, Multiples, PowersOfTwo
 from ._tools.check import check
 from ._tools.examples import each
 from ._tools.fold import fold

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, get_args, overload
 
-from ._buckets.ladders import DEFAULT, Buckets, Ladders
-from ._calls.form import Names, Numbers, Parameters, SizeNames
-from ._calls.inference import InferredDims
-from ._calls.layout import DeclaredDims
+from ._arguments.form import Names, Numbers, Parameters, SizeNames
+from ._arguments.inference import InferredDims
+from ._arguments.layout import DeclaredDims
 from ._function import Bucketed
 from ._observe.tally import new_tally
 from ._runtime.builder import Builder
@@ -16,6 +15,7 @@ from ._runtime.engine import Engine
 from ._runtime.plan import Returns
 from ._runtime.router import Router
 from ._runtime.signature import Signature
+from ._sizes.ladders import DEFAULT, Buckets, Ladders
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -6,11 +6,11 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from ._buckets.ladders import positive
 from ._jax import outside_any_trace
 from ._observe.stats import Stats, snapshot
 from ._runtime.engine import Engine
 from ._runtime.supervision import current_supervisor
+from ._sizes.ladders import positive
 from ._tools.explain import Explanation, explain
 from ._tools.mapping import MAX_BATCH, Mapper
 from ._tools.warmup import Progress, warm_up

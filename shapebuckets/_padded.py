@@ -7,8 +7,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from . import _host, _jax
-from ._buckets.ladders import DEFAULT
-from ._calls.spec import Spec
+from ._sizes.ladders import DEFAULT
+from ._sizes.spec import Spec
 
 
 class Padded:

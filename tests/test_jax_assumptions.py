@@ -10,8 +10,8 @@ from helpers import normal
 from jax import lax
 
 from shapebuckets import _jax
-from shapebuckets._calls.leaves import fingerprints
-from shapebuckets._tracing.expr import Var
+from shapebuckets._arguments.leaves import fingerprints
+from shapebuckets._sizes.expr import Var
 from shapebuckets._tracing.jaxprs import nested
 from shapebuckets._tracing.session import Candour, Session
 from shapebuckets._tracing.symbols import SymbolicInt

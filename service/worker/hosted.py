@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 import shapebuckets as sb
-from shapebuckets._calls.spec import Axes, Spec
 from shapebuckets._runtime.supervision import Supervisor
+from shapebuckets._sizes.spec import Axes, Spec
 from shapebuckets._tools.inspection import Inspector
 
 from ..errors import UserError

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 import shapebuckets as sb
-from shapebuckets._dashboard.board import Board
+from shapebuckets._observe.dashboard.board import Board
 from shapebuckets._observe.tally import Tally
 from shapebuckets._tools.inspection import Inspector
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from .. import _jax
 from .._errors import CannotMask, Fallback
-from .._source import user_line
+from .._jax.source import user_line
 from .._tracing.datasize import define_size_p
 from .._tracing.jaxprs import map_parameters, parameter_leaves
 from .._tracing.symbols import SymbolicInt, is_symbol, size_value_p, term_of

@@ -11,10 +11,10 @@ import numpy as np
 
 from .. import _jax
 from .._errors import CannotMask, Fallback
-from .._tracing.bounds import fits
-from .._tracing.expr import Expr, Term, Var, evaluate, variables
+from .._sizes.bounds import fits
+from .._sizes.expr import Expr, Term, Var, evaluate, variables
+from .._sizes.region import Bucket, Guard, Region
 from .._tracing.jaxprs import nested
-from .._tracing.region import Guard, Region
 from .._tracing.trace import ArrayType, Trace
 from .evaluate import Evaluator
 from .moves import fit
@@ -34,15 +34,6 @@ def hoist_constants(trace: Trace) -> dict[int, jax.Array]:
         for key, const in consts.items()
         if isinstance(jax.typeof(const), _jax.ShapedArray) and np.size(const) >= _HOISTED_FROM
     }
-
-
-@dataclass(frozen=True)
-class Bucket:
-    """The padded length of each dimension."""
-
-    rungs: tuple[tuple[str, int], ...]
-    growth: tuple[Guard, ...] = ()
-    """For a growing `Padded`: its next size fits the same rung, so it can grow in place."""
 
 
 class MaskedProgram:

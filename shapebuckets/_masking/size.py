@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from .._tracing.bounds import fits
-from .._tracing.expr import Call, Expr, Function, Term, evaluate, is_integer_arithmetic, terms
-from .._tracing.region import Region
+from .._sizes.bounds import fits
+from .._sizes.expr import Call, Expr, Function, Term, evaluate, is_integer_arithmetic, terms
+from .._sizes.region import Region
 
 Dim: TypeAlias = "int | Size"
 Shape: TypeAlias = tuple[Dim, ...]

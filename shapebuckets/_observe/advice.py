@@ -1,16 +1,14 @@
 """Warnings: each is given once, and says what to change."""
 
 import collections
-import inspect
 import itertools
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
-from pathlib import Path
 
 from .._errors import CacheWarning, Fallback, FallbackWarning
+from .._jax.source import caller_level
 from .tally import Tally
 
-_PACKAGE = str(Path(__file__).parent.parent) + "/"
 # A function is in trouble once this many compiles come within twice as many calls.
 _STREAK = 16
 
@@ -60,7 +58,4 @@ class Advisor:
 
     def _warn_once(self, topic: str, warning: Warning) -> None:
         if self._given.setdefault(topic, mine := object()) is mine:
-            frame, level = inspect.currentframe(), 1
-            while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-                frame, level = frame.f_back, level + 1
-            warnings.warn(warning, stacklevel=level)
+            warnings.warn(warning, stacklevel=caller_level())

@@ -6,7 +6,7 @@ import jax
 
 from .._observe import compiles
 from .._observe.tally import Tally
-from .._tracing.expr import Expr
+from .._sizes.expr import Expr
 from .cache import Cache
 from .exact import ExactProgram
 from .executable import Executable, Program, argument_structs, compile_flat, flat_function

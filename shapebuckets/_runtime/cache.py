@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import cachetools
 
-from .._buckets.ladders import positive
 from .._observe.tally import Occupancy
+from .._sizes.ladders import positive
 from .executable import Executable
 
 Key: TypeAlias = tuple[int, Hashable]

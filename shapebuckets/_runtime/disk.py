@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 
 from .. import _jax
-from .._buckets.ladders import positive
+from .._sizes.ladders import positive
 
 _log = logging.getLogger("shapebuckets")
 

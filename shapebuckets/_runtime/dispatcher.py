@@ -9,15 +9,14 @@ from typing import Any, Literal, TypeAlias
 import jax
 import numpy as np
 
-from .._calls.call import Call
+from .._arguments.call import Call
 from .._errors import CannotMask, CompileForbiddenError, Fallback, UnsupportedError
 from .._jax import flatten
-from .._masking.program import Bucket
 from .._observe.advice import Advisor
 from .._observe.tally import EXACT, Tally
+from .._sizes.region import Bucket, all_hold
 from .._tracing import idioms
 from .._tracing.datasize import NeedsData
-from .._tracing.region import all_hold
 from .._tracing.trace import concrete_trace
 from .background import Background
 from .builder import Builder

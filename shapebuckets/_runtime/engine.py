@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._calls.call import Call
-from .._calls.form import Form, Parameters
-from .._calls.leaves import loose_fingerprints
+from .._arguments.call import Call
+from .._arguments.form import Form, Parameters
+from .._arguments.leaves import loose_fingerprints
 from .._jax import ArrayImpl, flatten, jit_is_disabled, outside_any_trace, trace_context
+from .._jax.source import standing_for
 from .._padded import Padded, unpadded
-from .._source import standing_for
 from .._tracing import datasize
 from .dispatcher import Dispatcher
 from .follower import Follower

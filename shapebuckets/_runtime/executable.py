@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 import jax
 
+from .._jax.source import standing_for
 from .._masking.program import SizeArguments
 from .._observe.tally import Tally
-from .._source import standing_for
-from .._tracing.region import Guard
+from .._sizes.region import Guard
 from .._tracing.trace import ArrayType
 
 clock = itertools.count()

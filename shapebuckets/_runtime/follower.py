@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._calls.leaves import named_shape
-from .._calls.spec import Axes
+from .._arguments.leaves import named_shape
 from .._padded import Padded
-from .._tracing.region import Guard, all_hold
+from .._sizes.region import Guard, all_hold
+from .._sizes.spec import Axes
 from .plan import Plan
 
 

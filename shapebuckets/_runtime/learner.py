@@ -9,10 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._buckets.ladders import Adaptive
-from .._masking.program import Bucket
 from .._observe.tally import Tally
-from .._tracing.region import grid, passing
+from .._sizes.ladders import Adaptive
+from .._sizes.region import Bucket, grid, passing
 from .background import Background
 from .builder import Builder
 from .executable import Batch

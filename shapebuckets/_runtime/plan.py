@@ -10,7 +10,7 @@ from .. import _host, _jax
 from .._host import Move
 from .._observe.tally import Charge
 from .._padded import Padded, held_array
-from .._tracing.region import all_hold
+from .._sizes.region import all_hold
 from .executable import Executable, clock
 from .router import Route
 from .transfers import Transfers

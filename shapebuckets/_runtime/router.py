@@ -9,18 +9,17 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from .. import _jax
-from .._buckets.ladders import Ladders
-from .._calls import leaves as leaf_facts
-from .._calls.call import Call
-from .._calls.form import Parameters
-from .._calls.inference import InferredDims
-from .._calls.layout import DeclaredDims, Layout, layout_of, origin, read_sizes
+from .._arguments import leaves as leaf_facts
+from .._arguments.call import Call
+from .._arguments.form import Parameters
+from .._arguments.inference import InferredDims
+from .._arguments.layout import DeclaredDims, Layout, layout_of, origin, read_sizes
 from .._errors import Fallback, SizeError
-from .._masking.program import Bucket
 from .._observe.tally import EXACT
 from .._padded import Padded
-from .._tracing.expr import Expr, evaluate
-from .._tracing.region import Guard
+from .._sizes.expr import Expr, evaluate
+from .._sizes.ladders import Ladders
+from .._sizes.region import Bucket, Guard
 from .cache import Cache
 from .executable import Batch
 from .signature import Signature, Variant

@@ -12,14 +12,14 @@ from typing import Any
 import jax
 
 from .. import _jax
-from .._calls.layout import Layout
-from .._calls.spec import Axes
+from .._arguments.layout import Layout
 from .._errors import Fallback
-from .._masking.program import Bucket, MaskedProgram, hoist_constants
+from .._masking.program import MaskedProgram, hoist_constants
 from .._masking.table import add_guards
+from .._sizes.expr import Expr, Var, variables
+from .._sizes.region import Bucket, Guard, all_hold
+from .._sizes.spec import Axes
 from .._tracing import idioms
-from .._tracing.expr import Expr, Var, variables
-from .._tracing.region import Guard, all_hold
 from .._tracing.trace import ArrayType, FlatFunction, Refusal, Trace, concrete_trace, trace
 from .executable import Executable, Program
 

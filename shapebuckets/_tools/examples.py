@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from .._calls.call import Call
-from .._calls.leaves import fingerprints
+from .._arguments.call import Call
+from .._arguments.leaves import fingerprints
 from .._jax import flatten
 from .._runtime.engine import Engine
 

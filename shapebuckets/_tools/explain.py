@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .._calls.call import Call
-from .._calls.spec import spell
+from .._arguments.call import Call
 from .._errors import CannotMask, Fallback
 from .._observe.stats import waste
 from .._runtime.builder import trace_only
 from .._runtime.dispatcher import Dispatcher
 from .._runtime.router import Route
+from .._sizes.spec import spell
 from .._tracing.trace import concrete_trace
 
 

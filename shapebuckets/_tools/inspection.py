@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
-from .._calls.inference import InferredDims
-from .._calls.spec import Axes
+from .._arguments.inference import InferredDims
 from .._errors import Fallback
 from .._function import Bucketed
 from .._padded import Padded
 from .._runtime.signature import Signature
+from .._sizes.spec import Axes
 from .._tracing import idioms
 from .examples import Examples, has_each
 

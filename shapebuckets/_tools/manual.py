@@ -11,20 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _jax
-from .._calls.call import Call
-from .._calls.form import SizeNames
-from .._calls.spec import names_in, parse_tree, spec_of_each_leaf
+from .._arguments.call import Call
+from .._arguments.form import SizeNames
+from .._arguments.layout import names_in, parse_tree, spec_of_each_leaf
 from .._decorator import Options, assemble
 from .._errors import SizeError
 from .._function import Bucketed
 from .._masking.moves import fit
 from .._masking.operand import positions, where
-from .._masking.program import Bucket, SizeArguments
+from .._masking.program import SizeArguments
 from .._padded import unpadded
 from .._runtime.builder import program_for
 from .._runtime.engine import Engine
 from .._runtime.signature import Signature, Variant
-from .._tracing.expr import Var
+from .._sizes.expr import Var
+from .._sizes.region import Bucket
 from .._tracing.trace import ArrayType
 
 P = ParamSpec("P")

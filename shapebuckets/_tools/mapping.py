@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from .._calls.leaves import fingerprints
+from .._arguments.leaves import fingerprints
 from .._errors import CannotMask
 from .._jax import jit_is_disabled, outside_any_trace, trace_context
 from .._runtime.batching import Member, count_batch, run_batch

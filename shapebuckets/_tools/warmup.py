@@ -15,7 +15,6 @@ import jax
 import numpy as np
 
 from .. import _host
-from .._buckets.ladders import positive
 from .._errors import SizeError
 from .._jax import jit_is_disabled
 from .._padded import unpadded
@@ -25,7 +24,8 @@ from .._runtime.executable import Batch
 from .._runtime.plan import AssumptionFailed
 from .._runtime.router import Route, Router
 from .._runtime.signature import Signature
-from .._tracing.region import grid, passing
+from .._sizes.ladders import positive
+from .._sizes.region import grid, passing
 from .._tracing.trace import concrete_trace
 from .examples import Examples, has_each
 from .mapping import batch_count, compile_batch

@@ -9,10 +9,11 @@ from typing import Any, NoReturn, cast
 import jax
 
 from .._errors import Fallback
-from . import callers, idioms
-from .bounds import Interval, bounds
-from .expr import Call, Expr, Function, Term, Var, evaluate
-from .region import Guard, verdict
+from .._jax import callers
+from .._sizes.bounds import Interval, bounds
+from .._sizes.expr import Call, Expr, Function, Term, Var, evaluate
+from .._sizes.region import Guard, verdict
+from . import idioms
 
 LARGEST_SIZE = 2**31 - 1
 

@@ -17,8 +17,9 @@ import numpy as np
 import opt_einsum
 
 from .. import _jax
-from . import callers, idioms
-from .expr import Call, Expr, Function, Term, Var
+from .._jax import callers
+from .._sizes.expr import Call, Expr, Function, Term, Var
+from . import idioms
 from .session import NeedsConcreteSize, Session
 
 size_value_p = jex.Primitive("size_value")

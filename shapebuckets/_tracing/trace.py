@@ -9,11 +9,11 @@ import numpy as np
 
 from .. import _jax
 from .._errors import Fallback
-from .._source import raised_at, standing_for
+from .._jax.source import raised_at, standing_for
+from .._sizes.expr import Expr, Term, Var, evaluate, variables
+from .._sizes.region import Guard, all_hold
 from . import datasize, idioms
-from .expr import Expr, Term, Var, evaluate, variables
 from .jaxprs import nested
-from .region import Guard, all_hold
 from .session import Candour, NeedsConcreteSize, Session
 from .symbols import term_of, wrap
 from .values import guard_values, narrows_a_numpy_integer

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from jax import lax
 
 import shapebuckets as sb
-from shapebuckets._tracing.bounds import bounds
-from shapebuckets._tracing.expr import Call, Var, evaluate
+from shapebuckets._sizes.bounds import bounds
+from shapebuckets._sizes.expr import Call, Var, evaluate
 
 SIZES = (12, 16, 9, 10, 15, 3, 5, 1, 7, 20)
 

@@ -1,6 +1,6 @@
-"""Every private JAX name and version difference that the library relies on.
+"""Every private JAX name, patch and version difference that the library relies on.
 
-`tests/test_jax_assumptions.py` has a test for each.
+`tests/test_jax_assumptions.py` has a test for each. The modules beside this one look at the stack.
 """
 
 import contextlib

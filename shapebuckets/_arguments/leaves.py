@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _jax
 from .._padded import Padded, held_array
-from .spec import Axes
+from .._sizes.spec import Axes
 
 
 def fingerprints(leaves: Iterable[Any]) -> list[Any]:

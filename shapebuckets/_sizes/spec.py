@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import jax
-
 from .._errors import SizeError
 
 Axes: TypeAlias = tuple[str | None, ...]
@@ -70,28 +68,6 @@ def _spread(spec: tuple[str, ...], rank: int) -> tuple[Axes, list[tuple[int, int
 
 def _is_name(item: str) -> bool:
     return item.isidentifier() and item != "_"
-
-
-def parse_tree(specs: Any, owner: str) -> Any:
-    return jax.tree.map(lambda text: Spec.parse(text, owner), specs)
-
-
-def names_in(specs: Any) -> list[str]:
-    return list(dict.fromkeys(name for spec in jax.tree.leaves(specs) for name in spec.names))
-
-
-def spec_of_each_leaf(specs: Any, value: Any, owner: str) -> list[Spec | None]:
-    """Spread a prefix tree of specs over the leaves of `value`."""
-    prefix: Any
-    flat, prefix = jax.tree.flatten(specs, is_leaf=lambda spec: spec is None)
-    try:
-        subtrees = prefix.flatten_up_to(value)
-    except ValueError as error:
-        raise ValueError(
-            f"the specs of {owner} have the structure {prefix}, which is not a prefix of its "
-            f"own, {jax.tree.structure(value)}; mirror it, with None for the parts that are fixed"
-        ) from error
-    return [spec for spec, sub in zip(flat, subtrees, strict=True) for _ in jax.tree.leaves(sub)]
 
 
 def spell(axes: Axes) -> str:

@@ -38,6 +38,15 @@ class Guard:
         return f"{self.expr} {_SPELLING[self.relation]} 0"
 
 
+@dataclass(frozen=True)
+class Bucket:
+    """The padded length of each dimension."""
+
+    rungs: tuple[tuple[str, int], ...]
+    growth: tuple[Guard, ...] = ()
+    """For a growing `Padded`: its next size fits the same rung, so it can grow in place."""
+
+
 def all_hold(guards: Iterable[Guard], sizes: Mapping[str, int]) -> bool:
     return all(guard.holds(sizes) for guard in guards)
 

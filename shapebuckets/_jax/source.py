@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_PACKAGE = str(Path(__file__).parent) + "/"
+_PACKAGE = str(Path(__file__).parent.parent) + "/"
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -27,6 +27,14 @@ def user_line(frames: Iterable[tuple[str, int | None]]) -> str:
 def raised_at(error: BaseException) -> str:
     frames = [*traceback.walk_tb(error.__traceback__)][::-1]
     return user_line((frame.f_code.co_filename, line) for frame, line in frames)
+
+
+def caller_level() -> int:
+    """The `stacklevel` at which a warning from the calling function names the user's line."""
+    frame, level = inspect.currentframe(), 0
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 def standing_for(function: Callable[..., Any], wrapper: F) -> F:

@@ -11,14 +11,16 @@ import sys
 import traceback
 from types import FrameType
 
-from .._source import user_line
+from .source import user_line
 
 _RELAYS = (
     "abc.",
     "jax._src.tree.",
     "jax._src.tree_util.",
     "numpy.",
-    *(f"{__package__}.{name}." for name in ("callers", "session", "symbols")),
+    f"{__name__}.",
+    "shapebuckets._tracing.session.",
+    "shapebuckets._tracing.symbols.",
 )
 
 # They hash and print sizes only to cache work, to check that shapes agree and to word errors.

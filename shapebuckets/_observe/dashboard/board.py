@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._observe import compiles
-from .._observe.tally import tallies
+from .. import compiles
+from ..tally import tallies
 from .report import report
 
 _SAMPLE_SECONDS = 2

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from .._errors import SizeError
+from .._sizes.spec import Axes, Spec
 from .form import Parameters, Slots
-from .spec import Axes, Spec, names_in, parse_tree, spec_of_each_leaf
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,3 +83,25 @@ def origin(name: str, layout: Layout, axes: Mapping[int, Axes], given: Mapping[s
         return f"the argument {name}"
     i = next(i for i, names in axes.items() if name in names)
     return f"axis {axes[i].index(name)} of {layout.paths[i]}"
+
+
+def parse_tree(specs: Any, owner: str) -> Any:
+    return jax.tree.map(lambda text: Spec.parse(text, owner), specs)
+
+
+def names_in(specs: Any) -> list[str]:
+    return list(dict.fromkeys(name for spec in jax.tree.leaves(specs) for name in spec.names))
+
+
+def spec_of_each_leaf(specs: Any, value: Any, owner: str) -> list[Spec | None]:
+    """Spread a prefix tree of specs over the leaves of `value`."""
+    prefix: Any
+    flat, prefix = jax.tree.flatten(specs, is_leaf=lambda spec: spec is None)
+    try:
+        subtrees = prefix.flatten_up_to(value)
+    except ValueError as error:
+        raise ValueError(
+            f"the specs of {owner} have the structure {prefix}, which is not a prefix of its "
+            f"own, {jax.tree.structure(value)}; mirror it, with None for the parts that are fixed"
+        ) from error
+    return [spec for spec, sub in zip(flat, subtrees, strict=True) for _ in jax.tree.leaves(sub)]

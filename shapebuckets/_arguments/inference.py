@@ -7,9 +7,9 @@ from typing import Any
 import cachetools
 
 from .._padded import Padded
+from .._sizes.spec import Axes
 from .form import Slots
 from .layout import Layout
-from .spec import Axes
 
 _LETTERS = "nmkpqr"
 _MOST_STRUCTURES = 256

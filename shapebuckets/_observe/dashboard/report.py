@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .._buckets.fitting import fit_buckets
-from .._observe import compiles
-from .._observe.stats import snapshot
-from .._observe.tally import Tally, tallies
+from ..._sizes.fitting import fit_buckets
+from .. import compiles
+from ..stats import snapshot
+from ..tally import Tally, tallies
 
 # Enough to make a size a rung, and too little to move the others.
 _TRACE_OF_A_CALL: Any = 1e-6

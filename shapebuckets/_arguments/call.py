@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._source import standing_for
+from .._jax.source import standing_for
 from .._tracing.trace import FlatFunction
 from .form import Form, Static
 

@@ -1,1 +1,0 @@
-"""From sizes to buckets."""

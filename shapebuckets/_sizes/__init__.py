@@ -1,0 +1,1 @@
+"""The algebra of sizes: specs, expressions, guards and ladders. Nothing here imports JAX."""
