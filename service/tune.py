@@ -1,6 +1,6 @@
 """`shapebuckets tune`: the best ladder for a worker's traffic."""
 
-from shapebuckets._observe.dashboard.report import suggest
+from shapebuckets.hosting import suggest
 
 from .client import request_json
 from .errors import UserError

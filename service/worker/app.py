@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from shapebuckets._observe.dashboard.board import Document
+from shapebuckets.hosting import Document
 
 from ..errors import Refusal, quoted
 from .auth import RequireToken

@@ -7,7 +7,7 @@ from http import HTTPStatus
 import numpy as np
 
 import shapebuckets as sb
-from shapebuckets._jax.source import raised_at
+from shapebuckets.hosting import raised_at
 
 from ..errors import BadRequest, Refusal
 

@@ -10,9 +10,7 @@ import jax
 import numpy as np
 
 import shapebuckets as sb
-from shapebuckets._runtime.supervision import Supervisor
-from shapebuckets._sizes.spec import Axes, Spec
-from shapebuckets._tools.inspection import Inspector
+from shapebuckets.hosting import Axes, Inspector, Spec, Supervisor
 
 from ..errors import UserError
 from ..model import Model

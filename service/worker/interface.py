@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shapebuckets._sizes.spec import Axes
+from shapebuckets.hosting import Axes
 
 from ..errors import BadRequest, quoted
 from .tensors import DATATYPES, VARYING, TensorType

@@ -7,9 +7,7 @@ import time
 from collections.abc import Sequence
 
 import shapebuckets as sb
-from shapebuckets._observe.dashboard.board import Board
-from shapebuckets._observe.tally import Tally
-from shapebuckets._tools.inspection import Inspector
+from shapebuckets.hosting import Board, Inspector, Tally
 
 from ..errors import UserError
 from ..model import Model

@@ -9,8 +9,7 @@ from typing import Annotated
 import filelock
 import msgspec
 
-from shapebuckets._runtime.disk import write_atomically
-from shapebuckets._tools.inspection import Inspector
+from shapebuckets.hosting import Inspector, write_atomically
 
 from ..errors import UserError
 

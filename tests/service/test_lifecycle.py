@@ -7,7 +7,7 @@ import pytest
 from workers import body_of, command, eventually, running, targets
 
 import shapebuckets as sb
-from shapebuckets._tools.inspection import Inspector
+from shapebuckets.hosting import Inspector
 from shapebuckets_service import Model
 from shapebuckets_service.errors import UserError
 from shapebuckets_service.worker.lifecycle import Worker
