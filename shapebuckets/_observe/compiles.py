@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import jax.monitoring
 
 from .. import _jax
-from .tally import OTHER, Tally
+from .tally import OTHER, Rungs, Tally
 
 _MOST_NAMES = 64
 
@@ -27,7 +27,7 @@ _thread = _Thread()
 
 
 @contextlib.contextmanager
-def counted(tally: Tally, bucket: str) -> Iterator[None]:
+def counted(tally: Tally, bucket: Rungs | str) -> Iterator[None]:
     outer, _thread.compiling_for = _thread.compiling_for, tally
     start = time.perf_counter()
     try:

@@ -1,6 +1,5 @@
 """What `f.stats()` returns."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -72,7 +71,10 @@ class Stats:
 
 def snapshot(tally: Tally) -> Stats:
     rows = sorted(tally.rows.copy().items(), key=lambda item: (len(item[0]), item[0]))
-    buckets = tuple(BucketStats(label, *dataclasses.astuple(row)) for label, row in rows)
+    buckets = tuple(
+        BucketStats(label, r.hits, r.misses, r.compiles, r.useful_elements, r.padded_elements)
+        for label, r in rows
+    )
     hits, misses = sum(row.hits for row in buckets), sum(row.misses for row in buckets)
     return Stats(
         name=tally.name,

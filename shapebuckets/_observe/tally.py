@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from .._errors import Fallback
 
@@ -25,8 +26,18 @@ _MOST_DIMENSIONS = 16
 _HISTOGRAM_BITS = 10
 
 
+Rungs: TypeAlias = tuple[tuple[str, int], ...]
+"""The padded length of each dimension. It is empty for a call at its exact shape."""
+
+
+def label(row: Rungs | str) -> str:
+    """A row's name in the stats and the metrics."""
+    return row if isinstance(row, str) else ",".join(f"{n}={rung}" for n, rung in row) or EXACT
+
+
 @dataclass(slots=True)
 class Row:
+    rungs: Rungs = ()
     hits: int = 0
     misses: int = 0
     compiles: int = 0
@@ -81,9 +92,12 @@ class Tally:
     host_round_trips: int = 0
     background_failures: int = 0
 
-    def row(self, bucket: str) -> Row:
-        label = bucket if bucket in self.rows or len(self.rows) < _MOST_ROWS else OTHER
-        return self.rows.get(label) or self.rows.setdefault(label, Row())
+    def row(self, bucket: Rungs | str) -> Row:
+        """The counts of a bucket, or of other work that has a name."""
+        name = label(bucket)
+        if name not in self.rows and len(self.rows) >= _MOST_ROWS:
+            name = bucket = OTHER
+        return self.rows.setdefault(name, Row(() if isinstance(bucket, str) else bucket))
 
     def size_counts(self, sizes: Mapping[str, int]) -> list[Count]:
         counts = []
@@ -99,8 +113,8 @@ class Tally:
 
     def rungs(self, dimension: str) -> list[int]:
         """Those of the buckets that have been used."""
-        parts = (part.partition("=") for label in self.rows.copy() for part in label.split(","))
-        return sorted({int(rung) for name, _, rung in parts if name == dimension and rung} - {0})
+        pairs = (pair for row in self.rows.copy().values() for pair in row.rungs)
+        return sorted({rung for name, rung in pairs if name == dimension and rung})
 
     def histograms(self) -> dict[str, dict[int, int]]:
         return {
@@ -110,10 +124,10 @@ class Tally:
             for name, counts in self.sizes.copy().items()
         }
 
-    def compiled(self, bucket: str, seconds: float) -> None:
+    def compiled(self, bucket: Rungs | str, seconds: float) -> None:
         self.row(bucket).compiles += 1
         self.compile_seconds += seconds
-        self.last_compile = time.time(), bucket
+        self.last_compile = time.time(), label(bucket)
         self.compiles_by_duration[bisect.bisect_left(COMPILE_SECONDS_EDGES, seconds)] += 1
 
 

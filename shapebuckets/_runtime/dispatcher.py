@@ -13,7 +13,7 @@ from .._arguments.call import Call
 from .._errors import CannotMask, CompileForbiddenError, Fallback, UnsupportedError
 from .._jax import flatten
 from .._observe.advice import Advisor
-from .._observe.tally import EXACT, Tally
+from .._observe.tally import EXACT, Tally, label
 from .._sizes.region import Bucket, all_hold
 from .._tracing import idioms
 from .._tracing.datasize import NeedsData
@@ -199,7 +199,7 @@ class Dispatcher:
                     plan = Plan(executable, route, copies, (), "padded", self.transfers)
                     jax.block_until_ready(plan.run(compiled, constants, copies))
 
-        self.background.submit(key, route.label, job)
+        self.background.submit(key, label(route.label), job)
 
     def require_compiles_allowed(self, sizes: Mapping[str, int]) -> None:
         if self.on_miss == "raise":

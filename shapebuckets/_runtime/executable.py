@@ -10,7 +10,7 @@ import jax
 
 from .._jax.source import standing_for
 from .._masking.program import SizeArguments
-from .._observe.tally import Tally
+from .._observe.tally import Rungs, Tally
 from .._sizes.region import Guard
 from .._tracing.trace import ArrayType
 
@@ -53,7 +53,7 @@ class Executable:
     """The varying axes of each output."""
     reported: Sequence[str]
     assumptions: Sequence[Guard]
-    label: str
+    label: Rungs
     tally: Tally
     last_used: int = field(default_factory=clock.__next__)
 

@@ -15,7 +15,7 @@ from .._arguments.form import Parameters
 from .._arguments.inference import InferredDims
 from .._arguments.layout import DeclaredDims, Layout, layout_of, origin, read_sizes
 from .._errors import Fallback, SizeError
-from .._observe.tally import EXACT
+from .._observe.tally import Rungs
 from .._padded import Padded
 from .._sizes.expr import Expr, evaluate
 from .._sizes.ladders import Ladders
@@ -57,9 +57,8 @@ class Route:
         return bool(self.variant and self.variant.can_batch) and not any(spread)
 
     @property
-    def label(self) -> str:
-        rungs = self.bucket.rungs if self.bucket else ()
-        return ",".join(f"{name}={rung}" for name, rung in rungs) or EXACT
+    def label(self) -> Rungs:
+        return self.bucket.rungs if self.bucket else ()
 
 
 class Router:
