@@ -1,6 +1,8 @@
 """Compile a JAX function once per bucket of sizes, with the padding masked for you."""
 
-from ._decorator import bucketed
+from ._api import Bucketed, bucketed, pad_to_bucket
+from ._arguments.examples import each
+from ._check import check
 from ._errors import (
     CacheWarning,
     CompileForbiddenError,
@@ -8,8 +10,9 @@ from ._errors import (
     SizeError,
     UnsupportedError,
 )
-from ._function import Bucketed
+from ._fold import fold
 from ._masking.table import register_rule
+from ._methods.manual import mask, size
 from ._observe import metrics as _metrics  # noqa: F401  (it registers the collector)
 from ._observe.dashboard.server import serve_metrics
 from ._padded import Padded
@@ -17,10 +20,6 @@ from ._runtime.cache import Cache
 from ._runtime.disk import enable_disk_cache
 from ._sizes.fitting import fit_buckets
 from ._sizes.ladders import Adaptive, Multiples, PowersOfTwo
-from ._tools.check import check
-from ._tools.examples import each
-from ._tools.fold import fold
-from ._tools.manual import mask, pad_to_bucket, size
 from ._tracing.datasize import compress, prefix
 
 __all__ = [

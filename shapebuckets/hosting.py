@@ -3,14 +3,26 @@
 The worker is released with the library, and imports nothing else from inside it.
 """
 
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from ._api import Bucketed
+from ._arguments.examples import Examples, has_each
+from ._arguments.inference import InferredDims
+from ._errors import Fallback
 from ._jax.source import raised_at
 from ._observe.dashboard.board import Board, Document
 from ._observe.dashboard.report import suggest
 from ._observe.tally import Tally
+from ._padded import Padded
 from ._runtime.disk import write_atomically
+from ._runtime.executable import Executable
+from ._runtime.signature import Signature
 from ._runtime.supervision import Supervisor
 from ._sizes.spec import Axes, Spec
-from ._tools.inspection import Inspector
+from ._tracing import idioms
 
 __all__ = [
     "Axes",
@@ -24,3 +36,59 @@ __all__ = [
     "suggest",
     "write_atomically",
 ]
+
+
+class Inspector:
+    """What a host may ask of a bucketed function. Arguments are those of a call or of a `map`."""
+
+    def __init__(self, function: Bucketed[..., Any]) -> None:
+        self._compiler = function._compiler
+        self._receiver = function._receiver
+        self.tally = self._compiler.tally
+        self.restore = self._compiler.restore
+
+    @property
+    def infers_its_spec(self) -> bool:
+        return isinstance(self._compiler.dims, InferredDims)
+
+    @property
+    def learned_rungs(self) -> Mapping[str, Sequence[int]]:
+        learned = self._compiler.ladders.learned
+        return {name: sorted(rung for of, rung in learned if of == name) for name, _ in learned}
+
+    def sizes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[dict[str, int]]:
+        """Those of a call, or of each example of a `map`."""
+        return (sizes for _, sizes in self._identify(args, kwargs))
+
+    def kind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Hashable:
+        """Equal for calls that one warm-up covers."""
+        serials = frozenset(signature.serial for signature, _ in self._identify(args, kwargs))
+        padded = (type(leaf) is Padded for leaf in jax.tree.leaves((args, kwargs)))
+        return serials, has_each(args, kwargs), *padded
+
+    def input_axes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Axes]:
+        signature, _ = next(self._identify(args, kwargs))
+        return {signature.layout.paths[i]: axes for i, axes in signature.axes.items()}
+
+    def output_shapes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Any]:
+        """For each executable of such a call, the result with an `ArrayType` at each leaf."""
+        return (each.out_tree.unflatten(each.outputs) for each in self._executables(args, kwargs))
+
+    def fallback_for_some_data(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Fallback | None:
+        sources = [g.source for each in self._executables(args, kwargs) for g in each.assumptions]
+        return idioms.fallback("data-dependent size", sources[0]) if sources else None
+
+    def _executables(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Executable]:
+        signature, _ = next(self._identify(args, kwargs))
+        return [executable for _, executable in self._compiler.compiled_routes(signature)]
+
+    def _identify(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Iterator[tuple[Signature, dict[str, int]]]:
+        compiler, args = self._compiler, self._receiver + args
+        if not has_each(args, kwargs):
+            return iter([compiler.identify(compiler.take_apart(args, kwargs))])
+        examples = Examples(compiler.form(args, kwargs), args, kwargs)
+        return (compiler.identify(examples.call(index)) for index in range(examples.count))

@@ -24,19 +24,15 @@ def counts(name):
     return metric("host_round_trips_total", function=name), programs or 0
 
 
-def test_trips_through_the_host_are_counted_while_they_are_the_cheaper_way(monkeypatch):
-    monkeypatch.setattr(transfers, "costs", transfers.Costs(compile_seconds=1e9))
+def test_small_arrays_go_through_the_host_and_are_counted():
     f, x = masked(centred, name="small"), jax.device_put(normal(11))
     for _ in range(3):
         assert_same(f(x), jax.jit(centred)(x))
     assert counts("small") == (6, 0)
 
 
-def test_arrays_stay_on_the_device_once_trips_have_cost_a_compile(monkeypatch):
-    class Free(transfers.Costs):
-        compile_seconds = property(lambda _self: 0.0, lambda _self, _value: None)
-
-    monkeypatch.setattr(transfers, "costs", Free(dispatch_seconds=0))
+def test_arrays_stay_on_the_device_once_their_trips_have_moved_enough(monkeypatch):
+    monkeypatch.setattr(transfers, "BYTES_WORTH_A_COMPILE", 40)
     f, x = masked(centred, name="large"), jax.device_put(normal(11), jax.devices()[-1])
     f(x), f(x)
     with jax.transfer_guard_device_to_host("disallow"):

@@ -5,19 +5,20 @@ import numpy as np
 import pytest
 from helpers import masked, metric, normal, run_python
 
-from shapebuckets._runtime import background, builder
+from shapebuckets._runtime import background
+from shapebuckets._runtime.executable import Source
 
 
 @pytest.fixture
 def gate(monkeypatch):
     """Holds background compiles back until it is set."""
-    event, build = threading.Event(), builder.build
+    event, build = threading.Event(), Source.compile
 
     def held(*args):
         assert threading.current_thread() is threading.main_thread() or event.wait(60)
         return build(*args)
 
-    monkeypatch.setattr(builder, "build", held)
+    monkeypatch.setattr(Source, "compile", held)
     yield event
     event.set()
     background.wait()
@@ -61,7 +62,7 @@ def test_the_background_compile_has_the_callers_contexts():
 def test_a_failed_compile_is_logged_counted_and_not_retried(monkeypatch, caplog):
     f = masked(lambda x: x.sum(), on_miss="borrow", name="unlucky")
     f(np.ones(100))
-    monkeypatch.setattr(builder, "compile_flat", lambda *_: 1 / 0)
+    monkeypatch.setattr(Source, "compile", lambda *_: 1 / 0)
     for _ in range(3):
         assert f(np.ones(5)) == 5
         background.wait()

@@ -5,8 +5,6 @@ import pytest
 from helpers import assert_same, masked, normal
 
 import shapebuckets as sb
-from shapebuckets._runtime.builder import program_for
-from shapebuckets._runtime.executable import argument_structs, flat_function
 
 
 def attend(cache, new):
@@ -54,11 +52,9 @@ def test_a_cache_grows_in_place_and_moves_to_the_next_bucket(step, compiles):
 
 def test_a_step_does_not_mask_the_whole_cache():
     f, args = growing(), (sb.Padded(normal(40, 4), "n, _"), normal(1, 4))
-    call, router = f._engine.take_apart(args, {}), f._engine.dispatcher.router
-    route = router.route(*router.identify(call), call.leaves)
-    program = program_for(route)
-    structs = argument_structs(program, route.signature.structs(route.lengths))
-    equations = jax.make_jaxpr(flat_function(program, attend))(*structs).eqns
+    compiler = f._compiler
+    source = compiler.source(compiler.route_of(compiler.take_apart(args, {})))
+    equations = jax.make_jaxpr(source.function())(*source.arguments()).eqns
     whole = [e.primitive.name for e in equations if e.outvars[0].aval.shape == (64, 4)]
     assert whole == ["dynamic_update_slice"]
 

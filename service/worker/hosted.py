@@ -86,12 +86,12 @@ class HostedModel:
     ) -> list[Tensors]:
         """`checkpoint` is called before each bucketed call, and may raise to stop the work."""
 
-        def admit(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-            checkpoint()
-            for sizes in Inspector(function).sizes(args, kwargs):
-                require_within(sizes, self.max_sizes)
-
-        supervisor = Supervisor(admit, self.max_batch, forbids_compiles=not self._falls_back)
+        supervisor = Supervisor(
+            lambda *_call: checkpoint(),
+            self.max_batch,
+            forbids_compiles=not self._falls_back,
+            admit=lambda sizes: require_within(sizes, self.max_sizes),
+        )
         # Plain Python could compile behind our back, with `jnp` on an array of a new size.
         with supervisor.watching(), jax.no_tracing(not self._settings.allow_fallback):
             return self._call(requests)

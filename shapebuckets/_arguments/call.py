@@ -1,19 +1,238 @@
-"""A call, taken apart."""
+"""Takes a call apart into arrays, static values and sizes.
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+The work is done once for each way of calling: so many positional arguments, these keywords.
+"""
 
+import inspect
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+
+from .._errors import SizeError
+from .._jax import flatten
 from .._jax.source import standing_for
+from .._tracing.symbols import is_symbol
 from .._tracing.trace import FlatFunction
-from .form import Form, Static
+
+Names: TypeAlias = str | Iterable[str] | None
+Numbers: TypeAlias = int | Iterable[int] | None
+SizeNames: TypeAlias = str | Sequence[str] | Mapping[str, Callable[..., Any] | None] | None
+
+_Kind = inspect.Parameter
+_POSITIONAL = (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD)
+
+
+class Parameters:
+    """A function's parameters, and the role of each."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        sizes: SizeNames,
+        static: tuple[Names, Numbers],
+        donated: tuple[Names, Numbers],
+    ) -> None:
+        self.declared = inspect.signature(function).parameters
+        kinds = {parameter.kind: name for name, parameter in self.declared.items()}
+        self._star_args = kinds.get(_Kind.VAR_POSITIONAL)
+        self._star_kwargs = kinds.get(_Kind.VAR_KEYWORD)
+        self._positional = [name for name, p in self.declared.items() if p.kind in _POSITIONAL]
+        self.is_method = self._positional[:1] in (["self"], ["cls"])
+
+        numbers = _listed(static[1])
+        self.static_from_end = [number for number in numbers if number < 0]
+        """`jit` counts these from the last argument of each call."""
+        self.static = self._select("static", static[0], (n for n in numbers if n >= 0))
+        self.donated = self._select("donate", *donated)
+        self.sizes = dict(sizes) if isinstance(sizes, Mapping) else dict.fromkeys(_listed(sizes))
+        self.require(self.sizes, "size_argnames")
+        self.size_inputs = {
+            name: [*inspect.signature(compute).parameters]
+            for name, compute in self.sizes.items()
+            if compute is not None
+        }
+        for name, inputs in self.size_inputs.items():
+            self.require(inputs, f"the function that computes {name!r}")
+        if both := self.static & {*self.donated, *self.sizes}:
+            raise ValueError(f"{min(both)!r} is static, so it cannot be donated or a size as well")
+
+    def mark_as_method(self) -> None:
+        self.is_method = True
+
+    def require(self, names: Iterable[str], option: str) -> None:
+        for name in names:
+            if name not in self.declared and not self._star_kwargs:
+                raise ValueError(
+                    f"{option} names {name!r}, but the function's parameters are "
+                    f"{list(self.declared)}; use one of those"
+                )
+
+    def at(self, position: int) -> str:
+        extra = position - len(self._positional)
+        return self._positional[position] if extra < 0 else f"{self._star_args}[{extra}]"
+
+    def group(self, name: str) -> str:
+        """The parameter that an argument belongs to: itself, `*args` or `**kwargs`."""
+        if name in self.declared:
+            return name
+        return (self._star_args if name.endswith("]") else self._star_kwargs) or name
+
+    def _select(self, option: str, names: Names, numbers: Numbers) -> frozenset[str]:
+        self.require(names := _listed(names), f"{option}_argnames")
+        count = len(self._positional)
+        for number in (numbers := _listed(numbers)):
+            if not (number >= 0 if self._star_args else -count <= number < count):
+                raise ValueError(
+                    f"{option}_argnums has {number}, but the function's positional parameters "
+                    f"are {self._positional}; count from 0, or use {option}_argnames"
+                )
+        return frozenset([*names, *map(self.at, numbers)])
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else [given] if isinstance(given, str | int) else list(given)
+
+
+class Static:
+    """A static value as a key. Unlike Python, it tells 1, 1.0 and True apart, in tuples too."""
+
+    __slots__ = ("_key", "value")
+
+    def __init__(self, value: Any, by_identity: bool = False) -> None:
+        self.value = value
+        self._key = id(value) if by_identity else _typed(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def _typed(value: Any) -> object:
+    if isinstance(value, tuple):
+        return type(value), tuple(map(_typed, value))
+    return type(value), value.hex() if type(value) is float else value  # -0.0 and NaN
+
+
+@dataclass(frozen=True)
+class Slots:
+    """The names of a call's arguments by role, in an order that ignores how they were passed."""
+
+    dynamic: tuple[str, ...]
+    static: tuple[str, ...]
+    sizes: tuple[str, ...]
+
+
+class Form:
+    """One way of calling a function."""
+
+    def __init__(self, parameters: Parameters, count: int, keywords: Sequence[str]) -> None:
+        self._parameters = parameters
+        self._count = count
+        self.names = names = [*map(parameters.at, range(count)), *keywords]
+        if len(set(names)) < len(names):
+            raise TypeError(f"got multiple values for argument {max(names, key=names.count)!r}")
+        rank = {name: i for i, name in enumerate(parameters.declared)}
+        ordered = sorted(names, key=lambda name: rank.get(parameters.group(name), len(rank)))
+        from_end = [names[count + i] for i in parameters.static_from_end if count + i >= 0]
+        static = [name for name in ordered if name in parameters.static or name in from_end]
+        dynamic = [name for name in ordered if name not in (*static, *parameters.sizes)]
+        self._has_receiver = parameters.is_method and parameters.at(0) in dynamic
+        self.slots = Slots(tuple(dynamic), tuple(static), tuple(parameters.sizes))
+        self._dynamic = [*map(names.index, dynamic)]
+        self._static = [*map(names.index, static)]
+        self.is_plain = not (keywords or static or parameters.sizes or self._has_receiver)
+        """Whether the positional arguments are the dynamic ones as they stand."""
+
+    def split(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], tuple[Static, ...], tuple[int, ...]]:
+        """The dynamic arguments, the static ones and the sizes."""
+        values = (*args, *kwargs.values())
+        dynamic = tuple([values[i] for i in self._dynamic])
+        static = tuple([Static(values[i]) for i in self._static])
+        if self._has_receiver and _is_opaque(dynamic[0]):
+            dynamic, static = (None, *dynamic[1:]), (*static, Static(dynamic[0], by_identity=True))
+        if not self.slots.sizes:
+            return dynamic, static, ()
+        given = dict(zip(self.names, values, strict=True))
+        return dynamic, static, tuple([self._size(name, given) for name in self.slots.sizes])
+
+    def take_apart(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Call":
+        dynamic, static, sizes = self.split(args, kwargs)
+        leaves, tree = flatten(dynamic)
+        return Call(self, tree, leaves, static, sizes)
+
+    def join(
+        self, dynamic: Sequence[Any], static: Sequence[Static], sizes: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The inverse of `split`: arguments to call the function with."""
+        values = dict(zip(self.slots.dynamic, dynamic, strict=True))
+        names = (*self.slots.static, *self.slots.dynamic[:1])  # last comes an opaque `self`
+        values |= {name: each.value for name, each in zip(names, static, strict=False)}
+        values |= {name: sizes[name] for name in self.slots.sizes}
+        args = [values.pop(name) for name in self.names[: self._count]]
+        return args, {name: values[name] for name in (*self.names, *values) if name in values}
+
+    def require_hashable(self, static: Sequence[Static]) -> None:
+        for name, each in zip(self.slots.static, static, strict=False):
+            try:
+                hash(each)
+            except TypeError:
+                raise ValueError(
+                    f"the static argument {name!r} is a {type(each.value).__name__}, which is not "
+                    "hashable; pass a tuple or a frozen dataclass, or do not make it static"
+                ) from None
+
+    def _value(self, name: str, given: Mapping[str, Any]) -> Any:
+        if name in given:
+            return given[name]
+        declared = self._parameters.declared.get(name)
+        if declared is None or declared.default is _Kind.empty:
+            raise TypeError(f"missing a required argument: {name!r}")
+        return declared.default
+
+    def _size(self, name: str, given: Mapping[str, Any]) -> int:
+        compute = self._parameters.sizes[name]
+        if compute is None or given.get(name) is not None:
+            size = self._value(name, given)
+        else:
+            inputs = {each: self._value(each, given) for each in self._parameters.size_inputs[name]}
+            leaves = jax.tree.leaves(inputs)
+            if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+                raise SizeError(
+                    f"the size {name!r} is computed from {list(inputs)}, which are traced here; "
+                    f"under jit, vmap or grad, pass {name} as an int"
+                )
+            size = compute(**jax.device_get(inputs))  # on a JAX array, `n.max()` would compile
+        if is_symbol(size):  # this call is inside another bucketed function
+            return size  # type: ignore[no-any-return]
+        try:
+            size = operator.index(size)
+        except TypeError:
+            raise TypeError(f"the size {name!r} is {size!r}; pass a concrete int") from None
+        if size < 0:
+            raise SizeError(f"the size {name!r} is {size}; pass 0 or more")
+        return size
 
 
 class Call(NamedTuple):
+    """A call, taken apart."""
+
     form: Form
     tree: Any
     leaves: Any
     static: tuple[Static, ...]
     given_sizes: tuple[int, ...]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Those that were passed as ints, or computed from the arguments."""
+        return dict(zip(self.form.slots.sizes, self.given_sizes, strict=True))
 
     def flat_function(self, function: Callable[..., Any]) -> FlatFunction:
         """`function` as this call calls it, but with any leaves and sizes."""
@@ -24,3 +243,9 @@ class Call(NamedTuple):
             return function(*args, **kwargs)
 
         return standing_for(function, flat)
+
+
+def _is_opaque(receiver: Any) -> bool:
+    is_array = hasattr(receiver, "shape") and hasattr(receiver, "__array__")
+    is_number = type(receiver) in (bool, int, float, complex)
+    return jax.tree_util.all_leaves([receiver]) and not (is_array or is_number)

@@ -8,8 +8,8 @@ import cachetools
 
 from .._padded import Padded
 from .._sizes.spec import Axes
-from .form import Slots
-from .layout import Layout
+from .call import Slots
+from .layout import Dims, Layout
 
 _LETTERS = "nmkpqr"
 _MOST_STRUCTURES = 256
@@ -40,7 +40,7 @@ def _name(index: int) -> str:
     return _LETTERS[index] if index < len(_LETTERS) else f"n{index}"
 
 
-class InferredDims:
+class InferredDims(Dims):
     names: Sequence[str] = ()
 
     def __init__(self) -> None:

@@ -2,14 +2,15 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
 from .._errors import SizeError
+from .._sizes.ladders import Ladders
 from .._sizes.spec import Axes, Spec
-from .form import Parameters, Slots
+from .call import Call, Parameters, Slots
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,19 @@ def layout_of(slots: Slots, tree: Any, specs: Mapping[str, Any]) -> Layout:
     return Layout(tuple(arguments), tuple(paths), by_leaf)
 
 
-class DeclaredDims:
+class Dims(Protocol):
+    """Says which axes vary."""
+
+    names: Sequence[str]
+
+    def specs(self, slots: Slots, /) -> dict[str, Any]:
+        """The tree of specs of each argument."""
+
+    def axes(self, key: Hashable, layout: Layout, leaves: Sequence[Any], /) -> dict[int, Axes]:
+        """The axes of each leaf that has a varying one. `key` names the call's structure."""
+
+
+class DeclaredDims(Dims):
     """The user's `dims`."""
 
     def __init__(self, dims: Any, parameters: Parameters) -> None:
@@ -63,21 +76,27 @@ class DeclaredDims:
 
 
 def read_sizes(
-    layout: Layout, axes: Mapping[int, Axes], leaves: Sequence[Any], given: Mapping[str, int]
+    layout: Layout, axes: Mapping[int, Axes], call: Call, ladders: Ladders
 ) -> dict[str, int]:
-    sizes = dict(given)
+    sizes, given, leaves = call.sizes, call.form.slots.sizes, call.leaves
     for i, names in axes.items():
         for axis, (name, size) in enumerate(zip(names, leaves[i].shape, strict=True)):
             if name and sizes.setdefault(name, size) != size:
                 raise SizeError(
-                    f"{name} is {sizes[name]} in {origin(name, layout, axes, given)}, but {size} "
+                    f"{name} is {sizes[name]} in {_origin(name, layout, axes, given)}, but {size} "
                     f"in axis {axis} of {layout.paths[i]}, whose shape is {leaves[i].shape}; "
                     "pass equal lengths, or give the axes different names"
                 )
+    for name, size in sizes.items():
+        if not ladders.holds(name, size):
+            raise SizeError(
+                f"{name} is {size} in {_origin(name, layout, axes, given)}, past the last "
+                f"bucket, {ladders[name].max}; shorten the input, or extend `buckets`"
+            )
     return sizes
 
 
-def origin(name: str, layout: Layout, axes: Mapping[int, Axes], given: Mapping[str, int]) -> str:
+def _origin(name: str, layout: Layout, axes: Mapping[int, Axes], given: Sequence[str]) -> str:
     """Where a dimension's size was read from."""
     if name in given:
         return f"the argument {name}"

@@ -1,6 +1,6 @@
 """What matters about each array in a call."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,16 @@ def loose_fingerprints(leaves: Iterable[Any]) -> list[Any]:
     return _jax.fingerprints(leaves, _loose_fingerprint)
 
 
+def fingerprints_without_sizes(leaves: Sequence[Any], axes: Mapping[int, Axes]) -> list[Any]:
+    """The same, but with each varying axis known by its name."""
+    found = fingerprints(leaves)
+    for i, names in axes.items():
+        array = held_array(leaves[i])
+        is_weak = getattr(array, "weak_type", False)
+        found[i] = named_shape(leaves[i].shape, names), array.dtype, is_weak, placement(array)
+    return found
+
+
 def _fingerprint(leaf: Any) -> Any:
     return (
         (leaf._shape, _loose_fingerprint(leaf))
@@ -39,13 +49,9 @@ def _loose_fingerprint(leaf: Any) -> Any:
         return leaf._axes, *fingerprints([leaf._live_buffer()])
     if isinstance(leaf, jax.Array | np.ndarray | jax.Ref):
         return kind, jax.typeof(leaf), placement(leaf)
+    if kind is jax.ShapeDtypeStruct:
+        return leaf
     return kind, getattr(leaf, "shape", None), getattr(leaf, "dtype", None)
-
-
-def fingerprint_without_sizes(leaf: Any, axes: Axes) -> Hashable:
-    array = held_array(leaf)
-    is_weak = getattr(array, "weak_type", False)
-    return named_shape(leaf.shape, axes), array.dtype, is_weak, placement(array)
 
 
 def named_shape(shape: tuple[int, ...], axes: Axes | None) -> tuple[str | int, ...]:

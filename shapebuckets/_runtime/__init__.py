@@ -1,1 +1,1 @@
-"""Compiles, keeps and runs executables."""
+"""Compiles, keeps and runs executables. Start at `compiler.py`, and then read `plan.py`."""

@@ -1,35 +1,43 @@
-"""The bounded store of executables."""
+"""The bounded store of executables, which is their only owner."""
 
 import collections
+import itertools
 import threading
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future
-from typing import TypeAlias
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
 
-import cachetools
-
-from .._observe.tally import Occupancy
+from .._observe.tally import Occupancy, Tally
 from .._sizes.ladders import positive
-from .executable import Executable
+from .._sizes.region import Bucket
+from .executable import Batch, Executable
 
-Key: TypeAlias = tuple[int, Hashable]
-"""The serial number of a signature, and one of its programs."""
+_clock = itertools.count()
 
 
-class _Shelf(cachetools.LRUCache[Key, Executable]):
-    def add(self, key: Key, executable: Executable) -> None:
-        if len(self) >= self.maxsize:
-            # Warm calls only stamp their executable, to need no lock. Catch the order up now.
-            for used, _ in sorted(self.items(), key=lambda item: item[1].last_used):
-                self[used]
-        self[key] = executable
-        executable.tally.executables += 1
+class Key(NamedTuple):
+    """Names an executable. Serial numbers stand for the first two, to keep neither alive."""
 
-    def popitem(self) -> tuple[Key, Executable]:
-        key, executable = super().popitem()
-        executable.tally.evictions += 1
-        executable.release()
-        return key, executable
+    signature: int
+    variant: int
+    bucket: Bucket
+    batch: Batch | None
+
+
+class Slot:
+    """An executable's place in the cache. Others keep the slot, which eviction empties."""
+
+    __slots__ = ("executable", "is_exact", "last_used", "tally")
+
+    def __init__(self, executable: Executable, tally: Tally, is_exact: bool) -> None:
+        self.executable: Executable | None = executable
+        self.tally = tally
+        self.is_exact = is_exact
+        self.last_used = next(_clock)
+
+    def use(self) -> Executable | None:
+        self.last_used = next(_clock)  # a stamp, so that a warm call needs no lock
+        return self.executable
 
 
 class Cache:
@@ -40,64 +48,79 @@ class Cache:
     """
 
     def __init__(self, maxsize: int = 256, *, max_fallbacks: int = 64) -> None:
-        self._buckets = _Shelf(positive("Cache: maxsize", maxsize))
-        self._fallbacks = _Shelf(positive("Cache: max_fallbacks", max_fallbacks))
-        self._building: dict[Key, Future[Executable]] = {}
+        self._maxsize = positive("Cache: maxsize", maxsize)
+        self._max_fallbacks = positive("Cache: max_fallbacks", max_fallbacks)
+        self._slots: dict[Key, Slot] = {}
+        self._building: weakref.WeakValueDictionary[Key, threading.Lock]
+        self._building = weakref.WeakValueDictionary()
         self._dead: collections.deque[int] = collections.deque()
         self._lock = threading.Lock()
 
     @property
     def maxsize(self) -> int:
-        return int(self._buckets.maxsize)
+        return self._maxsize
 
     @property
     def max_fallbacks(self) -> int:
-        return int(self._fallbacks.maxsize)
+        return self._max_fallbacks
 
     def __len__(self) -> int:
         self._sweep()
-        return len(self._buckets) + len(self._fallbacks)
+        return len(self._slots)
 
     def __repr__(self) -> str:
         return f"Cache(maxsize={self.maxsize}, max_fallbacks={self.max_fallbacks})"
 
     def clear(self) -> None:
         """Drop every executable."""
-        with self._lock:
-            self._dead.extend({serial for serial, _ in (*self._buckets, *self._fallbacks)})
+        self._dead.extend({key.signature for key in self._keys()})
         self._sweep(wait=True)
 
     def _occupancy(self) -> Occupancy:
-        held = len(self._buckets), len(self._fallbacks)
-        return Occupancy(id(self), *held, self.maxsize, self.max_fallbacks)
+        held = collections.Counter(slot.is_exact for slot in self._slots.copy().values())
+        return Occupancy(id(self), held[False], held[True], self.maxsize, self.max_fallbacks)
 
-    def _fetch(self, key: Key, build: Callable[[], Executable], is_fallback: bool) -> Executable:
-        """Build outside the lock, and once, however many threads ask."""
-        shelf = self._fallbacks if is_fallback else self._buckets
-        mine: Future[Executable] = Future()
+    def _keys(self) -> list[Key]:
+        return list(self._slots.copy())
+
+    def _slot(self, key: Key) -> Slot | None:
+        return self._slots.get(key)
+
+    def _get(self, key: Key) -> Executable | None:
+        return slot.executable if (slot := self._slots.get(key)) else None
+
+    def _fetch(
+        self, key: Key, build: Callable[[], Executable], tally: Tally, is_exact: bool
+    ) -> Executable:
+        """Build once, however many threads ask. If that thread fails, the next tries for itself."""
         with self._lock:
-            if key in shelf:
-                return shelf[key]
-            pending = self._building.setdefault(key, mine)
-        if pending is not mine:
-            return pending.result()
-        try:
+            turn = self._building.setdefault(key, threading.Lock())
+        with turn:
+            if (slot := self._slot(key)) and (executable := slot.use()):
+                return executable
             executable = build()
             self._sweep(wait=True)
             with self._lock:
-                shelf.add(key, executable)
-            mine.set_result(executable)
+                self._add(key, Slot(executable, tally, is_exact))
             return executable
-        except BaseException as error:
-            mine.set_exception(error)
-            raise
-        finally:
-            with self._lock:
-                del self._building[key]
 
-    def _forget(self, serial: int) -> None:
+    def _add(self, key: Key, slot: Slot) -> None:
+        alike = [item for item in self._slots.items() if item[1].is_exact == slot.is_exact]
+        if len(alike) >= (self.max_fallbacks if slot.is_exact else self.maxsize):
+            oldest, evicted = min(alike, key=lambda item: item[1].last_used)
+            evicted.tally.evictions += 1
+            self._drop(oldest)
+        self._slots[key] = slot
+        slot.tally.executables += 1
+
+    def _drop(self, key: Key) -> None:
+        slot = self._slots.pop(key)
+        slot.executable = None
+        slot.tally.executables -= 1
+
+    def _forget(self, signature: int) -> None:
         """The garbage collector calls this, perhaps on a thread that holds the lock."""
-        self._dead.append(serial)
+        self._dead.append(signature)
         self._sweep()
 
     def _sweep(self, wait: bool = False) -> None:
@@ -105,10 +128,9 @@ class Cache:
             return
         try:
             while self._dead:
-                serial = self._dead.popleft()
-                for shelf in (self._buckets, self._fallbacks):
-                    for key in [key for key in shelf if key[0] == serial]:
-                        shelf.pop(key).release()
+                signature = self._dead.popleft()
+                for key in [key for key in self._slots if key.signature == signature]:
+                    self._drop(key)
         finally:
             self._lock.release()
 

@@ -1,29 +1,27 @@
-"""`Adaptive`: adds rungs where the traffic has wasted more time than a compile takes."""
+"""`Adaptive`: proposes rungs where padding has wasted more time than a compile takes."""
 
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from .._observe.tally import Tally
-from .._sizes.ladders import Adaptive
-from .._sizes.region import Bucket, grid, passing
-from .background import Background
-from .builder import Builder
-from .executable import Batch
+from .._sizes.ladders import Ladders
+from .._sizes.region import grid, passing
+from .executable import Executable
 from .plan import Plan
-from .router import Route, Router
+from .signature import Route
 
 # Timing a call means waiting for it, so most go untimed.
 _CALLS_PER_TIMING = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class _Proposal:
+class Proposal:
     gain: float
     """Seconds that the rung would have saved so far, less those that compiling it will take."""
     name: str
@@ -32,124 +30,80 @@ class _Proposal:
 
 
 class Learner:
-    def __init__(
-        self, router: Router, builder: Builder, tally: Tally, background: Background
-    ) -> None:
-        self._router = router
-        self._ladders = router.ladders
-        self._builder = builder
+    """Times calls, and works out which new rung would pay. The `Compiler` adds it."""
+
+    def __init__(self, tally: Tally) -> None:
         self._tally = tally
-        self._background = background
         self._seconds: dict[tuple[str, int], float] = {}
         """The quickest call seen at each rung of each dimension."""
-        self._unreviewed = 0.0
-        self._order: list[tuple[str, int]] = []
-        self.calls = 0
-        self.is_on = bool(self._ladders.budget)
-        self.on_change: Callable[[], None] = lambda: None
+        self._untimed_calls = 0
+        self._unreviewed_seconds = 0.0
 
-    def observe(self, route: Route, seconds: float, calls: int) -> None:
-        for key in route.bucket.rungs if route.bucket else ():
+    def run_timed(self, plan: Plan, executable: Executable, leaves: list[Any]) -> Any:
+        self._untimed_calls += len(plan.examples)
+        if self._untimed_calls < _CALLS_PER_TIMING:
+            return plan.run(executable, leaves)
+        calls, self._untimed_calls = self._untimed_calls, 0
+        start = time.perf_counter()
+        result = jax.block_until_ready(plan.run(executable, leaves))
+        seconds = (time.perf_counter() - start) / len(plan.examples)
+        for key in plan.route.rungs:
             self._seconds[key] = min(self._seconds.get(key, seconds), seconds)
-        # Waste is less than running time, so until that reaches a compile there is none to weigh.
-        self._unreviewed += seconds * calls
-        if self._unreviewed >= self._compile_seconds():
-            self._unreviewed = 0.0
-            self._background.submit("review", "a learned rung", self._review)
+        self._unreviewed_seconds += seconds * calls
+        return result
 
-    def restore(self, learned: Mapping[str, Any]) -> None:
-        """Start from the rungs that an earlier process learned."""
-        adaptive = filter(self._adapts, learned)
-        self._publish([(name, rung) for name in adaptive for rung in learned[name]])
-        self.keep_to_budget({})
+    def review_is_due(self) -> bool:
+        """Waste is part of the running time, so no rung pays until that outweighs a compile."""
+        is_due = not self._untimed_calls and self._unreviewed_seconds >= self._compile_seconds()
+        if is_due:
+            self._unreviewed_seconds = 0.0
+        return is_due
 
-    def keep_to_budget(self, sizes: Mapping[str, int]) -> None:
-        """A size in a new power of two needs a bucket, so a learned rung may have to go."""
-        while self._order and self._bucket_count(sizes) > self._ladders.budget:
-            self._publish(self._order[:-1])
+    def bucket_count(
+        self, ladders: Ladders, in_use: Iterable[Mapping[str, int]], more: str | None = None
+    ) -> int:
+        """The buckets that all sizes so far span, with one more rung in the dimension `more`."""
+        seen = {name: set(counts) for name, counts in self._tally.histograms().items()}
+        for sizes in in_use:
+            for name, size in sizes.items():
+                seen.setdefault(name, set()).add(size)
+        return math.prod(
+            len({ladders.rung(name, size) for size in sizes}) + (name == more)
+            for name, sizes in seen.items()
+        )
 
-    def _adapts(self, name: str) -> bool:
-        return isinstance(self._ladders[name], Adaptive)
+    def propose(self, ladders: Ladders, compiled: Sequence[Route], free: int) -> Proposal | None:
+        """The best new rung that needs at most `free` executables."""
+        paying = (p for p in self._proposals(ladders, compiled) if p.gain > 0)
+        return max((p for p in paying if len(p.routes) <= free), key=lambda p: p.gain, default=None)
 
     def _compile_seconds(self) -> float:
         return self._tally.compile_seconds / max(self._tally.compiles_by_duration.total(), 1)
 
-    def _live(self) -> Iterator[Route]:
-        for signature in list(self._router.signatures.values()):
-            variants = {variant.serial: variant for variant in signature.variants()}
-            for key in signature.live():
-                match key:
-                    case (int(serial), Bucket(rungs) as bucket, Batch() | None as batch):
-                        yield Route(signature, dict(rungs), variants[serial], bucket, batch=batch)
-
-    def _bucket_count(self, sizes: Mapping[str, int], more: str | None = None) -> int:
-        seen = {name: set(counts) for name, counts in self._tally.histograms().items()}
-        for each in (sizes, *(route.sizes for route in self._live())):
-            for name, size in each.items():
-                seen.setdefault(name, set()).add(size)
-        return math.prod(
-            len({self._ladders.rung(name, size) for size in each}) + (name == more)
-            for name, each in seen.items()
-        )
-
-    def _review(self) -> None:
-        held = self._router.cache._occupancy()
-        # A learned rung is not worth pushing a warm bucket out.
-        fitting = (p for p in self._proposals() if held.buckets + len(p.routes) <= held.maxsize)
-        best = max(fitting, key=lambda proposal: proposal.gain, default=None)
-        if best and best.gain > 0:
-            for route in best.routes:  # all compiled first, so that no call waits for the new rung
-                self._builder.fetch(route)
-            self._publish([*self._order, (best.name, best.rung)])
-            self.keep_to_budget({})
-
-    def _proposals(self) -> Iterator[_Proposal]:
-        live = list(self._live())
-        growing = {n for r in live if r.bucket for g in r.bucket.growth for n in g.expr.variables}
+    def _proposals(self, ladders: Ladders, compiled: Sequence[Route]) -> Iterator[Proposal]:
+        growing = {n for route in compiled for g in route.bucket.growth for n in g.expr.variables}
         for name, counts in self._tally.histograms().items():
-            affordable = self._bucket_count({}, more=name) <= self._ladders.budget
-            if not self._adapts(name) or name in growing or not affordable:
+            needed = self.bucket_count(ladders, (route.sizes for route in compiled), more=name)
+            if not ladders.adapts(name) or name in growing or needed > ladders.budget:
                 continue
             sizes, calls = np.array(list(counts)), np.array(list(counts.values()))
-            rungs = np.array([self._ladders.rung(name, size) for size in counts])
+            rungs = np.array([ladders.rung(name, size) for size in counts])
             for old in set(rungs.tolist()) - {0}:
                 below = sizes[rungs == old]
                 share = np.cumsum(calls[rungs == old]) * (1 - below / old)
                 saved = float(share.max()) * self._seconds.get((name, old), 0.0)
                 if saved > self._compile_seconds():
                     new = int(below[share.argmax()])
-                    routes = [*self._lowered(live, name, old, new)]
-                    yield _Proposal(
-                        saved - self._compile_seconds() * len(routes), name, new, routes
-                    )
-
-    def _lowered(self, live: list[Route], name: str, old: int, new: int) -> Iterator[Route]:
-        """For each executable at the rung `old`, the one that would serve its calls at `new`."""
-        for route in live:
-            if route.variant and route.bucket and route.sizes.get(name) == old:
-                rungs = {**route.sizes, name: self._router.fitted(route.signature, name, new)}
-                guards = [g for g in route.variant.guards if g.expr.variables == {name}]
-                if passing(guards, grid({name: np.arange(1, new + 1)}), {name: (1, new)}).any():
-                    bucket = Bucket(tuple(rungs.items()), route.bucket.growth)
-                    yield dataclasses.replace(route, sizes=rungs, bucket=bucket)
-
-    def _publish(self, order: list[tuple[str, int]]) -> None:
-        self._order = order
-        names = {name for name, _ in order}
-        self._ladders.learned = {n: tuple(sorted(r for m, r in order if m == n)) for n in names}
-        self.on_change()
+                    routes = [*_lowered(compiled, name, old, new)]
+                    yield Proposal(saved - self._compile_seconds() * len(routes), name, new, routes)
 
 
-class TimedPlan(Plan):
-    def __init__(self, learner: Learner, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._learner = learner
-
-    def run(self, compiled: Callable[..., list[Any]], constants: Any, leaves: list[Any]) -> Any:
-        self._learner.calls += 1
-        if self._learner.calls % _CALLS_PER_TIMING:
-            return super().run(compiled, constants, leaves)
-        start = time.perf_counter()
-        result = jax.block_until_ready(super().run(compiled, constants, leaves))
-        self._learner.observe(self.route, time.perf_counter() - start, _CALLS_PER_TIMING)
-        return result
+def _lowered(compiled: Sequence[Route], name: str, old: int, new: int) -> Iterator[Route]:
+    """For each executable at the rung `old`, the one that would serve its calls at `new`."""
+    for route in compiled:
+        if route.sizes.get(name) == old:
+            rungs = {**route.sizes, name: route.signature.divisible(name, new)}
+            guards = [g for g in route.variant.guards if g.expr.variables == {name}]
+            if passing(guards, grid({name: np.arange(1, new + 1)}), {name: (1, new)}).any():
+                bucket = dataclasses.replace(route.bucket, rungs=tuple(rungs.items()))
+                yield dataclasses.replace(route, sizes=rungs, bucket=bucket)

@@ -1,151 +1,211 @@
-"""The warm path: pad, run and trim, with every decision made beforehand."""
+"""The warm path: pad, run, trim and count, with every decision made beforehand."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Self, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from .. import _host, _jax
+from .. import _jax
+from .._arguments.leaves import named_shape
 from .._host import Move
-from .._observe.tally import Charge
+from .._observe.tally import Charge, Count, Tally
 from .._padded import Padded, held_array
 from .._sizes.region import all_hold
-from .executable import Executable, clock
-from .router import Route
+from .cache import Slot
+from .executable import Executable
+from .signature import Route
 from .transfers import Transfers
-
-Returns: TypeAlias = Literal["jax", "numpy", "padded"]
 
 # Putting the true sizes on the device costs as much as passing them from the host this many times.
 _RUNS_PER_DEVICE_PUT = 20
 
 
+class AssumptionFailed(Exception):
+    """A size that depends on data turned out to be one that the trace is not true for."""
+
+
 class Plan:
-    """How to run one executable for arguments of one exact shape and kind."""
+    """How to run one executable on arguments of one exact shape, or on one batch of examples.
+
+    For a batch, `examples` has the route of each, a leaf that differs between them is a list, and
+    the result is a list too. A plan does not keep its executable, which the cache may evict.
+    """
 
     def __init__(
         self,
-        executable: Executable,
         route: Route,
+        executable: Executable,
         leaves: Sequence[Any],
-        donated: Sequence[int],
-        returns: Returns,
         transfers: Transfers,
+        examples: Sequence[Route] = (),
     ) -> None:
-        self.executable = executable
         self.route = route
-        self.context = _jax.trace_context()
-        self._returns = returns
-        self._donated = donated
+        self.examples = examples or (route,)
         self._transfers = transfers
-        self._head = executable.size_arguments(route.sizes)
-        self._runs_left_on_host = -1 if route.signature.is_placed else _RUNS_PER_DEVICE_PUT
-        self._stagers = [
-            (i, stage)
-            for i, leaf in enumerate(leaves)
-            if (i in route.signature.axes or type(leaf) is Padded)
-            and (stage := transfers.stager(leaf, executable.rooms[i]))
-        ]
+        self._true_sizes = self._size_arguments(executable)
+        is_placed = any(route.signature.placements)
+        self._runs_left_on_host = -1 if is_placed else _RUNS_PER_DEVICE_PUT
+        self._stagers = self._plan_staging(executable, leaves)
         self._finishers: list[tuple[int, Move]] | None = None
         self._charge: Charge | None = None
+        self._padded_elements = route.signature.elements(dict(route.bucket.rungs))
 
-    def at(self, sizes: Mapping[str, int]) -> Self:
-        """This plan for other true sizes of its `Padded` arguments."""
-        plan, route = object.__new__(type(self)), self.route
-        plan.__dict__ = self.__dict__.copy()
-        plan._finishers, plan._charge, plan._runs_left_on_host = None, None, -1
-        plan.route = Route(route.signature, sizes, route.variant, route.bucket)
-        plan._head = self.executable.size_arguments(sizes)
-        return plan
-
-    def count(self, hits: int) -> None:
-        charge = self._charge or self._work_out_charge()
-        row = charge.row
-        row.hits += hits
-        row.useful_elements += charge.useful_elements
-        row.padded_elements += charge.padded_elements
-        for count in charge.counts:
-            count.value += 1
-
-    def _work_out_charge(self) -> Charge:
-        """Only after the first run, so that the device is busy meanwhile."""
-        route, executable, tally = self.route, self.executable, self.executable.tally
-        useful, counts = route.signature.elements(route.sizes), tally.size_counts(route.sizes)
-        if route.fallback:
-            counts.append(tally.fallback_count(route.fallback))
-        padding = executable.elements - useful
-        self._charge = Charge(tally.row(executable.label), useful, padding, counts)
-        return self._charge
-
-    def run(self, compiled: Callable[..., list[Any]], constants: Any, leaves: list[Any]) -> Any:
-        """The caller reads `compiled` and `constants` first, in case they are evicted meanwhile."""
-        executable = self.executable
-        executable.last_used = next(clock)
+    def run(self, executable: Executable, leaves: list[Any]) -> Any:
         self._runs_left_on_host -= 1
         if not self._runs_left_on_host:
-            self._head = jax.device_put(self._head)
+            self._true_sizes = jax.device_put(self._true_sizes)
         staged = leaves.copy()
         for i, stage in self._stagers:
             staged[i] = stage(staged[i])
         try:
-            outputs = compiled(*self._head, *constants, *staged)
+            outputs = executable.compiled(*self._true_sizes, *executable.constants, *staged)
         except _jax.DebugNansError as error:
             raise _jax.as_public_error(error) from None
 
         finishers = self._finishers
         if finishers is None:
-            finishers = self._plan_finish(outputs)
+            finishers = self._plan_finishing(executable, outputs)
         for i, finish in finishers:
             outputs[i] = finish(outputs[i])
-        if self._donated:
-            invalidate([leaves[i] for i in self._donated])
-        return executable.out_tree.unflatten(outputs)
+        if self.route.batch is None:
+            return executable.out_tree.unflatten(outputs)
+        rows = zip(*outputs, strict=True) if outputs else [()] * len(self.examples)
+        return [*map(executable.out_tree.unflatten, rows)]
 
-    def _plan_finish(self, outputs: list[Any]) -> list[tuple[int, Move]]:
-        executable, sizes = self.executable, self.route.sizes
+    def count(self, tally: Tally, is_hit: bool) -> None:
+        charge = self._charge or self._work_out_charge(tally)
+        row = charge.row
+        if is_hit:
+            row.hits += len(self.examples)
+        else:
+            row.misses += len(self.examples)
+        row.useful_elements += charge.useful_elements
+        row.padded_elements += charge.padded_elements
+        for count in charge.counts:
+            count.value += 1
+
+    def at(self, sizes: Mapping[str, int], executable: Executable) -> "Plan":
+        """This plan for other true sizes of its `Padded` arguments."""
+        plan, route = object.__new__(Plan), self.route
+        plan.__dict__ = self.__dict__.copy()
+        plan._finishers, plan._charge, plan._runs_left_on_host = None, None, -1
+        plan.route = Route(route.signature, sizes, route.variant, route.bucket)
+        plan.examples = (plan.route,)
+        plan._true_sizes = executable.size_arguments(sizes)
+        return plan
+
+    def _size_arguments(self, executable: Executable) -> list[Any]:
+        batch, examples = self.route.batch, self.examples
+        if batch is None:
+            return executable.size_arguments(self.route.sizes)
+        of = {route: executable.size_arguments(route.sizes) for route in set(examples)}
+        # Spare slots repeat a real example, since garbage could keep a loop running.
+        slots = [*examples, *[examples[0]] * (batch.slots - len(examples))]
+        return [*map(np.array, zip(*map(of.__getitem__, slots), strict=True))]
+
+    def _plan_staging(
+        self, executable: Executable, leaves: Sequence[Any]
+    ) -> list[tuple[int, Move]]:
+        signature, batch, stagers = self.route.signature, self.route.batch, []
+        for i, (leaf, capacity) in enumerate(zip(leaves, executable.capacities, strict=True)):
+            if batch and i in batch.mapped:
+                dtype = signature.inputs[i].dtype
+                stagers.append((i, self._transfers.stacker(batch.slots, capacity, dtype)))
+            elif (i in signature.axes or type(leaf) is Padded) and (
+                stage := self._transfers.stager(leaf, capacity)
+            ):
+                stagers.append((i, stage))
+        return stagers
+
+    def _plan_finishing(self, executable: Executable, outputs: list[Any]) -> list[tuple[int, Move]]:
+        """Only after the first run, since an output's placement shows in the output itself."""
+        sizes = [example.sizes for example in self.examples]
         if executable.reported:
-            sizes = with_data_sizes(executable, sizes, np.asarray(outputs.pop()))
+            found = np.asarray(outputs.pop()).reshape(-1, len(executable.reported)).tolist()
+            sizes = [
+                {**known, **dict(zip(executable.reported, row, strict=True))}
+                for known, row in zip(sizes, found, strict=False)
+            ]
+            if not all(all_hold(executable.assumptions, each) for each in sizes):
+                raise AssumptionFailed
         finishers = []
         for i, (output, axes) in enumerate(zip(outputs, executable.out_axes, strict=True)):
-            shape = executable.outputs[i].shape_at(sizes) if axes else output.shape
-            if finish := finisher(output, shape, axes, self._returns, self._transfers):
-                finishers.append((i, finish))
+            shape_at = executable.outputs[i].shape_at
+            if self.route.batch:
+                shapes = [*map(shape_at, sizes)] if axes else [output.shape[1:]] * len(sizes)
+                finishers.append((i, self._transfers.dealer(shapes, axes)))
+            else:
+                shape = shape_at(sizes[0]) if axes else output.shape
+                if finish := self._transfers.finisher(output, shape, axes):
+                    finishers.append((i, finish))
         if not executable.reported:
             self._finishers = finishers
         return finishers
 
-
-class AssumptionFailed(Exception):
-    """A data size turned out to be one that the trace is not true for."""
-
-
-def with_data_sizes(
-    executable: Executable, sizes: Mapping[str, int], reported: np.ndarray
-) -> dict[str, int]:
-    known = {**sizes, **dict(zip(executable.reported, reported.tolist(), strict=True))}
-    if not all_hold(executable.assumptions, known):
-        raise AssumptionFailed
-    return known
+    def _work_out_charge(self, tally: Tally) -> Charge:
+        """Only after the first run, so that the device is busy meanwhile."""
+        route, examples = self.route, self.examples
+        counts_of = {each: counts_for(each, tally) for each in set(examples)}
+        useful = sum([each.useful_elements for each in examples])
+        padding = self._padded_elements * (route.batch.slots if route.batch else 1) - useful
+        counts = [count for each in examples for count in counts_of[each]]
+        self._charge = Charge(tally.row(route.rungs), useful, padding, counts)
+        return self._charge
 
 
-def finisher(
-    like: Any, shape: tuple[int, ...], axes: tuple[int, ...], returns: Returns, transfers: Transfers
-) -> Move | None:
-    """What turns an output like this one into a result, if it is not one already."""
-    if type(like) is np.ndarray:  # a float0 gradient
-        return None if like.shape == shape else lambda output: output[_host.front(shape)]
-    if returns == "padded":
-        return (lambda output: Padded._of(output, shape, axes)) if axes else None
-    if returns == "numpy" and not _host.is_key(like.dtype):
-        data = _host.front(shape)
-        return np.asarray if like.shape == shape else lambda output: np.asarray(output)[data]
-    return None if like.shape == shape else transfers.trimmer(like, shape)
+def counts_for(route: Route, tally: Tally) -> list[Count]:
+    """The counts, besides its bucket's, to which each call on a route adds one."""
+    counts = tally.size_counts(route.sizes)
+    if fallback := route.fallback:
+        counts.append(tally.fallback_count(fallback))
+    return counts
 
 
-def invalidate(donated: Sequence[Any]) -> None:
+def invalidate(donated: Any) -> None:
     """A donated array is gone at every size, whether or not XLA got to reuse its memory."""
-    for leaf in donated:
+    for leaf in donated if type(donated) is list else [donated]:
         array = held_array(leaf)
         if hasattr(array, "is_deleted") and not array.is_deleted():
             array.delete()
+
+
+class WarmCall:
+    """What the `Compiler` keeps for arguments that it has served: their plan and its slot.
+
+    A `Padded` has a new true size on nearly every call, so it is known by its capacity, and one
+    entry serves every size that the executable is valid for.
+    """
+
+    def __init__(
+        self, plan: Plan, slot: Slot, leaves: Sequence[Any], given_sizes: Sequence[str]
+    ) -> None:
+        self.plan = plan
+        self.slot = slot
+        self.context = _jax.trace_context()
+        route, axes = plan.route, plan.route.signature.axes
+        padded = {i: leaf for i, leaf in enumerate(leaves) if type(leaf) is Padded}
+        lengths = dict(route.bucket.rungs)
+        may_change = not route.is_exact and all(
+            leaf.capacity == route.signature.inputs[i].shape_at(lengths)
+            for i, leaf in padded.items()
+        )
+        self.padded = [
+            (i, named_shape(leaf.shape, axes.get(i) if may_change else None))
+            for i, leaf in padded.items()
+        ]
+        """For each axis of a `Padded`, its dimension's name or a length that must stay as it is."""
+        pinned = {*given_sizes, *(n for i, names in axes.items() if i not in padded for n in names)}
+        free = {name for _, shape in self.padded for name in shape} - pinned
+        self._pinned = {name: size for name, size in route.sizes.items() if name not in free}
+        self._guards = route.guards
+
+    def plan_for(self, leaves: Sequence[Any], executable: Executable) -> Plan | None:
+        sizes = self._pinned.copy()
+        for i, expected in self.padded:
+            for name, size in zip(expected, leaves[i]._shape, strict=True):
+                if size != (sizes.setdefault(name, size) if type(name) is str else name):
+                    return None
+        if sizes == self.plan.route.sizes:
+            return self.plan
+        return self.plan.at(sizes, executable) if all_hold(self._guards, sizes) else None

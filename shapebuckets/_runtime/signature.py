@@ -1,160 +1,126 @@
-"""One signature of a function: everything about a call but its sizes."""
+"""A signature is all of a call but its sizes. A route is a signature's program for some sizes."""
 
 import functools
 import itertools
 import math
+import operator
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
 
 import jax
 
 from .. import _jax
+from .._arguments import leaves as leaf_facts
+from .._arguments.call import Call
 from .._arguments.layout import Layout
 from .._errors import Fallback
-from .._masking.program import MaskedProgram, hoist_constants
-from .._masking.table import add_guards
-from .._sizes.expr import Expr, Var, variables
+from .._methods import Method, Subject, Variant
+from .._observe.tally import Rungs
+from .._padded import Padded
+from .._sizes.expr import Expr, Var, evaluate
+from .._sizes.ladders import Ladders
 from .._sizes.region import Bucket, Guard, all_hold
 from .._sizes.spec import Axes
-from .._tracing import idioms
-from .._tracing.trace import ArrayType, FlatFunction, Refusal, Trace, concrete_trace, trace
-from .executable import Executable, Program
-
-# Past these, Python is taking a path of its own for nearly every size.
-_MOST_VARIANTS_IN_A_BUCKET = 12
-_MOST_VARIANTS = 256
+from .._tracing.trace import ArrayType, Refusal, Trace, concrete_trace
+from .cache import Key
+from .executable import Batch
 
 _serials = itertools.count()
 
 
-@dataclass(eq=False)
-class Variant:
-    """One path through the function's Python, and the sizes that take it."""
-
-    guards: tuple[Guard, ...] = ()
-    fallback: Fallback | None = None
-    unmaskable: dict[Bucket, Fallback] = field(default_factory=dict)
-    serial: int = field(default_factory=_serials.__next__)
-
-    growth: Mapping[str, Sequence[Expr]] = field(default_factory=dict)
-    """For a dimension `n`, the output sizes that are `n` plus something."""
-    can_batch: bool = False
-    has_fixed_sizes: bool = False
-    program: Callable[[Bucket], Program] | None = None
-
-
-def _masked(traced: Trace) -> Variant:
-    sizes = {size for out in traced.outputs for size in out.shape if isinstance(size, Expr)}
-    growth = defaultdict(list)
-    for size in sorted(sizes, key=str):
-        for name in sorted(size.variables - traced.data_sizes.keys()):
-            rest = size - Var(name)
-            if rest != 0 and not variables(rest) & {name, *traced.data_sizes}:
-                growth[name].append(size)
-    return Variant(
-        traced.guards,
-        growth=dict(growth),
-        can_batch=traced.can_batch,
-        has_fixed_sizes=traced.has_fixed_sizes,
-        program=functools.partial(MaskedProgram, traced, hoist_constants(traced)),
-    )
+def describe(call: Call, layout: Layout, axes: Mapping[int, Axes]) -> dict[str, Hashable]:
+    """What each argument adds to a call's signature, by the name that a warning would give it."""
+    description: dict[str, Hashable] = {"JAX's settings": _jax.trace_context()}
+    description |= zip([*call.form.slots.static, "the instance"], call.static, strict=False)
+    description |= zip(call.form.slots.dynamic, call.tree.children(), strict=True)
+    for i, (path, leaf) in enumerate(zip(layout.paths, call.leaves, strict=True)):
+        aval = leaf_facts.aval(leaf, path)
+        shape = leaf_facts.named_shape(aval.shape, axes.get(i))
+        facts = shape, aval.dtype, aval.weak_type, leaf_facts.placement(leaf)
+        description[path] = description.get(path), facts
+    return description
 
 
 class Signature:
+    """The calls that differ only in their sizes, and what the `Compiler` has learned of them."""
+
     def __init__(
         self,
-        function: FlatFunction,
+        function: Callable[..., Any],
+        call: Call,
         layout: Layout,
         axes: Mapping[int, Axes],
-        avals: Sequence[Any],
-        placements: Sequence[Any],
-        donated: Sequence[int],
+        donated: Collection[str],
         description: Mapping[str, Hashable],
     ) -> None:
         self.serial = next(_serials)
-        self.function = function
         self.layout = layout
         self.axes = axes
-        self.inputs = [_symbolic(aval, axes.get(i, ())) for i, aval in enumerate(avals)]
-        self.placements = placements
-        self.is_placed = any(placements)
-        self.donated = donated
         self.description = description
-        """What each argument contributes to this signature."""
-        self.executables: dict[Hashable, Executable] = {}
-        """Those in the cache, for a look-up that needs no lock, and some that have left it."""
-        self.jit_can_run = True
-        """False once the function is seen to need us, as for a size that depends on data."""
+        avals = map(leaf_facts.aval, call.leaves, layout.paths)
+        self.inputs = [_with_names(aval, axes.get(i, ())) for i, aval in enumerate(avals)]
+        self.subject = Subject(call.flat_function(function), self.inputs, layout.arguments)
+        self.placements = [*map(leaf_facts.placement, call.leaves)]
+        self.donated = [i for i, argument in enumerate(layout.arguments) if argument in donated]
         self.contexts = _jax.captured_contexts()
         """JAX's settings are per thread, and another thread may compile for this signature."""
-        self.shards = _shards(axes, placements)
-        self._variants: list[Variant] = []
-        self._crowding: Counter[Hashable] = Counter()
-        self._lock = threading.Lock()
+        self._shards = _shards(axes, self.placements)
 
-    def runs_plain(self, sizes: Mapping[str, int]) -> bool:
-        """With nothing to pad, there is nothing to mask."""
-        return self.jit_can_run and not any(sizes.values())
+        self.lock = threading.Lock()
+        """Held while tracing, so that threads which miss together trace once."""
+        self.traced: defaultdict[Method, list[Variant | Refusal]] = defaultdict(list)
+        self.traces_in: Counter[tuple[Method, Rungs]] = Counter()
+        self.unmaskable: dict[tuple[Variant, Bucket], Fallback] = {}
+        self.unbatchable: set[Variant] = set()
+        self.needs_data = False
+        """Whether a size depends on data, so that `jit` cannot run the function."""
 
-    def known_variant(self, sizes: Mapping[str, int]) -> Variant | None:
-        for variant in self._variants:
-            if all_hold(variant.guards, sizes):
-                return variant
+    def recall(self, method: Method, sizes: Mapping[str, int]) -> Variant | Refusal | None:
+        """What an earlier trace found that holds for these sizes too."""
+        for found in self.traced[method]:
+            if all_hold(found.guards, sizes):
+                return found
         return None
 
-    def variant(self, sizes: Mapping[str, int], rungs: Hashable) -> Variant:
-        with self._lock:
-            if known := self.known_variant(sizes):
-                return known
-            crowded = self._crowding[rungs] >= _MOST_VARIANTS_IN_A_BUCKET
-            if crowded or len(self._variants) >= _MOST_VARIANTS:
-                sources = [guard.source for guard in self._variants[-1].guards]
-                return Variant(fallback=idioms.fallback("branches", sources[-1]))
-            variant = self._new_variant(sizes)
-            self._crowding[rungs] += 1
-            self._variants = [*self._variants, variant]
-            return variant
-
-    def _new_variant(self, sizes: Mapping[str, int]) -> Variant:
-        traced = trace(self.function, self.inputs, sizes, add_guards)
-        if isinstance(traced, Refusal):
-            return Variant(traced.guards, traced.fallback)
-        return _masked(traced)
-
-    def variants(self) -> Sequence[Variant]:
-        return self._variants
+    def concrete_trace(self, sizes: Mapping[str, int]) -> Trace:
+        return concrete_trace(self.subject.function, self.inputs, sizes)
 
     def elements(self, lengths: Mapping[str, int]) -> int:
-        """In the arguments that vary."""
+        """The number of elements in the arguments that vary."""
         return sum([math.prod(self.inputs[i].shape_at(lengths)) for i in self.axes])
 
-    def structs(self, lengths: Mapping[str, int]) -> list[jax.ShapeDtypeStruct]:
-        return [
-            jax.ShapeDtypeStruct(
-                x.shape_at(lengths), x.dtype, weak_type=x.weak_type, sharding=place
+    def divisible(self, name: str, rung: int) -> int:
+        """A rung, rounded up to divide among the devices that share its axis."""
+        return rung + -rung % self._shards.get(name, 1)
+
+    def rungs(self, ladders: Ladders, sizes: Mapping[str, int]) -> Rungs:
+        return tuple([(n, self.divisible(n, ladders.rung(n, size))) for n, size in sizes.items()])
+
+    def growing_bucket(
+        self, ladders: Ladders, variant: Variant, sizes: Mapping[str, int], leaves: Sequence[Any]
+    ) -> Bucket:
+        """Give a dimension that grows the rung of its output, so that both fit one buffer."""
+        rungs, guards = dict(self.rungs(ladders, sizes)), []
+        for name, grown in variant.growth.items():
+            carriers = (i for i, names in self.axes.items() if name in names)
+            # Of the two parts of `n + m`, only the one that stays on the device should grow.
+            stays = all(size.variables == {name} for size in grown) or any(
+                i in self.donated or type(leaves[i]) is Padded for i in carriers
             )
-            for x, place in zip(self.inputs, self.placements, strict=True)
-        ]
+            needed = max(evaluate(size, sizes) for size in grown)
+            if stays and needed > sizes[name] > 0 and ladders.holds(name, needed):
+                rungs[name] = self.divisible(name, ladders.rung(name, needed))
+                guards += [_at_most(size, rungs[name]) for size in grown]
+        return Bucket(tuple(rungs.items()), tuple(guards))
 
-    def ready(self, key: Hashable) -> Executable | None:
-        executable = self.executables.get(key)
-        return executable if executable and executable.compiled else None
-
-    def live(self) -> dict[Hashable, Executable]:
-        return {key: each for key, each in self.executables.copy().items() if each.compiled}
-
-    def keep(self, key: Hashable, executable: Executable) -> None:
-        with self._lock:
-            self.executables = {**self.live(), key: executable}
-
-    def probe_varying_axes(self, sizes: Mapping[str, int]) -> list[tuple[int, ...]] | None:
-        """Which output axes vary, for a trace that cannot tell because a size was fixed in it."""
+    def varying_axes(self, sizes: Mapping[str, int]) -> list[tuple[int, ...]] | None:
+        """Which output axes vary, found by comparing the shapes at two sizes."""
         larger = {name: 2 * size or 8 for name, size in sizes.items()}
         try:
-            here, there = (concrete_trace(self.function, self.inputs, s) for s in (sizes, larger))
+            here, there = map(self.concrete_trace, (sizes, larger))
             return [
                 tuple(
                     axis
@@ -163,11 +129,69 @@ class Signature:
                 )
                 for x, y in zip(here.outputs, there.outputs, strict=True)
             ]
-        except Exception:  # the function need not accept a size that nobody passed
+        except Exception:  # the function may raise anything at a size that nobody passed
             return None
 
 
-def _symbolic(aval: Any, axes: Axes) -> ArrayType:
+@dataclass(eq=False)
+class Route:
+    """Which program serves a call."""
+
+    signature: Signature
+    sizes: Mapping[str, int]
+    variant: Variant
+    bucket: Bucket
+    refusals: tuple[Refusal, ...] = ()
+    """Why the methods before this variant's own could not serve."""
+    batch: Batch | None = None
+
+    @property
+    def key(self) -> Key:
+        return Key(self.signature.serial, self.variant.serial, self.bucket, self.batch)
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.variant.method.pads
+
+    @property
+    def fallback(self) -> Fallback | None:
+        """Why it runs at its exact shape, unless that is because nothing in it varies."""
+        return self.refusals[-1].fallback if self.refusals and self.is_exact else None
+
+    @property
+    def rungs(self) -> Rungs:
+        return () if self.is_exact else self.bucket.rungs
+
+    @property
+    def guards(self) -> list[Guard]:
+        """Other sizes in the bucket take this route if they pass these."""
+        refused = (guard for refusal in self.refusals for guard in refusal.guards)
+        return [*refused, *self.variant.guards, *self.bucket.growth]
+
+    @property
+    def can_batch(self) -> bool:
+        signature = self.signature
+        is_spread = any(len(each.device_set) > 1 for each in signature.placements if each)
+        return self.variant.can_batch and not (is_spread or self.variant in signature.unbatchable)
+
+    @functools.cached_property
+    def useful_elements(self) -> int:
+        return self.signature.elements(self.sizes)
+
+    def padded_inputs(self) -> list[jax.ShapeDtypeStruct]:
+        lengths, signature = dict(self.bucket.rungs), self.signature
+        return [
+            jax.ShapeDtypeStruct(x.shape_at(lengths), x.dtype, weak_type=x.weak_type, sharding=on)
+            for x, on in zip(signature.inputs, signature.placements, strict=True)
+        ]
+
+
+@functools.lru_cache(maxsize=256)
+def _at_most(size: Expr, rung: int) -> Guard:
+    return Guard(cast(Expr, rung - size), operator.ge)
+
+
+def _with_names(aval: Any, axes: Axes) -> ArrayType:
     names = axes or (None,) * aval.ndim
     shape = tuple(Var(name) if name else size for name, size in zip(names, aval.shape, strict=True))
     return ArrayType(shape, aval.dtype, aval.weak_type)

@@ -9,11 +9,15 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Supervisor:
+    """Sees each bucketed call that is made while it is `watching`."""
+
     before_call: Callable[[Any, tuple[Any, ...], Mapping[str, Any]], None]
     """Gets the function and its arguments; for `map`, some are `Each`. It may raise."""
     max_batch: int
     forbids_compiles: bool = False
     forbids_fallbacks: bool = False
+    admit: Callable[[Mapping[str, int]], None] = lambda _sizes: None
+    """Gets the sizes of each call or example before it is traced or run. It may raise."""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

@@ -1,75 +1,117 @@
-"""Chooses how an array gets its padding, and how it loses it.
+"""How an argument gets its padding, and how a result loses it.
 
-On a CPU the host can do both with no compile. From an accelerator that is a round trip, so each
-shape goes that way only until the trips have cost more than compiling a program for it.
+The host does both, since that compiles nothing. For an array on an accelerator it means a round
+trip, so the policy is this: once the trips of one shape have moved 256 MiB, which takes about as
+long as a small compile, that shape gets a program on the device. An array that spans devices never
+does, and nor does a function that has been warmed up or may not compile.
 """
 
+import functools
+import operator
 import threading
-import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import cachetools
 import jax
+import numpy as np
 
 from .. import _host, _jax
 from .._host import Move
 from .._masking.moves import fit
 from .._observe import compiles
 from .._observe.tally import Tally
-from .._padded import Padded, held_array
+from .._padded import Padded, held_array, unpadded
+
+Returns: TypeAlias = Literal["jax", "numpy", "padded"]
+Shape: TypeAlias = tuple[int, ...]
 
 HOST_PLATFORMS = frozenset(["cpu"])
+BYTES_WORTH_A_COMPILE = 2**28
 LABEL = "pad-or-trim"
 
 
 @dataclass
-class Costs:
-    """Guesses at first, then the latest measurements."""
-
-    compile_seconds: float = 0.02
-    dispatch_seconds: float = 5e-5
-
-
-@dataclass
 class _Resize:
-    lost_seconds: float = 0.0
+    moved_bytes: int = 0
     compiled: Any = None
 
 
-costs = Costs()
 _resizes: cachetools.LRUCache[Hashable, _Resize] = cachetools.LRUCache(1024)
 _lock = threading.Lock()
 
 
+@dataclass(frozen=True)
 class Transfers:
-    def __init__(self, tally: Tally, may_compile: bool) -> None:
-        self._tally = tally
-        self.may_compile = may_compile
+    """Makes the steps of a `Plan` that come before and after the executable."""
 
-    def stager(self, leaf: Any, room: tuple[int, ...]) -> Move | None:
+    returns: Returns
+    tally: Tally
+    may_compile: Callable[[], bool]
+
+    def stager(self, leaf: Any, capacity: Shape) -> Move | None:
         """What turns a leaf like this one into an argument, if it is not one already."""
         if isinstance(leaf, Padded):
-            if leaf.capacity == room:
-                return _buffer
-            on_host = _host.padder(leaf.shape, room, leaf.dtype)
-            shape = leaf.shape
-            move = self._choose(
-                leaf._buffer, room, lambda buffer: on_host(_host.trimmed(buffer, shape))
-            )
+            if leaf.capacity == capacity:
+                return held_array
+            pad, shape = _host.padder(leaf.shape, capacity, leaf.dtype), leaf.shape
+            move = self._resizer(leaf._buffer, capacity, lambda x: pad(_host.trimmed(x, shape)))
             return lambda padded: move(padded._buffer)
-        if leaf.shape == room:
+        if leaf.shape == capacity:
             return None
-        on_host = _host.padder(leaf.shape, room, jax.dtypes.canonicalize_dtype(leaf.dtype, True))
-        return self._choose(leaf, room, on_host) if isinstance(leaf, jax.Array) else on_host
+        pad = _host.padder(leaf.shape, capacity, jax.dtypes.canonicalize_dtype(leaf.dtype, True))
+        return self._resizer(leaf, capacity, pad)
 
-    def trimmer(self, like: jax.Array, shape: tuple[int, ...]) -> Move:
-        make, data = _host.maker(shape, like), _host.front(shape)
-        return self._choose(like, shape, lambda output: make(_host.raw(output)[data]))
+    def finisher(self, like: Any, shape: Shape, axes: tuple[int, ...]) -> Move | None:
+        """What turns an output like this one into a result, if it is not one already."""
+        if self.returns == "padded" and type(like) is not np.ndarray:
+            return (lambda output: Padded._of(output, shape, axes)) if axes else None
+        data = _host.front(shape)
+        if self._ends_on_host(like):
+            return np.asarray if like.shape == shape else lambda output: np.asarray(output)[data]
+        if like.shape == shape:
+            return None
+        make = _host.maker(shape, like)
+        return self._resizer(like, shape, lambda output: make(_host.raw(output)[data]))
 
-    def _choose(self, like: jax.Array, shape: tuple[int, ...], on_host: Move) -> Move:
-        if not is_on_accelerator(like):
+    def stacker(self, slots: int, capacity: Shape, dtype: Any) -> Move:
+        """What turns one leaf of each example into the argument of a batch."""
+
+        def stack(leaves: Sequence[Any]) -> Any:
+            if type(leaves[0]) is not np.ndarray or len({*map(type, leaves)}) > 1:
+                self.tally.host_round_trips += sum(map(_is_on_accelerator, leaves))
+            return _stacked(leaves, slots, capacity, dtype)
+
+        return stack
+
+    def dealer(self, shapes: Sequence[Shape], axes: tuple[int, ...]) -> Move:
+        """What turns an output of a batch into a result for each example."""
+
+        def deal(output: Any) -> list[Any]:
+            self.tally.host_round_trips += self.returns != "numpy" and _is_on_accelerator(output)
+            host = _host.raw(output)
+            finisher = functools.cache(functools.partial(self._row_finisher, output, axes))
+            return [finisher(shape)(host[slot, ...]) for slot, shape in enumerate(shapes)]
+
+        return deal
+
+    def _row_finisher(self, output: Any, axes: tuple[int, ...], shape: Shape) -> Move:
+        cut = operator.itemgetter((*_host.front(shape), ...))
+        if self._ends_on_host(output):
+            return cut
+        if self.returns == "padded" and axes:
+            whole = _host.maker(output.shape[1:], output)
+            return lambda row: Padded._of(whole(row), shape, axes)
+        make = _host.maker(shape, output)
+        return make if shape == output.shape[1:] else lambda row: make(cut(row))
+
+    def _ends_on_host(self, output: Any) -> bool:
+        is_float0 = type(output) is np.ndarray  # the gradient of an integer
+        return is_float0 or (self.returns == "numpy" and not _host.is_key(output.dtype))
+
+    def _resizer(self, like: Any, shape: Shape, on_host: Move) -> Move:
+        if not _is_on_accelerator(like):
             return on_host
         key = jax.typeof(like), like.sharding, like.committed, shape, _jax.trace_context()
         is_spread = len(like.devices()) > 1  # a true size need not divide among the devices
@@ -77,40 +119,38 @@ class Transfers:
         def move(array: jax.Array) -> Any:
             with _lock:
                 resize = _resizes.setdefault(key, _Resize())
-            worth_it = resize.lost_seconds > costs.compile_seconds
-            if resize.compiled is None and worth_it and self.may_compile and not is_spread:
-                resize.compiled = self._compile(array, shape)
+            is_worth_it = resize.moved_bytes >= BYTES_WORTH_A_COMPILE and not is_spread
+            if resize.compiled is None and is_worth_it and self.may_compile():
+                with compiles.counted(self.tally, LABEL):
+                    resize.compiled = _compile_resize(array, shape)
             if resize.compiled is not None:
                 return resize.compiled(array)
-            array.block_until_ready()
-            start = time.perf_counter()
-            result = on_host(array)
-            resize.lost_seconds += time.perf_counter() - start - costs.dispatch_seconds
-            self._tally.host_round_trips += 1
-            return result
+            resize.moved_bytes += array.nbytes
+            self.tally.host_round_trips += 1
+            return on_host(array)
 
         return move
 
-    def _compile(self, array: jax.Array, shape: tuple[int, ...]) -> Any:
-        weak_type = jax.typeof(array).weak_type
-        start = time.perf_counter()
-        with compiles.counted(self._tally, LABEL):
-            resize = jax.jit(lambda x: _jax.with_weak_type(fit(x, shape), weak_type))
-            compiled = resize.lower(array).compile()
-        costs.compile_seconds = time.perf_counter() - start
-        compiled(array).block_until_ready()  # the first call is slow
-        start = time.perf_counter()
-        compiled(array)
-        costs.dispatch_seconds = time.perf_counter() - start
-        return compiled
+
+def _compile_resize(like: jax.Array, shape: Shape) -> Any:
+    weak_type = jax.typeof(like).weak_type
+    return jax.jit(lambda x: _jax.with_weak_type(fit(x, shape), weak_type)).lower(like).compile()
 
 
-def is_on_accelerator(leaf: Any) -> bool:
+def _stacked(leaves: Sequence[Any], slots: int, capacity: Shape, dtype: Any) -> Any:
+    if _host.is_key(dtype):
+        bits = [_host.raw(unpadded(keys)) for keys in leaves]
+        whole = (*capacity, *bits[0].shape[len(capacity) :])
+        return _host.as_keys(_stacked(bits, slots, whole, bits[0].dtype), dtype)
+    stack = np.zeros((slots, *capacity), dtype)
+    for slot, leaf in enumerate(leaves):
+        stack[slot, *_host.front(getattr(leaf, "shape", ()))] = leaf
+    stack[len(leaves) :] = stack[0]
+    return stack
+
+
+def _is_on_accelerator(leaf: Any) -> bool:
     array = held_array(leaf)
     return (
         isinstance(array, jax.Array) and next(iter(array.devices())).platform not in HOST_PLATFORMS
     )
-
-
-def _buffer(padded: Padded) -> jax.Array:
-    return padded._buffer

@@ -1,6 +1,7 @@
 """Ladders: the lengths that an axis may be padded to."""
 
 import bisect
+import copy
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -127,8 +128,16 @@ class Ladders:
         self._named = {name: _ladder(given) for name, given in by_name.items()}
         every = [self._others, *self._named.values()]
         self.budget = min((each.budget for each in every if isinstance(each, Adaptive)), default=0)
-        self.learned: Mapping[str, tuple[int, ...]] = {}
-        """Replaced whole, never changed, so that calls can read it without a lock."""
+        self.learned: Sequence[tuple[str, int]] = ()
+        """Each learned rung with its dimension, the oldest first."""
+
+    def with_learned(self, rungs: Sequence[tuple[str, int]]) -> "Ladders":
+        ladders = copy.copy(self)
+        ladders.learned = tuple(rungs)
+        return ladders
+
+    def adapts(self, name: str) -> bool:
+        return isinstance(self[name], Adaptive)
 
     def __getitem__(self, name: str) -> Ladder:
         return self._named.get(name, self._others)
@@ -140,9 +149,7 @@ class Ladders:
         if not size:
             return 0
         rung = self[name].rung(size)
-        learned = self.learned.get(name, ())
-        index = bisect.bisect_left(learned, size)
-        return min(rung, learned[index]) if index < len(learned) else rung
+        return min([rung, *(each for of, each in self.learned if of == name and each >= size)])
 
     def rungs(self, name: str, largest: int) -> list[int]:
         """The rungs that serve the sizes from 1 to `largest`."""

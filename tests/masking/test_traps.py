@@ -89,8 +89,8 @@ def test_a_large_closed_over_array_is_an_argument_and_is_snapshotted():
     np.testing.assert_allclose(f(np.arange(5)), expected, atol=1e-6)
     table[:] = 0
     np.testing.assert_allclose(f(np.arange(5)), expected, atol=1e-6)
-    (plan,) = f._engine.plans.values()
-    assert [constant.shape for constant in plan.executable.constants] == [table.shape]
+    (warm,) = f._compiler._warm_calls.values()
+    assert [constant.shape for constant in warm.slot.executable.constants] == [table.shape]
 
 
 def test_scan_pays_only_for_the_true_steps(capsys):

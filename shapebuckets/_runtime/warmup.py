@@ -6,8 +6,7 @@ import itertools
 import math
 import os
 import sys
-import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, TypeAlias
 
@@ -15,20 +14,17 @@ import jax
 import numpy as np
 
 from .. import _host
+from .._arguments.examples import Examples, has_each
 from .._errors import SizeError
 from .._jax import jit_is_disabled
 from .._padded import unpadded
-from .._runtime.batching import Member, run_batch
-from .._runtime.engine import Engine
-from .._runtime.executable import Batch
-from .._runtime.plan import AssumptionFailed
-from .._runtime.router import Route, Router
-from .._runtime.signature import Signature
 from .._sizes.ladders import positive
 from .._sizes.region import grid, passing
-from .._tracing.trace import concrete_trace
-from .examples import Examples, has_each
-from .mapping import batch_count, compile_batch
+from .cache import Key
+from .compiler import Compiler
+from .executable import Batch
+from .mapping import batch_slots
+from .signature import Route, Signature
 
 Progress: TypeAlias = Callable[[int, int], object]
 
@@ -37,7 +33,7 @@ _MOST_POINTS = 2**20
 
 
 def warm_up(
-    engine: Engine,
+    compiler: Compiler,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     max_sizes: Mapping[str, int],
@@ -46,46 +42,46 @@ def warm_up(
 ) -> int:
     if jit_is_disabled():
         return 0
-    router = engine.dispatcher.router
     batches: list[Batch] = []
     if has_each(args, kwargs):
-        examples = Examples(engine, args, kwargs)
+        examples = Examples(compiler.form(args, kwargs), args, kwargs)
         if not examples.count:
             raise ValueError("warmup needs one example in each sb.each(...)")
-        call = engine.take_apart(*examples.arguments(0))
-        counts = {batch_count(count, max_batch) for count in range(2, max_batch + 1)}
-        batches = [Batch(count, tuple(examples.own_positions(call))) for count in sorted(counts)]
+        call = examples.call(0)
+        counts = {batch_slots(count, max_batch) for count in range(2, max_batch + 1)}
+        batches = [Batch(count, examples.own_positions(call)) for count in sorted(counts)]
     else:
-        call = engine.take_apart(args, kwargs)
-    signature, sizes = router.identify(call)
+        call = compiler.take_apart(args, kwargs)
+    signature, sizes = compiler.identify(call)
 
     ladders = {
-        name: _rungs(router, name, max_sizes, list(sizes)) for name in {**sizes, **max_sizes}
+        name: _rungs(compiler, name, max_sizes, list(sizes)) for name in {**sizes, **max_sizes}
     }
-    _require_room(router, math.prod(map(len, ladders.values())) * (1 + len(batches)))
-    routes = _routes(router, signature, ladders, call.leaves)
+    _require_room(compiler, math.prod(map(len, ladders.values())) * (1 + len(batches)))
+    routes = _routes(compiler, signature, ladders, call.leaves)
     batched = [dataclasses.replace(r, batch=b) for r in routes if r.can_batch for b in batches]
-    _require_room(router, len(routes) + len(batched))
+    _require_room(compiler, len(routes) + len(batched))
 
-    engine.dispatcher.transfers.may_compile = False
-    report = _reporter(engine.dispatcher.tally.name, progress)
+    report = _reporter(compiler.tally.name, progress)
     # XLA compiles outside the GIL, so the buckets overlap.
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "shapebuckets-warmup")
     try:
-        jobs = [
-            pool.submit(contextvars.copy_context().run, _warm, engine, route, call.leaves)
-            for route in (*routes, *batched)
-        ]
-        for done, job in enumerate(as_completed(jobs), 1):
-            job.result()
-            report(done, len(jobs))
+        with compiler.warming():
+            jobs = [
+                pool.submit(contextvars.copy_context().run, _warm, compiler, route, call.leaves)
+                for route in (*routes, *batched)
+            ]
+            for done, job in enumerate(as_completed(jobs), 1):
+                job.result()
+                report(done, len(jobs))
     finally:
         pool.shutdown(cancel_futures=True)
-    engine.dispatcher.tally.warmed_at = time.time()
     return len(jobs)
 
 
-def _rungs(router: Router, name: str, max_sizes: Mapping[str, int], names: list[str]) -> list[int]:
+def _rungs(
+    compiler: Compiler, name: str, max_sizes: Mapping[str, int], names: list[str]
+) -> list[int]:
     """The largest size to warm in each bucket."""
     if name not in names or name not in max_sizes:
         raise ValueError(
@@ -93,35 +89,38 @@ def _rungs(router: Router, name: str, max_sizes: Mapping[str, int], names: list[
             "give a largest size for each" + ("" if names else ", and give the function its dims")
         )
     largest = positive(f"max_sizes[{name!r}]", max_sizes[name])
-    if not router.ladders.holds(name, largest):
+    if not compiler.ladders.holds(name, largest):
         raise SizeError(
-            f"max_sizes has {name}={largest}, past the last bucket, {router.ladders[name].max}; "
+            f"max_sizes has {name}={largest}, past the last bucket, {compiler.ladders[name].max}; "
             "lower it, or extend `buckets`"
         )
-    return [min(rung, largest) for rung in router.ladders.rungs(name, largest)]
+    return [min(rung, largest) for rung in compiler.ladders.rungs(name, largest)]
 
 
-def _require_room(router: Router, count: int) -> None:
-    if count > router.cache.maxsize:
+def _require_room(compiler: Compiler, count: int) -> None:
+    if count > compiler.cache.maxsize:
         raise ValueError(
-            f"warming up needs {count} executables, but the cache holds {router.cache.maxsize}; "
+            f"warming up needs {count} executables, but the cache holds {compiler.cache.maxsize}; "
             f"pass cache=sb.Cache(maxsize={count}), or use fewer buckets or smaller max_sizes"
         )
 
 
 def _routes(
-    router: Router, signature: Signature, ladders: Mapping[str, list[int]], leaves: Sequence[Any]
+    compiler: Compiler,
+    signature: Signature,
+    ladders: Mapping[str, list[int]],
+    leaves: Sequence[Any],
 ) -> list[Route]:
-    routes: dict[Hashable, Route] = {}
+    routes: dict[Key, Route] = {}
     errors = []
     spans = (
         [(low + 1, high) for low, high in itertools.pairwise([0, *r])] for r in ladders.values()
     )
     for box in itertools.product(*spans):
-        for route in _cover(router, signature, dict(zip(ladders, box, strict=True)), leaves):
+        for route in _cover(compiler, signature, dict(zip(ladders, box, strict=True)), leaves):
             try:
                 if route.fallback:  # perhaps only because the function rejects these sizes
-                    concrete_trace(signature.function, signature.inputs, route.sizes)
+                    signature.concrete_trace(route.sizes)
                 routes.setdefault(route.key, route)
             except Exception as error:
                 errors.append(error)
@@ -131,11 +130,14 @@ def _routes(
 
 
 def _cover(
-    router: Router, signature: Signature, box: Mapping[str, tuple[int, int]], leaves: Sequence[Any]
+    compiler: Compiler,
+    signature: Signature,
+    box: Mapping[str, tuple[int, int]],
+    leaves: Sequence[Any],
 ) -> Iterator[Route]:
     """A route for each path that Python takes within one bucket."""
     if not box:
-        yield router.route(signature, {}, leaves)
+        yield compiler.route(signature, {}, leaves)
         return
     everything = math.prod(high - low + 1 for low, high in box.values()) <= _MOST_POINTS
     edge = _MOST_POINTS if everything else int(_MOST_POINTS ** (1 / len(box))) // 2
@@ -148,20 +150,14 @@ def _cover(
     points = grid(axes)
     while len(points[next(iter(box))]):
         sizes = {name: int(column[0]) for name, column in points.items()}
-        route = router.route(signature, sizes, leaves)
+        route = compiler.route(signature, sizes, leaves)
         yield route
-        variant = signature.known_variant(sizes)
-        guards = [
-            *(variant.guards if variant else ()),
-            *(route.bucket.growth if route.bucket else ()),
-        ]
-        left = ~passing(guards, points, box)
+        left = ~passing(route.guards, points, box)
         points = {name: column[left] for name, column in points.items()}
 
 
-def _warm(engine: Engine, route: Route, example: Sequence[Any]) -> None:
-    """The first run of an executable is slow too."""
-    dispatcher, signature = engine.dispatcher, route.signature
+def _warm(compiler: Compiler, route: Route, example: Sequence[Any]) -> None:
+    signature = route.signature
     with signature.contexts():
         leaves = [
             _resized(leaf, each.shape_at(route.sizes))
@@ -169,20 +165,9 @@ def _warm(engine: Engine, route: Route, example: Sequence[Any]) -> None:
             else leaf
             for i, (leaf, each) in enumerate(zip(example, signature.inputs, strict=True))
         ]
-        try:
-            if route.batch is None:
-                route, executable = dispatcher.prepare(route, example)
-                if executable is None:
-                    assert route.fallback is not None
-                    dispatcher.accept(route.fallback)
-                elif compiled := executable.compiled:
-                    plan = dispatcher.plan(route, executable, leaves)
-                    jax.block_until_ready(plan.run(compiled, executable.constants, leaves))
-            elif executable := compile_batch(engine, route):
-                own = [leaves[i] for i in route.batch.mapped]
-                run_batch(dispatcher, executable, route, leaves, [Member(route, own)], [own])
-        except AssumptionFailed:
-            pass  # it has compiled and run, though this example's data needs the fallback
+        for i in route.batch.mapped if route.batch else ():
+            leaves[i] = [leaves[i]]
+        compiler.warm(route, example, leaves)
 
 
 def _resized(leaf: Any, shape: tuple[int, ...]) -> Any:

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from .._decorator import bucketed
-from .._function import Bucketed
-from .._padded import unpadded
+from ._api import Bucketed, bucketed
+from ._padded import unpadded
 
 State = TypeVar("State")
 

@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from .._arguments.call import Call
-from .._arguments.leaves import fingerprints
 from .._jax import flatten
-from .._runtime.engine import Engine
+from .call import Call, Form
+from .leaves import fingerprints
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +26,10 @@ def has_each(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 
 
 class Examples:
-    def __init__(self, engine: Engine, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        self._form = form = engine.form(args, kwargs)
+    """The calls that the arguments of one `f.map` stand for."""
+
+    def __init__(self, form: Form, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        self._form = form
         self._values = [*args, *kwargs.values()]
         self._keywords = list(kwargs)
         self._count = len(args)
@@ -54,6 +55,20 @@ class Examples:
         keywords = dict(zip(self._keywords, values[self._count :], strict=True))
         return tuple(values[: self._count]), keywords
 
+    def call(self, index: int) -> Call:
+        return self._form.take_apart(*self.arguments(index))
+
+    def shared_key(self) -> Hashable:
+        """Equal for maps whose examples share the same kinds of argument."""
+        first = self.call(0)
+        own = set(self.own_positions(first))
+        parts = zip(first.form.slots.dynamic, first.tree.children(), strict=True)
+        return (
+            (first.form, first.static, self.names),
+            *(tree for name, tree in parts if name not in self.names),
+            *fingerprints(leaf for i, leaf in enumerate(first.leaves) if i not in own),
+        )
+
     def own_parts(self) -> Iterator[tuple[Hashable, list[Any]]]:
         """For each example, a key and the leaves, of only what the examples do not share."""
         rows = zip(*self._columns, strict=True) if self._columns else [()] * self.count
@@ -62,8 +77,8 @@ class Examples:
             extras = self._form.split(*self.arguments(index))[1:] if self._has_extras else None
             yield (tree, extras, *fingerprints(leaves)), leaves
 
-    def own_positions(self, call: Call) -> list[int]:
+    def own_positions(self, call: Call) -> tuple[int, ...]:
         """Which of a call's leaves are the example's own."""
         parts = zip(call.form.slots.dynamic, call.tree.children(), strict=True)
         owners = [name for name, tree in parts for _ in range(tree.num_leaves)]
-        return [i for i, name in enumerate(owners) if name in self.names]
+        return tuple(i for i, name in enumerate(owners) if name in self.names)

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import jax
+
 from .._arguments.call import Call
 from .._errors import CannotMask, Fallback
 from .._observe.stats import waste
-from .._runtime.builder import trace_only
-from .._runtime.dispatcher import Dispatcher
-from .._runtime.router import Route
 from .._sizes.spec import spell
-from .._tracing.trace import concrete_trace
+from .compiler import Compiler
 
 
 @dataclass(frozen=True)
@@ -46,27 +45,26 @@ class Explanation:
         return "\n".join([self.name, *(f"  {k:9}{text}" for k, text in lines.items() if text)])
 
 
-def explain(dispatcher: Dispatcher, call: Call) -> Explanation:
-    router = dispatcher.router
-    signature, sizes = router.identify(call)
-    route = router.route(signature, sizes, call.leaves)
-    if route.variant and not signature.ready(route.key):
+def explain(compiler: Compiler, call: Call) -> Explanation:
+    route = compiler.route_of(call)
+    signature, lengths = route.signature, dict(route.bucket.rungs)
+    is_compiled = compiler.is_compiled(route)
+    if route.is_exact:  # an error of the function's own is not a fallback
+        signature.concrete_trace(route.sizes)
+    elif not is_compiled:
         try:
-            trace_only(route)
+            source = compiler.source(route)
+            jax.eval_shape(source.function(), *source.arguments())
         except CannotMask as error:
-            route = Route(signature, sizes, fallback=error.fallback)
-    if route.variant is None:  # an error of the function's own is not a fallback
-        concrete_trace(signature.function, signature.inputs, sizes)
-
-    useful = signature.elements(sizes)
-    guards = route.variant.guards if route.variant else ()
+            compiler.note_unmaskable(route, error.fallback)
+            return explain(compiler, call)
     return Explanation(
-        name=dispatcher.tally.name,
+        name=compiler.tally.name,
         spec={signature.layout.paths[i]: spell(axes) for i, axes in signature.axes.items()},
-        sizes=sizes,
-        bucket=route.lengths if route.bucket else None,
-        waste=waste(useful, signature.elements(route.lengths) - useful),
-        guards=tuple(f"{guard} at {guard.source}" for guard in guards if guard.source),
+        sizes=route.sizes,
+        bucket=None if route.is_exact else lengths,
+        waste=waste(route.useful_elements, signature.elements(lengths) - route.useful_elements),
+        guards=tuple(f"{g} at {g.source}" for g in route.variant.guards if g.source),
         fallback=route.fallback,
-        is_compiled=signature.ready(route.key) is not None,
+        is_compiled=is_compiled,
     )

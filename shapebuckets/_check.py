@@ -1,0 +1,122 @@
+"""`sb.check`: compares a bucketed function with plain `jit`."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import _host
+from ._api import Bucketed
+from ._arguments.call import Call
+from ._errors import CannotMask
+from ._jax import flatten
+from ._masking import poison
+from ._methods.exact import run_eagerly
+from ._padded import unpadded
+from ._runtime.cache import Key
+from ._runtime.compiler import Compiler
+from ._runtime.executable import Executable, Source
+from ._runtime.plan import AssumptionFailed, Plan
+from ._tracing.datasize import NeedsData
+from ._tracing.trace import FlatFunction
+
+
+def check(
+    f: Bucketed[..., Any],
+    calls: Iterable[Sequence[Any]],
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Raise `AssertionError` if `f` and plain `jit` differ on any tuple of arguments in `calls`.
+
+    Each call runs as it normally would, and again with NaN, infinities and huge integers in the
+    padding of every value on the way. Trees, shapes, dtypes, weak types and integers must be
+    equal. Floats must be close, by default to a tolerance that suits their dtype. Nothing is
+    donated, cached or counted.
+    """
+    if not isinstance(f, Bucketed):
+        raise TypeError(f"check takes a function made by sb.bucketed, not {f!r}")
+    compiler = f._compiler
+    built: dict[Key, dict[str, Executable]] = {}
+    for number, args in enumerate(calls):
+        if not isinstance(args, tuple | list):
+            raise TypeError(
+                f"each call must be a tuple of arguments, such as (x,), not a {type(args).__name__}"
+            )
+        call = compiler.take_apart((*f._receiver, *args), {})
+        signature, sizes = compiler.identify(call)
+        expected = _plain_result(signature.subject.function, call.leaves, sizes)
+        for padding, got in _results(compiler, call, built).items():
+            try:
+                _compare(got, expected, rtol, atol)
+            except AssertionError as error:
+                raise AssertionError(
+                    f"call {number}, with sizes {sizes} and {padding} padding, "
+                    f"differs from jax.jit: {error}"
+                ) from None
+
+
+def _plain_result(function: FlatFunction, leaves: Sequence[Any], sizes: Mapping[str, int]) -> Any:
+    try:
+        return jax.jit(lambda arrays: function(arrays, sizes))([*map(unpadded, leaves)])
+    except NeedsData:
+        return run_eagerly(function, leaves, sizes)
+
+
+def _results(
+    compiler: Compiler, call: Call, built: dict[Key, dict[str, Executable]]
+) -> dict[str, Any]:
+    """A call's result with each kind of padding; none if it runs with no padding."""
+    route = compiler.route_of(call)
+    if route.fallback:
+        compiler.accept(route.fallback)
+    if route.is_exact:
+        return {}
+    transfers = dataclasses.replace(compiler.transfers, returns="jax")
+    try:
+        if route.key not in built:
+            built[route.key] = _executables(compiler.source(route))
+        return {
+            padding: Plan(route, executable, call.leaves, transfers).run(executable, call.leaves)
+            for padding, executable in built[route.key].items()
+        }
+    except CannotMask as error:
+        compiler.note_unmaskable(route, error.fallback)
+        return _results(compiler, call, built)
+    except AssumptionFailed:
+        return {}
+
+
+def _executables(source: Source) -> dict[str, Executable]:
+    poisoned = dataclasses.replace(source, is_poisoned=True).compile()
+    return {"normal": source.compile()} | {
+        name: dataclasses.replace(poisoned, constants=[*poisoned.constants[:-1], np.int32(kind)])
+        for kind, name in enumerate(poison.KINDS)
+    }
+
+
+def _compare(got: Any, expected: Any, rtol: float | None, atol: float | None) -> None:
+    trees = [flatten(result)[1] for result in (got, expected)]
+    if trees[0] != trees[1]:
+        raise AssertionError(f"the result is {trees[0]}, not {trees[1]}")
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True):
+        name = f"result{jax.tree_util.keystr(path)}"
+        types = [(x.shape, x.dtype, jax.typeof(x).weak_type) for x in (a, b)]
+        if types[0] != types[1]:
+            raise AssertionError(f"{name} is {jax.typeof(a)!r}, not {jax.typeof(b)!r}")
+        if jnp.issubdtype(b.dtype, np.inexact):
+            wide = np.complex128 if jnp.issubdtype(b.dtype, np.complexfloating) else np.float64
+            tolerance = float(jnp.finfo(b.dtype).eps) ** 0.6
+            np.testing.assert_allclose(
+                np.asarray(a).astype(wide),
+                np.asarray(b).astype(wide),
+                rtol=tolerance if rtol is None else rtol,
+                atol=tolerance if atol is None else atol,
+                err_msg=name,
+            )
+        elif b.dtype != jax.dtypes.float0:
+            np.testing.assert_array_equal(_host.raw(a), _host.raw(b), err_msg=name)

@@ -1,0 +1,43 @@
+"""The last resort: the function at its exact shape, just as `jit` would run it."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .. import _jax
+from .._masking.program import Program
+from .._padded import unpadded
+from .._sizes.region import Bucket
+from .._tracing.trace import ArrayType, FlatFunction
+from . import Method, Subject, Variant
+
+
+class Exact(Method):
+    name = "exact"
+    pads = False
+
+    def trace(self, subject: Subject, sizes: Mapping[str, int]) -> Variant:
+        program = functools.partial(_ExactProgram, subject.function)
+        return Variant(self, program, knows_varying_axes=False)
+
+
+class _ExactProgram(Program):
+    def __init__(self, function: FlatFunction, bucket: Bucket) -> None:
+        self._function = function
+        self._sizes = dict(bucket.rungs)
+
+    def __call__(self, _sizes: Any, _constants: Any, leaves: Any, _poison: Any, /) -> list[Any]:
+        results, self.out_tree = jax.tree.flatten(self._function(leaves, self._sizes))
+        arrays = filter(_jax.is_array_like, results)  # JAX has a good error for the rest
+        self.outputs = [ArrayType.of(jax.typeof(array)) for array in arrays]
+        return results
+
+
+def run_eagerly(function: FlatFunction, leaves: Sequence[Any], sizes: Mapping[str, int]) -> Any:
+    """Operation by operation, so that a size that depends on data has its value."""
+    with jax.disable_jit():
+        result = function([jnp.asarray(unpadded(leaf)) for leaf in leaves], sizes)
+        return jax.tree.map(jnp.asarray, result)

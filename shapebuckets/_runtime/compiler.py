@@ -1,0 +1,518 @@
+"""`Compiler`: everything that happens between a call and its result."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax
+import numpy as np
+
+from .._arguments.call import Call, Form, Parameters
+from .._arguments.examples import Examples
+from .._arguments.layout import Dims, Layout, layout_of, read_sizes
+from .._arguments.leaves import fingerprints_without_sizes, loose_fingerprints
+from .._errors import CannotMask, CompileForbiddenError, Fallback, UnsupportedError
+from .._jax import ArrayImpl, flatten, jit_is_disabled, outside_any_trace, trace_context
+from .._methods import Method, Variant
+from .._methods.exact import run_eagerly
+from .._observe import compiles
+from .._observe.advice import Advisor
+from .._observe.tally import label, new_tally
+from .._padded import Padded
+from .._sizes.ladders import Ladders
+from .._sizes.region import Bucket, all_hold
+from .._tracing import idioms
+from .._tracing.datasize import NeedsData
+from .._tracing.trace import Refusal
+from .background import Background
+from .cache import Cache
+from .executable import Batch, Executable, Source
+from .learner import Learner
+from .plan import AssumptionFailed, Plan, WarmCall, invalidate
+from .signature import Route, Signature, describe
+from .supervision import Supervisor, current_supervisor
+from .transfers import Returns, Transfers
+from .transformed import call_padded, plain_caller
+
+OnMiss: TypeAlias = Literal["compile", "borrow", "raise"]
+OnUnsupported: TypeAlias = Literal["exact", "raise"]
+
+_ARRAYS = frozenset([np.ndarray, ArrayImpl, Padded])
+_MOST_STRUCTURES = 256
+_MOST_SHAPES = 4096
+_MOST_FINGERPRINTS = 2**18  # over all warm calls, so that a large tree of weights gets fewer
+_MOST_SHARED_ARGUMENTS = 16
+# Past these, Python is taking a path of its own for nearly every size.
+_MOST_VARIANTS_IN_A_BUCKET = 12
+_MOST_VARIANTS = 256
+
+
+@dataclasses.dataclass(eq=False)
+class Compiler:
+    """Owns all that one bucketed function knows, and makes every change to it.
+
+    `call` finds the `Plan` of arguments that it has seen before, and runs it. Other arguments are
+    identified (`identify`), given a variant and a bucket (`route`), and compiled (`_prepare`).
+    """
+
+    function: Callable[..., Any]
+    name: str
+    parameters: Parameters
+    dims: Dims
+    ladders: Ladders
+    methods: Sequence[Method]
+    cache: Cache
+    returns: Returns
+    _on_miss: OnMiss
+    _on_unsupported: OnUnsupported
+
+    def __post_init__(self) -> None:
+        self.tally = new_tally(self.name, self.cache._occupancy)
+        self.transfers = Transfers(
+            self.returns, self.tally, lambda: self._on_miss == "compile" and not self._is_warmed
+        )
+        self._advisor = Advisor(self.tally)
+        self._background = Background(self.tally)
+        self._learner = Learner(self.tally) if self.ladders.budget else None
+        self._is_warmed = False
+        self._lock = threading.Lock()
+        self._signatures: dict[Hashable, Signature] = {}
+        # These only save time. They are read with no lock, and emptied when they are full.
+        self._forms: dict[Hashable, Form] = {}
+        self._layouts: dict[Hashable, Layout] = {}
+        self._signatures_by_fingerprint: dict[Hashable, Signature] = {}
+        self._warm_calls: dict[Hashable, WarmCall] = {}
+        self._example_routes: dict[Hashable, dict[Hashable, Route]] = {}
+
+    # Serving calls
+
+    def call(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], supervisor: Supervisor | None = None
+    ) -> Any:
+        if not outside_any_trace():
+            return self._call_transformed(self.take_apart(args, kwargs))
+        # Each step that is saved here shows in a tiny call. Bare arrays need no tree.
+        form = (not kwargs and self._forms.get(len(args))) or self.form(args, kwargs)
+        dynamic, static, sizes = (args, (), ()) if form.is_plain else form.split(args, kwargs)
+        is_bare = _ARRAYS.issuperset(map(type, dynamic))
+        leaves, tree = ([*dynamic], None) if is_bare else flatten(dynamic)
+        key = (form, tree, static, sizes, *loose_fingerprints(leaves))
+        try:
+            warm = self._warm_calls.get(key)
+        except TypeError:
+            form.require_hashable(static)
+            raise
+        if warm and warm.context == trace_context() and (executable := warm.slot.use()):
+            plan = warm.plan_for(leaves, executable) if warm.padded else warm.plan
+            if plan:
+                if supervisor:
+                    supervisor.admit(plan.route.sizes)
+                return self._serve(plan, executable, leaves, True)
+        return self._call_cold(Call(form, tree or flatten(dynamic)[1], leaves, static, sizes), key)
+
+    def _call_cold(self, call: Call, key: tuple[Any, ...]) -> Any:
+        leaves = call.leaves
+        if jit_is_disabled() or jax.Ref in map(type, leaves):
+            return self._call_transformed(call)
+        route = self._admit(call)
+        executable = self.cache._get(route.key)
+        is_hit = executable is not None
+        if executable is None and self.on_miss == "borrow" and (larger := self._larger(route)):
+            result = self._serve(Plan(*larger, leaves, self.transfers), larger[1], leaves, False)
+            self.tally.borrows += 1
+            self._compile_behind(route, leaves)
+            return result
+        if executable is None:
+            self._require_compiles_allowed(route.sizes)
+            route, executable = self._prepare(route, leaves)
+            if executable is None:
+                return self._run_eagerly(route, route.fallback, leaves)
+            signature = route.signature
+            varying = [signature.layout.paths[i] for i in signature.axes] or route.sizes
+            self._advisor.compiled(signature.description, varying, route.fallback is not None)
+            self._keep_to_budget(route.sizes)
+        plan = Plan(route, executable, leaves, self.transfers)
+        if (slot := self.cache._slot(route.key)) and slot.use():
+            most = min(_MOST_SHAPES, _MOST_FINGERPRINTS // len(key))
+            _remember(
+                self._warm_calls, key, WarmCall(plan, slot, leaves, call.form.slots.sizes), most
+            )
+        return self._serve(plan, executable, leaves, is_hit)
+
+    def call_batch(self, routes: Sequence[Route], batch: Batch, leaves: list[Any]) -> Any:
+        """A result for each example, or None if they must run one by one."""
+        route = dataclasses.replace(routes[0], batch=batch)
+        slot = self.cache._slot(route.key)
+        executable = ready = slot.use() if slot else None
+        if ready is None and self.on_miss == "compile":
+            executable = self._prepare_batch(route)
+        elif ready is None and self.on_miss == "borrow":
+            self._compile_behind(route, None)
+        if executable is None:
+            return None
+        plan = Plan(route, executable, leaves, self.transfers, routes)
+        return self._serve(plan, executable, leaves, ready is not None)
+
+    def _serve(self, plan: Plan, executable: Executable, leaves: list[Any], is_hit: bool) -> Any:
+        """Run and count a call or a batch."""
+        learner, route = self._learner, plan.route
+        try:
+            if learner is None:
+                result = plan.run(executable, leaves)
+            else:
+                result = learner.run_timed(plan, executable, leaves)
+                if learner.review_is_due():
+                    self._background.submit("review", "a learned rung", self._review_rungs)
+        except AssumptionFailed:
+            fallback = idioms.fallback("data-dependent size", executable.assumptions[0].source)
+            return None if route.batch else self._run_eagerly(route, fallback, leaves)
+        for i in route.signature.donated:
+            invalidate(leaves[i])
+        plan.count(self.tally, is_hit)
+        return result
+
+    def _run_eagerly(self, route: Route, fallback: Fallback | None, leaves: Sequence[Any]) -> Any:
+        assert fallback is not None
+        signature, sizes = route.signature, route.sizes
+        self._require_compiles_allowed(sizes)
+        self.accept(fallback)
+        outputs, tree = flatten(run_eagerly(signature.subject.function, leaves, sizes))
+        self.tally.row(()).misses += 1
+        for count in (self.tally.fallback_count(fallback), *self.tally.size_counts(sizes)):
+            count.value += 1
+        varying = self.returns == "padded" and signature.varying_axes(sizes)
+        for i, output in enumerate(outputs):
+            finish = self.transfers.finisher(output, output.shape, varying[i] if varying else ())
+            outputs[i] = finish(output) if finish else output
+        returned = {*map(id, outputs)}
+        invalidate([leaves[i] for i in signature.donated if id(leaves[i]) not in returned])
+        return tree.unflatten(outputs)
+
+    def _call_transformed(self, call: Call) -> Any:
+        if self.methods[0].shows_padding:
+            return call_padded(call, self.route_of)
+        return self._call_plainly(call)
+
+    @functools.cached_property
+    def _call_plainly(self) -> Callable[[Call], Any]:
+        return plain_caller(self.function)
+
+    # From arguments to a route
+
+    def form(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Form:
+        key = (len(args), *kwargs) if kwargs else len(args)
+        if (form := self._forms.get(key)) is None:
+            form = Form(self.parameters, len(args), list(kwargs))
+            _remember(self._forms, key, form, _MOST_STRUCTURES)
+        return form
+
+    def take_apart(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        return self.form(args, kwargs).take_apart(args, kwargs)
+
+    def identify(self, call: Call) -> tuple[Signature, dict[str, int]]:
+        """A call's signature and sizes."""
+        structure = call.form.slots, call.tree
+        if (layout := self._layouts.get(structure)) is None:
+            layout = layout_of(call.form.slots, call.tree, self.dims.specs(call.form.slots))
+            _remember(self._layouts, structure, layout, _MOST_STRUCTURES)
+        axes = self.dims.axes(structure, layout, call.leaves)
+        sizes = read_sizes(layout, axes, call, self.ladders)
+        most = 2 * (self.cache.maxsize + self.cache.max_fallbacks)
+        # Fingerprints are quick to take, but tell a NumPy array from a JAX one.
+        key = (
+            structure,
+            call.static,
+            trace_context(),
+            *fingerprints_without_sizes(call.leaves, axes),
+        )
+        if signature := self._signatures_by_fingerprint.get(key):
+            return signature, sizes
+        description = describe(call, layout, axes)
+        identity = call.form.slots, *description.items()
+        with self._lock:
+            if identity not in self._signatures:
+                if len(self._signatures) >= most:
+                    self._drop_unused_signatures()
+                new = Signature(
+                    self.function, call, layout, axes, self.parameters.donated, description
+                )
+                weakref.finalize(new, self.cache._forget, new.serial).atexit = False
+                self._signatures[identity] = new
+            signature = self._signatures[identity]
+        _remember(self._signatures_by_fingerprint, key, signature, most)
+        return signature, sizes
+
+    def _drop_unused_signatures(self) -> None:
+        used = {key.signature for key in self.cache._keys()}
+        self._signatures = {k: each for k, each in self._signatures.items() if each.serial in used}
+        self._signatures_by_fingerprint.clear()
+
+    def route_of(self, call: Call) -> Route:
+        return self.route(*self.identify(call), call.leaves)
+
+    def route(
+        self,
+        signature: Signature,
+        sizes: Mapping[str, int],
+        leaves: Sequence[Any],
+        may_trace: bool = True,
+    ) -> Route:
+        """The first method that can serve these sizes, with its variant and its bucket."""
+        has_no_padding = not (any(sizes.values()) or signature.needs_data)
+        refusals: list[Refusal] = []
+        for method in self.methods[-1:] if has_no_padding else self.methods:
+            found = signature.recall(method, sizes)
+            if found is None:
+                if not may_trace:
+                    self._require_compiles_allowed(sizes)
+                found = self._trace(signature, method, sizes)
+            if isinstance(found, Variant):
+                bucket = self._bucket(signature, found, sizes, leaves)
+                fallback = signature.unmaskable.get((found, bucket))
+                if fallback is None:
+                    return Route(signature, sizes, found, bucket, tuple(refusals))
+                found = Refusal(fallback, found.guards)
+            refusals.append(found)
+        raise AssertionError("the last method refuses nothing")
+
+    def route_examples(self, examples: Examples) -> Iterator[tuple[Route, list[Any]]]:
+        """For each example of a `map`, its route and the leaves that are its own."""
+        shared = examples.shared_key(), trace_context()
+        routes = self._example_routes.get(shared)
+        if routes is None or len(routes) > _MOST_SHAPES:
+            _remember(self._example_routes, shared, routes := {}, _MOST_SHARED_ARGUMENTS)
+        supervisor = current_supervisor()
+        for index, (key, leaves) in enumerate(examples.own_parts()):
+            if (route := routes.get(key)) is None:
+                route = routes[key] = self._admit(examples.call(index))
+            elif supervisor:
+                supervisor.admit(route.sizes)
+            yield route, leaves
+
+    def _admit(self, call: Call) -> Route:
+        """The route of a call that is about to be served."""
+        signature, sizes = self.identify(call)
+        if supervisor := current_supervisor():
+            supervisor.admit(sizes)
+        # Where a compile is forbidden, so is the stall of a trace that could only lead to one.
+        return self.route(signature, sizes, call.leaves, may_trace=self.on_miss != "raise")
+
+    def _trace(
+        self, signature: Signature, method: Method, sizes: Mapping[str, int]
+    ) -> Variant | Refusal:
+        with signature.lock:
+            if found := signature.recall(method, sizes):
+                return found
+            known, place = signature.traced[method], (method, signature.rungs(self.ladders, sizes))
+            is_crowded = signature.traces_in[place] >= _MOST_VARIANTS_IN_A_BUCKET
+            if is_crowded or len(known) >= _MOST_VARIANTS:
+                return Refusal(idioms.fallback("branches", known[-1].guards[-1].source), ())
+            known.append(found := method.trace(signature.subject, sizes))
+            signature.traces_in[place] += 1
+            return found
+
+    def _bucket(
+        self,
+        signature: Signature,
+        variant: Variant,
+        sizes: Mapping[str, int],
+        leaves: Sequence[Any],
+    ) -> Bucket:
+        if not variant.method.pads:
+            return Bucket(tuple(sizes.items()))
+        if self.returns == "padded":
+            return signature.growing_bucket(self.ladders, variant, sizes, leaves)
+        return Bucket(signature.rungs(self.ladders, sizes))
+
+    def compiled_routes(self, signature: Signature) -> Iterator[tuple[Route, Executable]]:
+        """Each executable of a signature, with its route at the largest sizes of its bucket."""
+        found = (each for known in signature.traced.copy().values() for each in known)
+        variants = {each.serial: each for each in found if isinstance(each, Variant)}
+        for key in self.cache._keys():
+            if key.variant in variants and (executable := self.cache._get(key)):
+                sizes, variant = dict(key.bucket.rungs), variants[key.variant]
+                yield Route(signature, sizes, variant, key.bucket, batch=key.batch), executable
+
+    def _larger(self, route: Route) -> tuple[Route, Executable] | None:
+        """The smallest warm bucket that is valid for a call."""
+        valid = [
+            (dataclasses.replace(route, bucket=other.bucket), executable)
+            for other, executable in self.compiled_routes(route.signature)
+            if (other.variant, other.batch) == (route.variant, None)
+            and not route.is_exact
+            and all(route.sizes[name] <= rung for name, rung in other.rungs)
+            and all_hold(other.bucket.growth, route.sizes)
+        ]
+        return min(valid, key=lambda v: math.prod(r or 1 for _, r in v[0].rungs), default=None)
+
+    # Compiling
+
+    def is_compiled(self, route: Route) -> bool:
+        return self.cache._get(route.key) is not None
+
+    def source(self, route: Route) -> Source:
+        program = route.variant.program(route.bucket)
+        return Source(program, route.signature.subject.function, route.padded_inputs(), route.batch)
+
+    def _prepare(self, route: Route, leaves: Sequence[Any]) -> tuple[Route, Executable | None]:
+        """Compile, changing the route if it must. No executable means running eagerly."""
+        signature = route.signature
+        if route.fallback and self.on_unsupported == "raise":
+            signature.concrete_trace(route.sizes)  # the function's own error goes first
+            self.accept(route.fallback)
+        if route.fallback and signature.needs_data:
+            return route, None
+        try:
+            executable = self._compile(route)
+        except CannotMask as error:
+            self.note_unmaskable(route, error.fallback)
+        except NeedsData:
+            if not route.is_exact:
+                raise
+            signature.needs_data = True
+        else:
+            if route.fallback:
+                self.accept(route.fallback)
+            return route, executable
+        return self._prepare(self.route(signature, route.sizes, leaves), leaves)
+
+    def note_unmaskable(self, route: Route, fallback: Fallback) -> None:
+        """From now on `route` passes over this variant in this bucket."""
+        route.signature.unmaskable[route.variant, route.bucket] = fallback
+
+    def _prepare_batch(self, route: Route) -> Executable | None:
+        try:
+            return self._compile(route)
+        except (CannotMask, NotImplementedError):  # the latter for a primitive that `vmap` refuses
+            route.signature.unbatchable.add(route.variant)
+            return None
+
+    def _compile(self, route: Route) -> Executable:
+        signature = route.signature
+
+        def build() -> Executable:
+            with signature.contexts(), compiles.counted(self.tally, route.rungs):
+                executable = self.source(route).compile(signature.donated)
+                must_probe = self.returns == "padded" and not route.variant.knows_varying_axes
+                if must_probe and route.sizes and (axes := signature.varying_axes(route.sizes)):
+                    return dataclasses.replace(executable, out_axes=axes)
+                return executable
+
+        return self.cache._fetch(route.key, build, self.tally, route.fallback is not None)
+
+    def _compile_behind(self, route: Route, leaves: Sequence[Any] | None) -> None:
+        """An executable's first run is slow too, so this repeats the call if that is harmless."""
+        if not self._background.would_take(route.key):
+            return
+        can_repeat = leaves is not None and route.can_batch and not route.signature.donated
+        copies = [x.copy() if type(x) is np.ndarray else x for x in leaves or () if can_repeat]
+
+        def job() -> None:
+            executable = self._compile(route)
+            if can_repeat:
+                # The caller may have deleted an argument by now, and has seen any NaN already.
+                with contextlib.suppress(RuntimeError, ValueError, FloatingPointError):
+                    self._run_uncounted(route, executable, copies)
+
+        self._background.submit(route.key, label(route.rungs), job)
+
+    def _run_uncounted(self, route: Route, executable: Executable, leaves: list[Any]) -> None:
+        with route.signature.contexts(), contextlib.suppress(AssumptionFailed):
+            plan = Plan(route, executable, leaves, self.transfers)
+            jax.block_until_ready(plan.run(executable, leaves))
+
+    @contextlib.contextmanager
+    def warming(self) -> Iterator[None]:
+        self._is_warmed = True
+        yield
+        self.tally.warmed_at = time.time()
+
+    def warm(self, route: Route, example: Sequence[Any], leaves: list[Any]) -> None:
+        """Compile a route for calls like `example`, and run it once on `leaves`."""
+        if route.batch:
+            executable = self._prepare_batch(route)
+        else:
+            route, executable = self._prepare(route, example)
+        if executable:
+            self._run_uncounted(route, executable, leaves)
+        elif route.fallback:
+            self.accept(route.fallback)
+
+    # What the options allow
+
+    @property
+    def on_miss(self) -> OnMiss:
+        if supervisor := current_supervisor():
+            return "raise" if supervisor.forbids_compiles else "compile"
+        return self._on_miss
+
+    @property
+    def on_unsupported(self) -> OnUnsupported:
+        supervisor = current_supervisor()
+        return "raise" if supervisor and supervisor.forbids_fallbacks else self._on_unsupported
+
+    def accept(self, fallback: Fallback) -> None:
+        """Warn that the function falls back, or raise if it must not."""
+        if self.on_unsupported == "raise":
+            raise UnsupportedError(f"{self.tally.name} cannot be bucketed: {fallback}")
+        self._advisor.fell_back(fallback)
+
+    def _require_compiles_allowed(self, sizes: Mapping[str, int]) -> None:
+        if self.on_miss == "raise":
+            raise CompileForbiddenError(
+                f"{self.tally.name} has no executable for the sizes {dict(sizes)}, and on_miss is "
+                '"raise"; call .warmup() with larger max_sizes, and with the same dtypes, fixed '
+                "axes and static arguments as this call"
+            )
+
+    # Rungs that `Adaptive` learns
+
+    def restore(
+        self, sizes: Mapping[str, Mapping[int, int]], learned: Mapping[str, Sequence[int]]
+    ) -> None:
+        """Carry on from the sizes that an earlier process saw, and the rungs that it learned."""
+        for name, histogram in sizes.items():
+            for size, calls in histogram.items():
+                self.tally.size_counts({name: size})[0].value += calls
+        adaptive = filter(self.ladders.adapts, learned)
+        self._learn([(name, rung) for name in adaptive for rung in learned[name]])
+        self._keep_to_budget({})
+
+    def _review_rungs(self) -> None:
+        assert self._learner is not None
+        held = self.cache._occupancy()  # a learned rung is not worth pushing a warm bucket out
+        best = self._learner.propose(self.ladders, self._buckets(), held.maxsize - held.buckets)
+        if best:
+            for route in best.routes:  # all compiled first, so that no call waits for the new rung
+                self._compile(route)
+            self._learn([*self.ladders.learned, (best.name, best.rung)])
+            self._keep_to_budget({})
+
+    def _keep_to_budget(self, sizes: Mapping[str, int]) -> None:
+        """A size in a new power of two needs a bucket, so a learned rung may have to go."""
+        while self._learner and self.ladders.learned:
+            in_use = [sizes, *(route.sizes for route in self._buckets())]
+            if self._learner.bucket_count(self.ladders, in_use) <= self.ladders.budget:
+                return
+            self._learn(self.ladders.learned[:-1])
+
+    def _learn(self, rungs: Sequence[tuple[str, int]]) -> None:
+        self.ladders = self.ladders.with_learned(rungs)
+        self._warm_calls.clear()
+        self._example_routes.clear()
+
+    def _buckets(self) -> list[Route]:
+        every = map(self.compiled_routes, list(self._signatures.values()))
+        return [route for routes in every for route, _ in routes if not route.is_exact]
+
+
+def _remember(table: dict[Any, Any], key: Hashable, value: Any, most: int) -> None:
+    if len(table) >= most:
+        table.clear()
+    table[key] = value
