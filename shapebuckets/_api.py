@@ -19,8 +19,7 @@ from typing import (
 
 from ._arguments.call import Names, Numbers, Parameters, SizeNames
 from ._arguments.examples import Examples
-from ._arguments.inference import InferredDims
-from ._arguments.layout import DeclaredDims, names_in, parse_tree
+from ._arguments.layout import DeclaredDims, InferredDims, names_in, parse_tree
 from ._jax import outside_any_trace
 from ._methods import Method
 from ._methods.exact import Exact

@@ -31,19 +31,19 @@ def as_keys(bits: Any, dtype: Any) -> jax.Array:
     return keys
 
 
-def padder(shape: Sequence[int], room: Sequence[int], dtype: Any) -> Move:
-    """A function that copies an array of `shape` to the front of new zeros of shape `room`."""
+def padder(shape: Sequence[int], capacity: Sequence[int], dtype: Any) -> Move:
+    """A function that copies an array of `shape` to the front of new zeros of shape `capacity`."""
     data = front(shape)
 
     def pad(array: Any) -> np.ndarray:
         # Always a new buffer: JAX may still be reading the last one.
-        padded = np.zeros(room, dtype)
+        padded = np.zeros(capacity, dtype)
         padded[data] = np.asarray(array)
         return padded
 
     def pad_keys(keys: jax.Array) -> jax.Array:
         bits = raw(keys)
-        padded = np.zeros((*room, *bits.shape[len(room) :]), bits.dtype)
+        padded = np.zeros((*capacity, *bits.shape[len(capacity) :]), bits.dtype)
         padded[data] = bits
         return as_keys(padded, dtype)
 

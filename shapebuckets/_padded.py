@@ -25,9 +25,11 @@ class Padded:
         source = array.unpad() if isinstance(array, Padded) else array
         source = source if isinstance(source, jax.Array) else jax.device_put(np.asarray(source))
         names = Spec.parse(spec, "Padded").axes(source.shape, "the array")
-        room = [DEFAULT.rung(n) if name else n for name, n in zip(names, source.shape, strict=True)]
-        padded = _host.padder(source.shape, room, source.dtype)(source)
-        self._buffer: jax.Array = _host.maker(room, source)(_host.raw(padded))
+        capacity = [
+            DEFAULT.rung(n) if name else n for name, n in zip(names, source.shape, strict=True)
+        ]
+        padded = _host.padder(source.shape, capacity, source.dtype)(source)
+        self._buffer: jax.Array = _host.maker(capacity, source)(_host.raw(padded))
         self._shape: tuple[int, ...] = source.shape
         self._axes = tuple(axis for axis, name in enumerate(names) if name)
 

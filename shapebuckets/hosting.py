@@ -10,7 +10,7 @@ import jax
 
 from ._api import Bucketed
 from ._arguments.examples import Examples, has_each
-from ._arguments.inference import InferredDims
+from ._arguments.layout import InferredDims
 from ._errors import Fallback
 from ._jax.source import raised_at
 from ._observe.dashboard.board import Board, Document

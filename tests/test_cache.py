@@ -1,7 +1,7 @@
 import gc
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import jax
 import numpy as np
@@ -9,6 +9,7 @@ import pytest
 from helpers import masked, metric, normal
 
 import shapebuckets as sb
+from shapebuckets._runtime.executable import Source
 
 
 def mean(x):
@@ -118,3 +119,23 @@ def test_filling_many_buckets_is_not_thrashing():
     for n in range(1, 20):
         f(normal(n))
     assert f.stats().compiles == 19
+
+
+def test_an_interrupted_compile_is_not_raised_in_the_threads_that_wait_for_it(monkeypatch):
+    f, compile_, started, go_on = masked(mean), Source.compile, threading.Event(), threading.Event()
+
+    def interrupted_once(*args):
+        if started.is_set():
+            return compile_(*args)
+        started.set()
+        assert go_on.wait(60)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Source, "compile", interrupted_once)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(f, np.ones(5))
+        assert started.wait(60)
+        second = pool.submit(f, np.ones(6))
+        assert not wait([second], timeout=0.1).done
+        go_on.set()
+        assert (type(first.exception()), second.result()) == (KeyboardInterrupt, 1)

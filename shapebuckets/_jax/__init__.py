@@ -3,6 +3,9 @@
 `tests/test_jax_assumptions.py` has a test for each. The modules beside this one look at the stack.
 """
 
+from . import versions as versions  # first, so that a missing name gets a clear error
+
+# isort: split
 import contextlib
 import functools
 import operator

@@ -5,7 +5,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from .._observe.tally import Occupancy, Tally
 from .._sizes.ladders import positive
@@ -48,21 +48,13 @@ class Cache:
     """
 
     def __init__(self, maxsize: int = 256, *, max_fallbacks: int = 64) -> None:
-        self._maxsize = positive("Cache: maxsize", maxsize)
-        self._max_fallbacks = positive("Cache: max_fallbacks", max_fallbacks)
+        self.maxsize: Final = positive("Cache: maxsize", maxsize)
+        self.max_fallbacks: Final = positive("Cache: max_fallbacks", max_fallbacks)
         self._slots: dict[Key, Slot] = {}
         self._building: weakref.WeakValueDictionary[Key, threading.Lock]
         self._building = weakref.WeakValueDictionary()
         self._dead: collections.deque[int] = collections.deque()
         self._lock = threading.Lock()
-
-    @property
-    def maxsize(self) -> int:
-        return self._maxsize
-
-    @property
-    def max_fallbacks(self) -> int:
-        return self._max_fallbacks
 
     def __len__(self) -> int:
         self._sweep()

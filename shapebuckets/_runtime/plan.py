@@ -9,7 +9,7 @@ import numpy as np
 from .. import _jax
 from .._arguments.leaves import named_shape
 from .._host import Move
-from .._observe.tally import Charge, Count, Tally
+from .._observe.tally import Charge, Tally
 from .._padded import Padded, held_array
 from .._sizes.region import all_hold
 from .cache import Slot
@@ -146,20 +146,14 @@ class Plan:
     def _work_out_charge(self, tally: Tally) -> Charge:
         """Only after the first run, so that the device is busy meanwhile."""
         route, examples = self.route, self.examples
-        counts_of = {each: counts_for(each, tally) for each in set(examples)}
+        counts_of = {each: tally.size_counts(each.sizes) for each in set(examples)}
         useful = sum([each.useful_elements for each in examples])
         padding = self._padded_elements * (route.batch.slots if route.batch else 1) - useful
         counts = [count for each in examples for count in counts_of[each]]
+        if route.fallback:
+            counts.append(tally.fallback_count(route.fallback))
         self._charge = Charge(tally.row(route.rungs), useful, padding, counts)
         return self._charge
-
-
-def counts_for(route: Route, tally: Tally) -> list[Count]:
-    """The counts, besides its bucket's, to which each call on a route adds one."""
-    counts = tally.size_counts(route.sizes)
-    if fallback := route.fallback:
-        counts.append(tally.fallback_count(fallback))
-    return counts
 
 
 def invalidate(donated: Any) -> None:

@@ -144,7 +144,7 @@ def _stacked(leaves: Sequence[Any], slots: int, capacity: Shape, dtype: Any) -> 
         return _host.as_keys(_stacked(bits, slots, whole, bits[0].dtype), dtype)
     stack = np.zeros((slots, *capacity), dtype)
     for slot, leaf in enumerate(leaves):
-        stack[slot, *_host.front(getattr(leaf, "shape", ()))] = leaf
+        stack[slot : slot + 1, *_host.front(getattr(leaf, "shape", ()))] = leaf
     stack[len(leaves) :] = stack[0]
     return stack
 

@@ -57,10 +57,10 @@ def warm_up(
     ladders = {
         name: _rungs(compiler, name, max_sizes, list(sizes)) for name in {**sizes, **max_sizes}
     }
-    _require_room(compiler, math.prod(map(len, ladders.values())) * (1 + len(batches)))
+    _require_cache_holds(compiler, math.prod(map(len, ladders.values())) * (1 + len(batches)))
     routes = _routes(compiler, signature, ladders, call.leaves)
     batched = [dataclasses.replace(r, batch=b) for r in routes if r.can_batch for b in batches]
-    _require_room(compiler, len(routes) + len(batched))
+    _require_cache_holds(compiler, len(routes) + len(batched))
 
     report = _reporter(compiler.tally.name, progress)
     # XLA compiles outside the GIL, so the buckets overlap.
@@ -97,7 +97,7 @@ def _rungs(
     return [min(rung, largest) for rung in compiler.ladders.rungs(name, largest)]
 
 
-def _require_room(compiler: Compiler, count: int) -> None:
+def _require_cache_holds(compiler: Compiler, count: int) -> None:
     if count > compiler.cache.maxsize:
         raise ValueError(
             f"warming up needs {count} executables, but the cache holds {compiler.cache.maxsize}; "

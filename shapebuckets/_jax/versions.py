@@ -1,0 +1,42 @@
+"""Checks that JAX still has the private names that the library needs, before any is used."""
+
+import pkgutil
+
+import jax
+
+TESTED = "0.10.2 to 0.12"
+
+# A test keeps this list equal to what the modules beside it use.
+PRIVATE_NAMES = {
+    "jax._src.api_util": "InternalFloatingPointError",
+    "jax._src.compilation_cache": "_cache _cache_initialized reset_cache",
+    "jax._src.config": "config config_ext disable_jit no_tracing trace_context",
+    "jax._src.core": """
+        ShapedArray axis_env_state pytype_aval_mappings trace_ctx update_aval_with_sharding
+        valid_jaxtype
+    """,
+    "jax._src.dtypes": """
+        python_scalar_types python_scalar_types_to_dtypes register_canonicalize_value_handler
+        register_weak_scalar_type
+    """,
+    "jax._src.interpreters.partial_eval": "lower_jaxpr2",
+    "jax._src.lax.convolution": "",
+    "jax._src.layout": "",
+    "jax._src.mesh": "",
+    "jax._src.numpy.einsum": "_poly_einsum_handlers",
+    "jax._src.numpy.fft": "",
+    "jax._src.numpy.indexing": "",
+    "jax._src.source_info_util": "user_frames",
+    "jaxlib.xla_client": "ArrayImpl batched_device_put",
+}
+
+for _module, _names in PRIVATE_NAMES.items():
+    for _name in ["", *_names.split()]:
+        try:
+            pkgutil.resolve_name(f"{_module}:{_name}")
+        except (ImportError, AttributeError) as error:
+            raise ImportError(
+                f"shapebuckets needs {f'{_module}.{_name}'.rstrip('.')}, which JAX "
+                f"{jax.__version__} does not have. It works with JAX {TESTED}: install one of "
+                "those, or a newer shapebuckets"
+            ) from error

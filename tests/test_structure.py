@@ -1,0 +1,87 @@
+"""Who may import whom, and where JAX's private names may appear."""
+
+import ast
+import importlib.util
+import re
+
+import pytest
+from helpers import ROOT, run_python
+
+from shapebuckets._jax.versions import PRIVATE_NAMES
+
+LIBRARY = sorted((ROOT / "shapebuckets").rglob("*.py"))
+# Each may import only those before it.
+LAYERS = """
+    _errors _sizes _jax _host _padded _tracing _arguments _masking _methods _observe _runtime
+    _api _check _fold hosting __init__
+""".split()  # noqa: SIM905
+
+
+def imports(file):
+    """Each name that a file imports, in full, with what the file calls it."""
+    package = ".".join(file.relative_to(ROOT).parts[:-1])
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, alias.asname) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from ((f"{module}.{a.name}", a.asname or a.name) for a in node.names)
+
+
+def layer(file):
+    return file.relative_to(ROOT / "shapebuckets").parts[0].removesuffix(".py")
+
+
+def parts_imported(file):
+    return {name.split(".")[1] for name, _ in imports(file) if name.startswith("shapebuckets.")}
+
+
+def test_packages_import_one_way():
+    for file in LIBRARY:
+        assert parts_imported(file) <= {*LAYERS[: LAYERS.index(layer(file)) + 1]}, file
+
+
+def test_the_size_algebra_needs_no_jax():
+    used = {name for file in LIBRARY if layer(file) == "_sizes" for name, _ in imports(file)}
+    assert [name for name in used if name.startswith("jax")] == []
+
+
+def test_the_worker_imports_nothing_private():
+    used = {part for file in (ROOT / "service").rglob("*.py") for part in parts_imported(file)}
+    assert [part for part in used if part.startswith("_")] == []
+
+
+def test_private_jax_names_and_the_stack_are_used_in_one_place():
+    private = re.compile(r"jax\._src|jaxlib|_getframe|currentframe|walk_stack|walk_tb|\.f_back")
+    outside = [file for file in LIBRARY if layer(file) != "_jax"]
+    assert [file for file in outside if private.search(file.read_text())] == []
+
+
+def test_every_private_name_is_checked_on_import():
+    used = set()
+    for file in (ROOT / "shapebuckets/_jax").glob("*.py"):
+        modules = {as_: name for name, as_ in imports(file) if re.match("jax._src|jaxlib", name)}
+        used |= {(module, "") for module in modules.values()}
+        used |= {
+            (modules[node.value.id], node.attr)
+            for node in ast.walk(ast.parse(file.read_text()))
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in modules
+        }
+    listed = {(m, name) for m, names in PRIVATE_NAMES.items() for name in ["", *names.split()]}
+    assert used == listed
+
+
+@pytest.mark.parametrize(
+    "removal",
+    ["del jax._src.core.valid_jaxtype", "sys.modules['jax._src.numpy.einsum'] = None"],
+)
+def test_a_jax_without_a_private_name_is_told_which_versions_work(removal):
+    said = run_python(f"""
+        import sys, jax._src.core
+        {removal}
+        try:
+            import shapebuckets
+        except ImportError as error:
+            print(error)
+    """).stdout
+    assert re.match(r"shapebuckets needs jax\._src\.\S+, which JAX .* works with JAX 0\.10", said)
