@@ -1,5 +1,6 @@
 """Pads and trims through host memory. `jnp.pad` and `y[:n]` would compile once per size."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,8 @@ from . import _jax
 Move = Callable[[Any], Any]
 
 
-def front(shape: Sequence[int]) -> tuple[slice, ...]:
+@functools.lru_cache(maxsize=4096)
+def front(shape: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(map(slice, shape))
 
 
@@ -31,14 +33,14 @@ def as_keys(bits: Any, dtype: Any) -> jax.Array:
     return keys
 
 
-def padder(shape: Sequence[int], capacity: Sequence[int], dtype: Any) -> Move:
+def padder(shape: tuple[int, ...], capacity: Sequence[int], dtype: Any) -> Move:
     """A function that copies an array of `shape` to the front of new zeros of shape `capacity`."""
     data = front(shape)
 
     def pad(array: Any) -> np.ndarray:
         # Always a new buffer: JAX may still be reading the last one.
         padded = np.zeros(capacity, dtype)
-        padded[data] = np.asarray(array)
+        padded[data] = array if type(array) is np.ndarray else np.asarray(array)
         return padded
 
     def pad_keys(keys: jax.Array) -> jax.Array:
@@ -60,8 +62,8 @@ def maker(shape: Sequence[int], like: jax.Array) -> Move:
     return lambda data: as_keys(make_bits(data), dtype)
 
 
-def trimmed(array: jax.Array, shape: Sequence[int]) -> jax.Array:
-    if array.shape == tuple(shape):
+def trimmed(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    if array.shape == shape:
         return array
     result: jax.Array = maker(shape, array)(raw(array)[front(shape)])
     return result

@@ -16,13 +16,8 @@ def fingerprints(leaves: Iterable[Any]) -> list[Any]:
     return _jax.fingerprints(leaves, _fingerprint)
 
 
-def loose_fingerprints(leaves: Iterable[Any]) -> list[Any]:
-    """The same, but blind to the true shape of a `Padded`."""
-    return _jax.fingerprints(leaves, _loose_fingerprint)
-
-
 def fingerprints_without_sizes(leaves: Sequence[Any], axes: Mapping[int, Axes]) -> list[Any]:
-    """The same, but with each varying axis known by its name."""
+    """Fingerprints with each varying axis known by its name."""
     found = fingerprints(leaves)
     for i, names in axes.items():
         array = held_array(leaves[i])
@@ -33,13 +28,12 @@ def fingerprints_without_sizes(leaves: Sequence[Any], axes: Mapping[int, Axes]) 
 
 def _fingerprint(leaf: Any) -> Any:
     return (
-        (leaf._shape, _loose_fingerprint(leaf))
-        if type(leaf) is Padded
-        else _loose_fingerprint(leaf)
+        (leaf._shape, loose_fingerprint(leaf)) if type(leaf) is Padded else loose_fingerprint(leaf)
     )
 
 
-def _loose_fingerprint(leaf: Any) -> Any:
+def loose_fingerprint(leaf: Any) -> Any:
+    """Blind to the true shape of a `Padded`."""
     kind = type(leaf)
     if kind is np.ndarray:
         return leaf.shape, leaf.dtype

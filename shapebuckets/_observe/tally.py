@@ -50,16 +50,6 @@ class Count:
     value: int = 0
 
 
-@dataclass(slots=True)
-class Charge:
-    """What each call of one exact shape adds to a tally."""
-
-    row: Row
-    useful_elements: int
-    padded_elements: int
-    counts: list[Count]
-
-
 @dataclass(frozen=True)
 class Occupancy:
     """How full a cache is."""

@@ -16,9 +16,16 @@ import numpy as np
 from .._arguments.call import Call, Form, Parameters
 from .._arguments.examples import Examples
 from .._arguments.layout import Dims, Layout, layout_of, read_sizes
-from .._arguments.leaves import fingerprints_without_sizes, loose_fingerprints
+from .._arguments.leaves import fingerprints_without_sizes, loose_fingerprint
 from .._errors import CannotMask, CompileForbiddenError, Fallback, UnsupportedError
-from .._jax import ArrayImpl, flatten, jit_is_disabled, outside_any_trace, trace_context
+from .._jax import (
+    ArrayImpl,
+    fingerprints,
+    flatten,
+    jit_is_disabled,
+    outside_any_trace,
+    trace_context,
+)
 from .._methods import Method, Variant
 from .._methods.exact import run_eagerly
 from .._observe import compiles
@@ -102,7 +109,7 @@ class Compiler:
         dynamic, static, sizes = (args, (), ()) if form.is_plain else form.split(args, kwargs)
         is_bare = _ARRAYS.issuperset(map(type, dynamic))
         leaves, tree = ([*dynamic], None) if is_bare else flatten(dynamic)
-        key = (form, tree, static, sizes, *loose_fingerprints(leaves))
+        key = (form, tree, static, sizes, *fingerprints(leaves, loose_fingerprint))
         try:
             warm = self._warm_calls.get(key)
         except TypeError:

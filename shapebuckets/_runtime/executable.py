@@ -104,7 +104,7 @@ class Source:
                 if free[wanted] >= 0:
                     usable.append(len(arguments) - len(self.leaves) + i)
         return Executable(
-            jax.jit(function, donate_argnums=usable).lower(*arguments).compile(),
+            jax.jit(function, donate_argnums=usable).lower(*arguments).compile().__call__,
             self.constants,
             program.size_arguments,
             program.out_tree,

@@ -48,6 +48,7 @@ class Explanation:
 def explain(compiler: Compiler, call: Call) -> Explanation:
     route = compiler.route_of(call)
     signature, lengths = route.signature, dict(route.bucket.rungs)
+    useful = signature.elements(route.sizes)
     is_compiled = compiler.is_compiled(route)
     if route.is_exact:  # an error of the function's own is not a fallback
         signature.concrete_trace(route.sizes)
@@ -63,7 +64,7 @@ def explain(compiler: Compiler, call: Call) -> Explanation:
         spec={signature.layout.paths[i]: spell(axes) for i, axes in signature.axes.items()},
         sizes=route.sizes,
         bucket=None if route.is_exact else lengths,
-        waste=waste(route.useful_elements, signature.elements(lengths) - route.useful_elements),
+        waste=waste(useful, signature.elements(lengths) - useful),
         guards=tuple(f"{g} at {g.source}" for g in route.variant.guards if g.source),
         fallback=route.fallback,
         is_compiled=is_compiled,

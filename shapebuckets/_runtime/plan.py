@@ -9,7 +9,7 @@ import numpy as np
 from .. import _jax
 from .._arguments.leaves import named_shape
 from .._host import Move
-from .._observe.tally import Charge, Tally
+from .._observe.tally import Count, Row, Tally
 from .._padded import Padded, held_array
 from .._sizes.region import all_hold
 from .cache import Slot
@@ -48,8 +48,10 @@ class Plan:
         self._runs_left_on_host = -1 if is_placed else _RUNS_PER_DEVICE_PUT
         self._stagers = self._plan_staging(executable, leaves)
         self._finishers: list[tuple[int, Move]] | None = None
-        self._charge: Charge | None = None
-        self._padded_elements = route.signature.elements(dict(route.bucket.rungs))
+        self._charge: tuple[int, int, list[Count]] | None = None
+        self._row: Row | None = None
+        slots = route.batch.slots if route.batch else 1
+        self._all_elements = slots * route.signature.elements(dict(route.bucket.rungs))
 
     def run(self, executable: Executable, leaves: list[Any]) -> Any:
         self._runs_left_on_host -= 1
@@ -74,15 +76,15 @@ class Plan:
         return [*map(executable.out_tree.unflatten, rows)]
 
     def count(self, tally: Tally, is_hit: bool) -> None:
-        charge = self._charge or self._work_out_charge(tally)
-        row = charge.row
+        calls, useful, counts = self._charge or self._work_out_charge(tally)
+        row = self._row = self._row or tally.row(self.route.rungs)
         if is_hit:
-            row.hits += len(self.examples)
+            row.hits += calls
         else:
-            row.misses += len(self.examples)
-        row.useful_elements += charge.useful_elements
-        row.padded_elements += charge.padded_elements
-        for count in charge.counts:
+            row.misses += calls
+        row.useful_elements += useful
+        row.padded_elements += self._all_elements - useful
+        for count in counts:
             count.value += 1
 
     def at(self, sizes: Mapping[str, int], executable: Executable) -> "Plan":
@@ -143,16 +145,14 @@ class Plan:
             self._finishers = finishers
         return finishers
 
-    def _work_out_charge(self, tally: Tally) -> Charge:
+    def _work_out_charge(self, tally: Tally) -> tuple[int, int, list[Count]]:
         """Only after the first run, so that the device is busy meanwhile."""
-        route, examples = self.route, self.examples
-        counts_of = {each: tally.size_counts(each.sizes) for each in set(examples)}
-        useful = sum([each.useful_elements for each in examples])
-        padding = self._padded_elements * (route.batch.slots if route.batch else 1) - useful
-        counts = [count for each in examples for count in counts_of[each]]
-        if route.fallback:
-            counts.append(tally.fallback_count(route.fallback))
-        self._charge = Charge(tally.row(route.rungs), useful, padding, counts)
+        useful, counts = 0, []
+        for example in self.examples:
+            elements, own_counts = example.charge(tally)
+            useful += elements
+            counts += own_counts
+        self._charge = len(self.examples), useful, counts
         return self._charge
 
 

@@ -7,7 +7,7 @@ import operator
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import jax
@@ -18,7 +18,7 @@ from .._arguments.call import Call
 from .._arguments.layout import Layout
 from .._errors import Fallback
 from .._methods import Method, Subject, Variant
-from .._observe.tally import Rungs
+from .._observe.tally import Count, Rungs, Tally
 from .._padded import Padded
 from .._sizes.expr import Expr, Var, evaluate
 from .._sizes.ladders import Ladders
@@ -68,6 +68,11 @@ class Signature:
         self.contexts = _jax.captured_contexts()
         """JAX's settings are per thread, and another thread may compile for this signature."""
         self._shards = _shards(axes, self.placements)
+        self._elements_per_cell: Counter[tuple[str, ...]] = Counter()
+        """For each grid of varying axes, the elements that the arguments hold at one cell."""
+        for i, names in axes.items():
+            fixed = (size for size in self.inputs[i].shape if isinstance(size, int))
+            self._elements_per_cell[tuple(filter(None, names))] += math.prod(fixed)
 
         self.lock = threading.Lock()
         """Held while tracing, so that threads which miss together trace once."""
@@ -90,7 +95,12 @@ class Signature:
 
     def elements(self, lengths: Mapping[str, int]) -> int:
         """The number of elements in the arguments that vary."""
-        return sum([math.prod(self.inputs[i].shape_at(lengths)) for i in self.axes])
+        total = 0
+        for names, count in self._elements_per_cell.items():
+            for name in names:
+                count *= lengths[name]
+            total += count
+        return total
 
     def divisible(self, name: str, rung: int) -> int:
         """A rung, rounded up to divide among the devices that share its axis."""
@@ -133,7 +143,7 @@ class Signature:
             return None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Route:
     """Which program serves a call."""
 
@@ -144,6 +154,7 @@ class Route:
     refusals: tuple[Refusal, ...] = ()
     """Why the methods before this variant's own could not serve."""
     batch: Batch | None = None
+    _charge: tuple[int, list[Count]] | None = field(default=None, init=False)
 
     @property
     def key(self) -> Key:
@@ -174,9 +185,14 @@ class Route:
         is_spread = any(len(each.device_set) > 1 for each in signature.placements if each)
         return self.variant.can_batch and not (is_spread or self.variant in signature.unbatchable)
 
-    @functools.cached_property
-    def useful_elements(self) -> int:
-        return self.signature.elements(self.sizes)
+    def charge(self, tally: Tally) -> tuple[int, list[Count]]:
+        """A call's elements of data, and the counts besides its bucket's that it adds one to."""
+        if self._charge is None:
+            counts = tally.size_counts(self.sizes)
+            if self.refusals and (fallback := self.fallback):
+                counts.append(tally.fallback_count(fallback))
+            self._charge = self.signature.elements(self.sizes), counts
+        return self._charge
 
     def padded_inputs(self) -> list[jax.ShapeDtypeStruct]:
         lengths, signature = dict(self.bucket.rungs), self.signature

@@ -79,7 +79,7 @@ class Transfers:
         """What turns one leaf of each example into the argument of a batch."""
 
         def stack(leaves: Sequence[Any]) -> Any:
-            if type(leaves[0]) is not np.ndarray or len({*map(type, leaves)}) > 1:
+            if {*map(type, leaves)} != {np.ndarray}:
                 self.tally.host_round_trips += sum(map(_is_on_accelerator, leaves))
             return _stacked(leaves, slots, capacity, dtype)
 
@@ -144,7 +144,7 @@ def _stacked(leaves: Sequence[Any], slots: int, capacity: Shape, dtype: Any) -> 
         return _host.as_keys(_stacked(bits, slots, whole, bits[0].dtype), dtype)
     stack = np.zeros((slots, *capacity), dtype)
     for slot, leaf in enumerate(leaves):
-        stack[slot : slot + 1, *_host.front(getattr(leaf, "shape", ()))] = leaf
+        stack[slot, ...][_host.front(getattr(leaf, "shape", ()))] = leaf
     stack[len(leaves) :] = stack[0]
     return stack
 

@@ -39,7 +39,7 @@ class ArrayType:
         return not all(isinstance(size, int) for size in self.shape)
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
-        return tuple([evaluate(size, sizes) for size in self.shape])
+        return tuple([n if type(n) is int else evaluate(n, sizes) for n in self.shape])
 
 
 FlatFunction = Callable[[Sequence[Any], Mapping[str, Any]], Any]
