@@ -20,6 +20,7 @@ _ELEMENTS = {
     "padded_elements": "Elements of padding added to the arguments that vary.",
 }
 _BY_FUNCTION = {
+    "traces": "Times that the function's Python has run.",
     "evictions": "Executables dropped from a full cache.",
     "disk_hits": "Executables loaded from the disk cache instead of compiled.",
     "borrows": "Misses served at once by a larger bucket.",
@@ -63,6 +64,12 @@ class _Collector(Collector):
             for tally in functions:
                 family.add_metric([tally.name], getattr(tally, name))
             yield family
+
+        family = _counter("calls", "Calls, by how their program was made.", "method")
+        for tally in functions:
+            for method, count in tally.methods.items():
+                family.add_metric([tally.name, method], count.value)
+        yield family
 
         family = _counter("fallbacks", "Calls that ran at their exact shape.", "reason")
         for tally in functions:

@@ -1,7 +1,7 @@
 """What `f.stats()` returns."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from .tally import Tally
 
@@ -44,6 +44,10 @@ class Stats:
     buckets: tuple[BucketStats, ...]
     sizes: Mapping[str, Mapping[int, int]]
     """For each dimension, the number of calls at each size."""
+    traces: int = 0
+    """How often the function's Python has run."""
+    methods: Mapping[str, int] = field(default_factory=dict)
+    """The number of calls by each method that has been used: symbolic, template or exact."""
 
     @property
     def hit_rate(self) -> float:
@@ -66,7 +70,8 @@ class Stats:
             f"{r.bucket:{width}}  {r.hits:8}  {r.misses:6}  {r.compiles:8}  {r.waste:7.1%}"
             for r in self.buckets
         ]
-        return "\n".join(lines)
+        by_method = "".join(f", {calls} {method} calls" for method, calls in self.methods.items())
+        return "\n".join([*lines, f"{self.traces} traces{by_method}"])
 
 
 def snapshot(tally: Tally) -> Stats:
@@ -87,4 +92,6 @@ def snapshot(tally: Tally) -> Stats:
         compile_seconds=tally.compile_seconds,
         buckets=buckets,
         sizes=tally.histograms(),
+        traces=tally.traces,
+        methods={method: count.value for method, count in tally.methods.items() if count.value},
     )

@@ -17,6 +17,7 @@ from .._errors import Fallback
 
 EXACT = "exact"
 OTHER = "other"
+METHODS = ("symbolic", "template", EXACT)
 COMPILE_SECONDS_EDGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 
 _MOST_ROWS = 256
@@ -70,6 +71,9 @@ class Tally:
     rows: dict[str, Row] = field(default_factory=dict)
     sizes: dict[str, dict[int, Count]] = field(default_factory=dict)
     fallbacks: dict[str, tuple[Fallback, Count]] = field(default_factory=dict)
+    methods: dict[str, Count] = field(default_factory=lambda: {m: Count() for m in METHODS})
+    traces: int = 0
+    """How often the function's Python has run."""
     compile_seconds: float = 0.0
     compiles_by_duration: Counter[int] = field(default_factory=Counter)
     last_compile: tuple[float, str] | None = None
@@ -100,6 +104,10 @@ class Tally:
         known = fallback.reason in self.fallbacks or len(self.fallbacks) < _MOST_REASONS
         reason = fallback.reason if known else OTHER
         return self.fallbacks.setdefault(reason, (fallback, Count()))[1]
+
+    def method_count(self, method: str) -> Count:
+        """The calls that one of `METHODS` has served."""
+        return self.methods[method]
 
     def rungs(self, dimension: str) -> list[int]:
         """Those of the buckets that have been used."""
