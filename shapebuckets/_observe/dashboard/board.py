@@ -27,10 +27,19 @@ class Document:
 
 
 class Board:
-    """`models` reports on a worker's models, if this process is a worker."""
+    """The page and its data, for any server to serve from `routes`.
 
-    def __init__(self, models: Callable[[], list[dict[str, Any]]] = list) -> None:
+    In a worker, `models` reports on each model, and `unrouted` counts by status the requests that
+    reached none.
+    """
+
+    def __init__(
+        self,
+        models: Callable[[], list[dict[str, Any]]] = list,
+        unrouted: Callable[[], Mapping[str, int]] = dict,
+    ) -> None:
         self._models = models
+        self._unrouted = unrouted
         self._history = collections.deque([self._sample()], maxlen=_SAMPLES)
         self._closed = threading.Event()
         threading.Thread(target=self._record, name="shapebuckets-history", daemon=True).start()
@@ -45,6 +54,7 @@ class Board:
     def _data(self) -> Document:
         history = [*self._history.copy(), self._sample()]
         data = {**report(), "models": self._models(), "history": history}
+        data["unrouted"] = dict(self._unrouted())
         headers = {"Content-Type": "application/json", "Cache-Control": "no-store"}
         return Document(json.dumps(data).encode(), headers)
 
