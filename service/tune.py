@@ -1,6 +1,9 @@
 """`shapebuckets tune`: the best ladder for a worker's traffic."""
 
-from shapebuckets.hosting import suggest
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from shapebuckets.hosting import as_code, suggest
 
 from .client import request_json
 from .errors import UserError
@@ -10,15 +13,24 @@ def run(url: str, count: int | None, power: float) -> None:
     data = request_json(url.rstrip("/").removesuffix("/dashboard") + "/dashboard/data")
     if not (isinstance(data, dict) and "functions" in data):
         raise UserError(f"{url} is not a shapebuckets worker")
-    blocks = []
-    for function in data["functions"]:
-        for name, dimension in function["sizes"].items():
-            histogram, rungs = dict(dimension["observed"]), dimension["rungs"]
-            if best := suggest(histogram, rungs, count or len(rungs), lambda rung: rung**power):
-                blocks.append(
-                    f"{function['name']}, dimension {name}, {sum(histogram.values())} calls\n"
-                    f"  now     {rungs}\n"
-                    f"  best    {best.rungs}\n"
-                    f"  saving  {best.saving:.1%} of the work, if a call costs {name}^{power:g}"
-                )
+    blocks = [block for each in data["functions"] for block in _advice(each, count, power)]
     print("\n\n".join(blocks) or "No sizes have been observed yet. Send the worker some traffic.")
+
+
+def _advice(function: Mapping[str, Any], count: int | None, power: float) -> Iterator[str]:
+    used = {name: dimension["rungs"] for name, dimension in function["sizes"].items()}
+    fitted = {}
+    for name, rungs in used.items():
+        histogram = dict(function["sizes"][name]["observed"])
+        if best := suggest(histogram, rungs, count, lambda rung: rung**power, len(used)):
+            if best.rungs != rungs:
+                fitted[name] = best.rungs
+            yield (
+                f"{function['name']}, dimension {name}, {sum(histogram.values())} calls\n"
+                f"  now     {rungs}\n"
+                f"  best    {best.rungs}\n"
+                f"  saving  {best.saving:.1%} of the work, if a call costs {name}^{power:g}"
+            )
+    # A worker of version 0.1 does not say how far its ladders reach.
+    if code := as_code(function.get("ladders", {}), used, fitted):
+        yield f"Paste into the decorator of {function['name']}:\n  {code}"

@@ -14,8 +14,8 @@ from ._arguments.layout import InferredDims
 from ._errors import Fallback
 from ._jax.source import raised_at
 from ._observe.dashboard.board import Board, Document
-from ._observe.dashboard.report import suggest
 from ._observe.tally import Tally
+from ._observe.tuning import as_code, suggest
 from ._padded import Padded
 from ._runtime.disk import write_atomically
 from ._runtime.executable import Executable
@@ -32,6 +32,7 @@ __all__ = [
     "Spec",
     "Supervisor",
     "Tally",
+    "as_code",
     "raised_at",
     "suggest",
     "write_atomically",

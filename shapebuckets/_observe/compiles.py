@@ -5,21 +5,46 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import jax.monitoring
 
 from .. import _jax
-from .tally import OTHER, Rungs, Tally
+from .tally import OTHER, Rungs, Tally, label
 
 _MOST_NAMES = 64
 
 unbucketed: Counter[str] = Counter({OTHER: 0})
 """Compiles that did not come through a bucketed function, by the name that JAX gives them."""
-last_unbucketed: float | None = None
+last_unbucketed: dict[str, float] = {}
+"""When each of those last ended."""
+
+
+@dataclass(eq=False)
+class Compile:
+    """A compile that has begun."""
+
+    function: str
+    bucket: str | None
+    """None if it did not come through a bucketed function."""
+    start: float = field(default_factory=time.perf_counter)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.start
+
+
+_in_progress: set[Compile] = set()
+
+
+def in_progress() -> list[Compile]:
+    """The oldest comes first."""
+    return sorted(_in_progress.copy(), key=lambda each: each.start)
 
 
 class _Thread(threading.local):
     compiling_for: Tally | None = None
+    unbucketed: Compile | None = None
     came_from_disk = False
 
 
@@ -29,12 +54,19 @@ _thread = _Thread()
 @contextlib.contextmanager
 def counted(tally: Tally, bucket: Rungs | str) -> Iterator[None]:
     outer, _thread.compiling_for = _thread.compiling_for, tally
-    start = time.perf_counter()
+    _in_progress.add(mine := Compile(tally.name, label(bucket)))
     try:
         yield
     finally:
         _thread.compiling_for = outer
-    tally.compiled(bucket, time.perf_counter() - start)
+        _in_progress.remove(mine)
+    tally.compiled(bucket, mine.seconds)
+
+
+def _on_start(event: str, _time: float, **details: object) -> None:
+    if event == _jax.COMPILE_EVENT and _thread.compiling_for is None:
+        _thread.unbucketed = Compile(str(details.get("fun_name", OTHER)), None)
+        _in_progress.add(_thread.unbucketed)
 
 
 def _on_event(event: str, **_details: object) -> None:
@@ -44,17 +76,19 @@ def _on_event(event: str, **_details: object) -> None:
 
 def _on_duration(event: str, _seconds: float, **details: object) -> None:
     """JAX reports a load from its disk cache as a compile, just after reporting the hit."""
-    global last_unbucketed
     if event != _jax.COMPILE_EVENT:
         return
+    _in_progress.discard(_thread.unbucketed)
     from_disk, _thread.came_from_disk = _thread.came_from_disk, False
     if _thread.compiling_for is not None:
         _thread.compiling_for.disk_hits += from_disk
     elif not from_disk:
-        last_unbucketed = time.time()
         name = str(details.get("fun_name", OTHER))
-        unbucketed[name if name in unbucketed or len(unbucketed) < _MOST_NAMES else OTHER] += 1
+        name = name if name in unbucketed or len(unbucketed) < _MOST_NAMES else OTHER
+        unbucketed[name] += 1
+        last_unbucketed[name] = time.time()
 
 
 jax.monitoring.register_event_listener(_on_event)
+jax.monitoring.register_scalar_listener(_on_start)  # type: ignore[arg-type]
 jax.monitoring.register_event_duration_secs_listener(_on_duration)  # type: ignore[arg-type]

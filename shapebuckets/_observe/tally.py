@@ -9,11 +9,12 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from .._errors import Fallback
+from .._sizes.ladders import DEFAULT, Ladders
 
 EXACT = "exact"
 OTHER = "other"
@@ -68,6 +69,9 @@ class Tally:
 
     name: str
     occupancy: Callable[[], Occupancy]
+    ladders: Ladders = field(default_factory=lambda: Ladders(DEFAULT, ()))
+    dimensions: Sequence[str] = ()
+    """Those that the function declares, which `buckets=` may name."""
     rows: dict[str, Row] = field(default_factory=dict)
     sizes: dict[str, dict[int, Count]] = field(default_factory=dict)
     fallbacks: dict[str, tuple[Fallback, Count]] = field(default_factory=dict)
@@ -78,6 +82,8 @@ class Tally:
     compiles_by_duration: Counter[int] = field(default_factory=Counter)
     last_compile: tuple[float, str] | None = None
     """When it ended, and its bucket."""
+    recompile_cause: str | None = None
+    """Why its latest compile was needed, if warming up would not have prevented it."""
     warmed_at: float = 0.0
     executables: int = 0
     evictions: int = 0
@@ -85,6 +91,13 @@ class Tally:
     borrows: int = 0
     host_round_trips: int = 0
     background_failures: int = 0
+    retired: dict[str, float] | None = None
+    """Where its totals go when it is collected, so that the process's never fall."""
+
+    def __del__(self) -> None:
+        if self.retired is not None:
+            for key, total in self.totals().items():
+                self.retired[key] += total
 
     def row(self, bucket: Rungs | str) -> Row:
         """The counts of a bucket, or of other work that has a name."""
@@ -122,6 +135,21 @@ class Tally:
             for name, counts in self.sizes.copy().items()
         }
 
+    def totals(self) -> dict[str, float]:
+        """The counts that only grow."""
+        rows = self.rows.copy().values()
+        return {
+            "hits": sum(row.hits for row in rows),
+            "misses": sum(row.misses for row in rows),
+            "compiles": sum(row.compiles for row in rows),
+            "useful_elements": sum(row.useful_elements for row in rows),
+            "padded_elements": sum(row.padded_elements for row in rows),
+            "fallbacks": sum(count.value for _, count in self.fallbacks.copy().values()),
+            "compile_seconds": self.compile_seconds,
+            "traces": self.traces,
+            "evictions": self.evictions,
+        }
+
     def compiled(self, bucket: Rungs | str, seconds: float) -> None:
         self.row(bucket).compiles += 1
         self.compile_seconds += seconds
@@ -130,6 +158,7 @@ class Tally:
 
 
 _tallies: weakref.WeakValueDictionary[str, Tally] = weakref.WeakValueDictionary()
+_retired = Tally("", lambda: Occupancy(0, 0, 0, 0, 0)).totals()
 _lock = threading.Lock()
 
 
@@ -138,6 +167,7 @@ def new_tally(name: str, occupancy: Callable[[], Occupancy]) -> Tally:
     candidates = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(2)))
     with _lock:
         tally = Tally(next(each for each in candidates if each not in _tallies), occupancy)
+        tally.retired = _retired
         _tallies[tally.name] = tally
     return tally
 
@@ -145,3 +175,10 @@ def new_tally(name: str, occupancy: Callable[[], Occupancy]) -> Tally:
 def tallies() -> list[Tally]:
     with _lock:
         return list(_tallies.values())
+
+
+def process_totals() -> dict[str, float]:
+    """The sum of `Tally.totals` over every function that there has been."""
+    alive = tallies()  # held, so that none is retired meanwhile and counted twice
+    parts = [_retired.copy(), *(tally.totals() for tally in alive)]
+    return {key: sum(part[key] for part in parts) for key in parts[0]}

@@ -1,4 +1,4 @@
-"""The dashboard of one process: its page, its data, and a short history for the charts."""
+"""The dashboard of one process: its page, and the data that the page polls."""
 
 import base64
 import collections
@@ -6,18 +6,17 @@ import functools
 import hashlib
 import importlib.resources
 import json
-import threading
-import time
+import os
+import socket
+import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .. import compiles
-from ..tally import tallies
+from .history import History
 from .report import report
 
-_SAMPLE_SECONDS = 2
-_SAMPLES = 450
+_SCRIPTS = ("dom.js", "charts.js", "findings.js", "cards.js", "page.js")
 
 
 @dataclass(frozen=True)
@@ -40,40 +39,37 @@ class Board:
     ) -> None:
         self._models = models
         self._unrouted = unrouted
-        self._history = collections.deque([self._sample()], maxlen=_SAMPLES)
-        self._closed = threading.Event()
-        threading.Thread(target=self._record, name="shapebuckets-history", daemon=True).start()
+        self._history = History(self._of_worker)
+        # Tells the page of a restart, or of another replica behind the same address.
+        self._process = {"id": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid()}
         self.routes: Mapping[str, Callable[[], Document]] = {
             "/dashboard": _page,
             "/dashboard/data": self._data,
         }
 
     def close(self) -> None:
-        self._closed.set()
+        self._history.close()
 
     def _data(self) -> Document:
-        history = [*self._history.copy(), self._sample()]
-        data = {**report(), "models": self._models(), "history": history}
-        data["unrouted"] = dict(self._unrouted())
+        data = {
+            **report(self._history),
+            "process": self._process,
+            "models": self._models(),
+            "unrouted": dict(self._unrouted()),
+            "history": self._history.samples(),
+            "recent_seconds": self._history.recent_seconds,
+        }
         headers = {"Content-Type": "application/json", "Cache-Control": "no-store"}
         return Document(json.dumps(data).encode(), headers)
 
-    def _record(self) -> None:
-        while not self._closed.wait(_SAMPLE_SECONDS):
-            self._history.append(self._sample())
-
-    def _sample(self) -> dict[str, Any]:
-        functions, models = tallies(), self._models()
-        rows = [row for tally in functions for row in tally.rows.copy().values()]
+    def _of_worker(self) -> dict[str, Any]:
+        models = self._models()
+        statuses: collections.Counter[str] = collections.Counter()
+        for counts in (self._unrouted(), *(model["requests"] for model in models)):
+            statuses.update({str(status): count for status, count in counts.items() if count})
         return {
-            "time": time.time(),
-            "hits": sum(row.hits for row in rows),
-            "misses": sum(row.misses for row in rows),
-            "compiles": sum(row.compiles for row in rows),
-            "compile_seconds": sum(tally.compile_seconds for tally in functions),
-            "evictions": sum(tally.evictions for tally in functions),
-            "unbucketed": compiles.unbucketed.copy().total(),
-            "requests": sum(sum(model["requests"].values()) for model in models),
+            "requests": statuses.total(),
+            "statuses": statuses,
             "queue": sum(model["queue"] for model in models),
             "p99_seconds": max((model["p99_seconds"] or 0 for model in models), default=0),
         }
@@ -84,8 +80,7 @@ def _page() -> Document:
     """One document, so that it loads nothing else and works under any path prefix."""
     files = importlib.resources.files(__package__)
     html, style, *scripts = (
-        (files / name).read_text("utf-8")
-        for name in ("page.html", "page.css", "dom.js", "charts.js", "findings.js", "page.js")
+        (files / name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
     )
     script = "\n".join(scripts)
     html = html.replace("<style></style>", f"<style>{style}</style>")

@@ -19,6 +19,7 @@ function timeChart(history, value, format, ceiling = 0) {
   }));
   const known = steps.filter((step) => Number.isFinite(step.y));
   const most = Math.max(ceiling, ...known.map((step) => step.y));
+  const scale = ceiling ? `0 to ${format(ceiling)}` : `peak ${format(most)}`;
   const y = (step) => 1 - step.y / (most || 1);
   const trace = known.map(
     (step, i) => `${known[i - 1]?.to === step.from ? "L" : "M"}${step.from} ${y(step)}H${step.to}`,
@@ -26,7 +27,7 @@ function timeChart(history, value, format, ceiling = 0) {
   const area = known.map((step) => `M${step.from} 1V${y(step)}H${step.to}V1Z`);
   return svg(
     "svg",
-    { height: top + height + 15, role: "img", "aria-label": `Peak ${format(most)}` },
+    { height: top + height + 15, role: "img", "aria-label": `History, ${scale}` },
     svg("line", { class: "axis", x1: 0, x2: "100%", y1: top + height, y2: top + height }),
     stretched(
       top,
@@ -34,51 +35,59 @@ function timeChart(history, value, format, ceiling = 0) {
       svg("path", { class: "area", d: area.join("") }),
       svg("path", { class: "trace", d: trace.join("") }),
     ),
-    label("100%", 10, "end", most ? `peak ${format(most)}` : ""),
+    label("100%", 10, "end", most ? scale : ""),
     label(0, top + height + 14, "start", `${duration(span)} ago`),
     label("100%", top + height + 14, "end", "now"),
   );
 }
 
-/** Calls at each size, against the bucket edges. `pixels` is roughly the chart's width. */
-function sizeChart({ observed, rungs, suggested }, pixels) {
-  const [top, height] = [20, 120];
-  const bottom = top + height;
-  const last = Math.max(1, ...rungs, observed.at(-1)?.[0] ?? 0);
+/** Those of `sizes` whose labels do not overprint, keeping the largest. `place` gives pixels. */
+function legible(sizes, place, width) {
+  let edge = Infinity;
+  return sizes.toReversed().filter((size) => {
+    const fits = place(size) + width(size) / 2 < edge;
+    if (fits) edge = place(size) - width(size) / 2;
+    return fits;
+  });
+}
+
+/** Calls at each size, against the bucket edges. The chart is at least `pixels` wide. */
+function sizeChart({ observed, rungs, suggested, is_worth_changing: isWorthChanging }, pixels) {
+  const [top, bottom] = [6, 126];
+  const ends = [...rungs, observed[0][0], observed.at(-1)[0]];
+  const [least, most] = [Math.min(...ends), Math.max(1, ...ends)];
+  // The axis spans only what is in use, so that sizes which are close together spread out.
+  const first = Math.max(least - 1 - (most - least) / 20, 0);
   // On a linear axis half the buckets of a ladder of doublings would be slivers.
-  const x = (size) => Math.sqrt(Math.max(size, 0) / last);
+  const stretch = (size) => Math.sqrt(Math.max(size, first)) - Math.sqrt(first);
+  const x = (size) => stretch(size) / stretch(most);
   const at = (size) => percent(x(size), 3);
   const tallest = Math.max(...observed.map(([, calls]) => calls));
   const bars = observed.map(([size, calls]) => {
-    const width = Math.max((x(size) - x(size - 1)) * 0.85, 1.2 / pixels);
+    const width = clamp((x(size) - x(size - 1)) * 0.85, 1.2 / pixels, 16 / pixels);
     return `M${x(size)} 1v${-Math.max(calls / tallest, 0.015)}h${-width}V1Z`;
   });
-
-  let labelled = -1;
   const buckets = rungs.map((rung, i) => {
     const low = rungs[i - 1] ?? 0;
-    const width = x(rung) - x(low);
-    const inside = observed.filter(([size]) => low < size && size <= rung);
-    const waste = 1 - sum(inside, ([size, n]) => size * n) / sum(inside, ([, n]) => rung * n);
-    const hasRoom = (x(rung) - labelled) * pixels > 8 * String(rung).length + 4;
-    if (hasRoom) labelled = x(rung);
-    const middle = percent(x(low) + width / 2, 3);
     return [
-      i % 2 === 0 && svg("rect", { class: "band", x: at(low), y: 0, width: percent(width, 3), height: bottom }),
+      i % 2 === 0 && svg("rect", { class: "band", x: at(low), y: 0, width: percent(x(rung) - x(low), 3), height: bottom }),
       svg("line", { class: "edge", x1: at(rung), x2: at(rung), y1: 0, y2: bottom + 4 }),
-      hasRoom && label(at(rung), bottom + 26, "middle", String(rung)),
-      inside.length > 0 && width * pixels > 30 && label(middle, 13, "middle", percent(waste)),
     ];
   });
+
+  const width = (size) => 7.5 * String(size).length + 6;
+  const inside = (size) => clamp(x(size) * pixels, width(size) / 2 - 12, pixels + 12 - width(size) / 2);
+  const numbers = legible([...new Set([least, ...rungs, most])], inside, width)
+    .map((size) => label(percent(inside(size) / pixels, 3), bottom + 27, "middle", String(size)));
+  const marks = legible(isWorthChanging ? suggested.rungs : [], (size) => x(size) * pixels, () => 10)
+    .map((rung) => label(at(rung), bottom + 12, "middle", "▲", "suggested"));
   return svg(
     "svg",
-    { height: bottom + 30, role: "img", "aria-label": `Calls by size, with bucket edges at ${rungs.join(", ")}` },
+    { height: bottom + 31, role: "img", "aria-label": `Calls by size, with bucket edges at ${rungs.join(", ")}` },
     buckets,
-    stretched(top, height, svg("path", { class: "bars", d: bars.join("") })),
+    stretched(top, bottom - top, svg("path", { class: "bars", d: bars.join("") })),
     svg("line", { class: "axis", x1: 0, x2: "100%", y1: bottom, y2: bottom }),
-    !rungs.length && [observed[0], observed.at(-1)].map(([size]) => label(at(size), bottom + 16, "end", String(size))),
-    (isWorthwhile(suggested) ? suggested.rungs : []).map((rung) =>
-      label(at(rung), bottom + 12, "middle", "▲", "suggested"),
-    ),
+    numbers,
+    marks,
   );
 }

@@ -1,48 +1,67 @@
 """The state of every bucketed function in the process, as data for JSON."""
 
-import bisect
 import dataclasses
-import functools
+import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-from ..._sizes.fitting import fit_buckets
 from .. import compiles
 from ..stats import snapshot
 from ..tally import Tally, tallies
+from ..tuning import WORTHWHILE, Suggestion, as_code, ladder_facts, suggest
+from .history import History
 
-# Enough to make a size a rung, and too little to move the others.
-_TRACE_OF_A_CALL: Any = 1e-6
+# Fitting takes the GIL from the calls, so it is repeated only when they have grown this much.
+_REFIT_GROWTH = 1.05
+_fits: weakref.WeakKeyDictionary[Tally, tuple[Hashable, dict[str, Suggestion]]]
+_fits = weakref.WeakKeyDictionary()
 
 
-def report() -> dict[str, Any]:
+def report(history: History) -> dict[str, Any]:
     functions = [tally for tally in tallies() if tally.rows]
     caches = {tally.occupancy().identity: tally.occupancy() for tally in functions}
+    ages = {name: time.time() - at for name, at in compiles.last_unbucketed.copy().items()}
     return {
-        "functions": [*map(_function, functions)],
+        "functions": [{**_function(tally), "recent": history.recent(tally)} for tally in functions],
         "caches": [*map(dataclasses.asdict, caches.values())],
+        "compiling": [
+            {"function": each.function, "bucket": each.bucket, "seconds": each.seconds}
+            for each in compiles.in_progress()
+        ],
         "unbucketed": dict((+compiles.unbucketed.copy()).most_common()),
-        "unbucketed_seconds_ago": compiles.last_unbucketed
-        and time.time() - compiles.last_unbucketed,
+        "unbucketed_ages": ages,
+        "unbucketed_seconds_ago": min(ages.values(), default=None),
     }
 
 
 def _function(tally: Tally) -> dict[str, Any]:
     stats = snapshot(tally)
     ended, bucket = tally.last_compile or (None, None)
+    ladders, used = ladder_facts(tally), {name: tally.rungs(name) for name in stats.sizes}
+    fits = _fitted(tally, stats.sizes, used)
+    better = {name: fit.rungs for name, fit in fits.items() if fit.saving >= WORTHWHILE}
     return {
         **vars(stats),
         "waste": stats.waste,
         "buckets": [{**vars(row), "waste": row.waste} for row in stats.buckets],
         "sizes": {
-            name: _dimension(histogram, tally.rungs(name))
+            name: {
+                "observed": [*histogram.items()],
+                "rungs": used[name],
+                "suggested": vars(fits[name]) if name in fits else None,
+                "is_worth_changing": name in better,
+            }
             for name, histogram in stats.sizes.items()
         },
+        "ladders": ladders,
+        "better_buckets": as_code(ladders, used, better),
         "fallback_reasons": [
             {**vars(fallback), "calls": count.value}
             for fallback, count in tally.fallbacks.copy().values()
         ],
+        "recompile_cause": tally.recompile_cause,
         "cache": tally.occupancy().identity,
         "executables": tally.executables,
         "disk_hits": tally.disk_hits,
@@ -55,37 +74,15 @@ def _function(tally: Tally) -> dict[str, Any]:
     }
 
 
-def _dimension(histogram: Mapping[int, int], rungs: Sequence[int]) -> dict[str, Any]:
-    pairs = tuple(histogram.items())
-    return {"observed": pairs, "rungs": rungs, "suggested": _suggestion(pairs, tuple(rungs))}
-
-
-@functools.lru_cache(maxsize=64)
-def _suggestion(pairs: tuple[tuple[int, int], ...], rungs: tuple[int, ...]) -> Any:
-    found = suggest(dict(pairs), rungs, len(rungs))
-    return found and vars(found)
-
-
-@dataclasses.dataclass(frozen=True)
-class Suggestion:
-    rungs: list[int]
-    saving: float
-    """The share of today's cost that these rungs would save."""
-
-
-def suggest(
-    histogram: Mapping[int, int],
-    rungs: Sequence[int],
-    count: int,
-    cost: Callable[[int], float] = float,
-) -> Suggestion | None:
-    """The best `count` rungs that reach as far as today's, so that no size stops fitting."""
-    served = {size: calls for size, calls in histogram.items() if rungs and 0 < size <= rungs[-1]}
-    if not served:
-        return None
-    best = fit_buckets({rungs[-1]: _TRACE_OF_A_CALL, **served}, count, cost)
-
-    def total(ladder: Sequence[int]) -> float:
-        return sum(n * cost(ladder[bisect.bisect_left(ladder, size)]) for size, n in served.items())
-
-    return Suggestion(best, 1 - total(best) / total(rungs))
+def _fitted(
+    tally: Tally, sizes: Mapping[str, Mapping[int, int]], used: Mapping[str, list[int]]
+) -> dict[str, Suggestion]:
+    calls = sum(sum(histogram.values()) for histogram in sizes.values())
+    largest = [max(histogram, default=0) for histogram in sizes.values()]
+    state = int(math.log(calls + 1, _REFIT_GROWTH)), *largest, *map(tuple, used.values())
+    fitted_at, fits = _fits.get(tally, (None, {}))
+    if fitted_at != state:
+        found = {name: suggest(sizes[name], used[name], dimensions=len(sizes)) for name in sizes}
+        fits = {name: fit for name, fit in found.items() if fit}
+        _fits[tally] = state, fits
+    return fits

@@ -9,6 +9,9 @@ import prometheus_client
 
 from .board import Board
 
+# Relative, so that they work under a proxy's path prefix.
+_WAYS_TO_THE_PAGE = {"/": "dashboard", "/dashboard/": "../dashboard"}
+
 
 class MetricsServer:
     """It serves from a daemon thread until `close()`, or until the process ends."""
@@ -50,8 +53,8 @@ class _Handler(prometheus_client.MetricsHandler):
         elif route := vars(self.server)["board"].routes.get(path):
             document = route()
             self._send(HTTPStatus.OK, document.headers, document.body)
-        elif path == "/":
-            self._send(HTTPStatus.FOUND, {"Location": "dashboard"}, b"")
+        elif path in _WAYS_TO_THE_PAGE:
+            self._send(HTTPStatus.FOUND, {"Location": _WAYS_TO_THE_PAGE[path]}, b"")
         else:
             self.send_error(HTTPStatus.NOT_FOUND)
 
