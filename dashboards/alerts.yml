@@ -20,11 +20,8 @@ groups:
 
       - alert: ShapebucketsLowHitRate
         expr: |
-          sum by (instance, function) (rate(shapebuckets_hits_total[10m]))
-          / (
-            sum by (instance, function) (rate(shapebuckets_hits_total[10m]))
-            + sum by (instance, function) (rate(shapebuckets_misses_total[10m]))
-          ) < 0.9
+          sum by (instance, function) (rate(shapebuckets_lookups_total{result="hit"}[10m]))
+          / sum by (instance, function) (rate(shapebuckets_lookups_total[10m])) < 0.9
         for: 15m
         labels:
           severity: warning
@@ -42,7 +39,10 @@ groups:
           action: Give it a larger sb.Cache, or fewer buckets.
 
       - alert: ShapebucketsFallbacks
-        expr: rate(shapebuckets_fallbacks_total[10m]) > 0
+        # A reason's series begins with its first calls already counted, and `rate` misses those.
+        expr: |
+          rate(shapebuckets_fallbacks_total[10m]) > 0
+          or (shapebuckets_fallbacks_total > 0 unless shapebuckets_fallbacks_total offset 10m)
         for: 5m
         labels:
           severity: warning
@@ -74,6 +74,36 @@ groups:
         annotations:
           summary: "{{ $labels.model }} has more requests than it can run"
           action: Add a replica, or raise --max-batch. A longer queue only adds latency.
+
+      - alert: ShapebucketsRequestsFail
+        # 429 and 503 belong to the alert above, and 499 is a client that left.
+        expr: |
+          sum by (instance, status) (rate(shapebuckets_requests_total{status!~"200|429|499|503"}[5m]))
+          / on (instance) group_left sum by (instance) (rate(shapebuckets_requests_total[5m])) > 0.05
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} answers over 5% of requests with {{ $labels.status }}"
+          action: For 401 check the token, and for 404 the model's name. Else read the worker's log.
+
+      - alert: ShapebucketsModelStuck
+        expr: shapebuckets_stuck == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "A run of {{ $labels.model }} has not ended, so its worker is not ready"
+          action: Restart the worker. If the run is only slow, raise --max-run-seconds.
+
+      - alert: ShapebucketsNoWorkers
+        # With service discovery a dead worker's target goes away, and `up` with it.
+        expr: absent(up{job="shapebuckets"})
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Prometheus knows of no worker
+          action: Start one. If one is running, check the job's targets or service discovery.
 
       - alert: ShapebucketsWorkerDown
         expr: up{job="shapebuckets"} == 0

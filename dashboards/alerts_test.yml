@@ -42,9 +42,9 @@ tests:
   - name: half the calls miss
     interval: 1m
     input_series:
-      - series: 'shapebuckets_hits_total{instance="w:8000", function="f", bucket="n=8"}'
+      - series: 'shapebuckets_lookups_total{instance="w:8000", function="f", result="hit"}'
         values: 0+10x60
-      - series: 'shapebuckets_misses_total{instance="w:8000", function="f", bucket="n=8"}'
+      - series: 'shapebuckets_lookups_total{instance="w:8000", function="f", result="miss"}'
         values: 0x20 0+10x40
     alert_rule_test:
       - { eval_time: 20m, alertname: ShapebucketsLowHitRate, exp_alerts: [] }
@@ -82,12 +82,22 @@ tests:
       - { eval_time: 20m, alertname: ShapebucketsFallbacks, exp_alerts: [] }
       - eval_time: 30m
         alertname: ShapebucketsFallbacks
-        exp_alerts:
+        exp_alerts: &Fallbacks
           - exp_labels: { instance: "w:8000", function: "f", reason: "len(x)", severity: "warning" }
             exp_annotations:
               summary: f runs at exact shapes because of len(x)
               action: >-
                 Open /dashboard for the source line and the rewrite.
+
+  - name: one first burst of fallbacks fires, and then clears
+    interval: 1m
+    input_series:
+      - series: 'shapebuckets_fallbacks_total{instance="w:8000", function="f", reason="len(x)"}'
+        values: _x20 7x40
+    alert_rule_test:
+      - { eval_time: 19m, alertname: ShapebucketsFallbacks, exp_alerts: [] }
+      - { eval_time: 27m, alertname: ShapebucketsFallbacks, exp_alerts: *Fallbacks }
+      - { eval_time: 35m, alertname: ShapebucketsFallbacks, exp_alerts: [] }
 
   - name: padding goes from a fifth to two thirds
     interval: 1m
@@ -135,6 +145,56 @@ tests:
       - eval_time: 20m
         alertname: ShapebucketsQueueSaturated
         exp_alerts: *QueueSaturated
+
+  - name: a client begins to send a wrong token
+    interval: 1m
+    input_series:
+      - series: 'shapebuckets_requests_total{instance="w:8000", model="m", status="200"}'
+        values: 0+100x30
+      - series: 'shapebuckets_requests_total{instance="w:8000", model="m", status="400"}'
+        values: 0+1x30
+      - series: 'shapebuckets_requests_total{instance="w:8000", model="(unknown)", status="401"}'
+        values: 0x10 0+50x20
+    alert_rule_test:
+      - { eval_time: 10m, alertname: ShapebucketsRequestsFail, exp_alerts: [] }
+      - eval_time: 20m
+        alertname: ShapebucketsRequestsFail
+        exp_alerts:
+          - exp_labels: { instance: "w:8000", status: "401", severity: "critical" }
+            exp_annotations:
+              summary: w:8000 answers over 5% of requests with 401
+              action: >-
+                For 401 check the token, and for 404 the model's name. Else read the worker's log.
+
+  - name: a model hangs
+    interval: 1m
+    input_series:
+      - series: 'shapebuckets_stuck{instance="w:8000", model="m"}'
+        values: 0x5 1x5
+    alert_rule_test:
+      - { eval_time: 5m, alertname: ShapebucketsModelStuck, exp_alerts: [] }
+      - eval_time: 7m
+        alertname: ShapebucketsModelStuck
+        exp_alerts:
+          - exp_labels: { instance: "w:8000", model: "m", severity: "critical" }
+            exp_annotations:
+              summary: A run of m has not ended, so its worker is not ready
+              action: Restart the worker. If the run is only slow, raise --max-run-seconds.
+
+  - name: the last target goes away
+    interval: 1m
+    input_series:
+      - series: 'up{instance="w:8000", job="shapebuckets"}'
+        values: 1x5 stale
+    alert_rule_test:
+      - { eval_time: 5m, alertname: ShapebucketsNoWorkers, exp_alerts: [] }
+      - eval_time: 10m
+        alertname: ShapebucketsNoWorkers
+        exp_alerts:
+          - exp_labels: { job: "shapebuckets", severity: "critical" }
+            exp_annotations:
+              summary: Prometheus knows of no worker
+              action: Start one. If one is running, check the job's targets or service discovery.
 
   - name: scrapes fail
     interval: 1m

@@ -73,3 +73,15 @@ def test_serve_metrics_listens_on_loopback_until_it_is_closed():
         with pytest.raises(OSError, match="port 0 takes any free one"):
             sb.serve_metrics(server.port)
     sb.serve_metrics(server.port).close()
+
+
+def test_the_series_that_rates_need_start_at_zero():
+    f = masked(lambda x: x.sum(), name="unused")
+    assert f.stats().methods == {}
+    for name, labels in [
+        ("lookups_total", {"result": "hit"}),
+        ("lookups_total", {"result": "miss"}),
+        ("calls_total", {"method": "template"}),
+        ("traces_total", {}),
+    ]:
+        assert metric(name, function="unused", **labels) == 0

@@ -65,6 +65,15 @@ class _Collector(Collector):
                 family.add_metric([tally.name], getattr(tally, name))
             yield family
 
+        # A bucket's series first appears with its first calls already counted, and `rate` misses
+        # those. These start at 0.
+        family = _counter("lookups", "Calls, by whether their executable was ready.", "result")
+        for tally in functions:
+            totals = tally.totals()
+            family.add_metric([tally.name, "hit"], totals["hits"])
+            family.add_metric([tally.name, "miss"], totals["misses"])
+        yield family
+
         family = _counter("calls", "Calls, by how their program was made.", "method")
         for tally in functions:
             for method, count in tally.methods.items():

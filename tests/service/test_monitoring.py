@@ -1,38 +1,26 @@
-"""The dashboards, against a real worker, a real Prometheus and a real browser."""
+"""The alerts and Grafana's queries, against a real worker and a real Prometheus."""
 
 import contextlib
 import json
 import re
-import shutil
 import socket
 import subprocess
-import sys
 import urllib.parse
 
 import numpy as np
 import pytest
 import yaml
+from browser import needs
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models.dashboard import Dashboard
-from helpers import ROOT
-from playwright.sync_api import expect, sync_playwright
+from helpers import ROOT, masked, normal
+from prometheus_client import REGISTRY
 from workers import Endpoint, eventually, pool_inputs, running, targets
 
 DASHBOARDS = ROOT / "dashboards"
 GRAFANA = json.loads((DASHBOARDS / "grafana.json").read_text())
 PANELS = [panel for panel in GRAFANA["panels"] if panel["type"] != "row"]
-QUIET_CHROMIUM = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
-
-
-def needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +49,66 @@ def test_promtool_accepts_the_metrics_the_rules_and_their_tests(worker):
         assert done.returncode == 0, done.stdout + done.stderr
 
 
+def filled_in(query):
+    return re.sub(r"\$(instance|function)", ".+", query).replace("$__rate_interval", "5m")
+
+
+def assert_panels_read(series, expected, directory):
+    """Check each panel's value after ten minutes of these series, with a sample a minute."""
+    queries = {panel["title"]: filled_in(panel["targets"][0]["expr"]) for panel in PANELS}
+    checks = [
+        {
+            "expr": f"round(100 * sum({queries[title]}))",
+            "eval_time": "10m",
+            "exp_samples": [{"labels": "{}", "value": round(100 * value)}],
+        }
+        for title, value in expected.items()
+    ]
+    inputs = [{"series": name, "values": values} for name, values in series.items()]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
+    (directory / "test.yml").write_text(yaml.safe_dump({"tests": [test]}))
+    command = ["promtool", "test", "rules", directory / "test.yml"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@needs("promtool")
+def test_grafana_counts_the_first_calls_of_a_new_bucket(tmp_path):
+    def scrape():
+        samples = (sample for family in REGISTRY.collect() for sample in family.samples)
+        return {
+            s.name + "{" + "".join(f'{k}="{v}", ' for k, v in s.labels.items()) + 'instance="w"}': (
+                s.value
+            )
+            for s in samples
+            if s.labels.get("function") == "fresh"
+        }
+
+    f = masked(lambda x: x.sum(), name="fresh")
+    f(normal(5))
+    before = scrape()
+    for n in [5] * 10 + [9, 17, 33]:
+        f(normal(n))
+    series = {
+        name: f"{before[name]}x7 {value}x3" if name in before else f"_x8 {value}x3"
+        for name, value in scrape().items()
+    }
+    series['shapebuckets_fallbacks_total{instance="w", function="fresh", reason="r"}'] = "_x8 4x3"
+    expected = {"Hit rate": 10 / 13, "Hit rate by function": 10 / 13}
+    assert_panels_read(series, {**expected, "Calls by bucket": 13, "Fallbacks": 4}, tmp_path)
+
+
+@needs("promtool")
+def test_grafana_shows_that_every_worker_is_dead(tmp_path):
+    series = {
+        'shapebuckets_ready{instance="w"}': "1x8 stale",
+        'up{instance="w", job="shapebuckets"}': "1x8 0x2",
+    }
+    assert_panels_read(series, {"Workers ready": 0, "Workers down": 1}, tmp_path)
+    # Over a range, Grafana would go on showing the last value that there was.
+    assert all(panel["targets"][0]["instant"] for panel in PANELS if panel["type"] == "stat")
+
+
 @contextlib.contextmanager
 def prometheus_scraping(worker, directory):
     config = yaml.safe_load((DASHBOARDS / "prometheus.yml").read_text())
@@ -87,7 +135,7 @@ def test_every_grafana_query_returns_data(worker, tmp_path):
         queries.append(f"count by ({label}) ({series}) unless on ({label}) vector(0)")
 
     def has_data(query):
-        query = re.sub(r"\$(instance|function)", ".+", query).replace("$__rate_interval", "1m")
+        query = filled_in(query)
         with contextlib.suppress(ConnectionError):
             status, answer = prometheus.request(f"/api/v1/query?query={urllib.parse.quote(query)}")
             assert status in (200, 503), answer
@@ -115,75 +163,3 @@ def test_grafanas_sdk_reads_the_dashboard_and_drops_nothing():
     assert leaves(GRAFANA) - leaves(written) == set()
     assert "__inputs" not in GRAFANA
     assert all(p["description"] and p["fieldConfig"]["defaults"]["unit"] for p in PANELS)
-
-
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        path = shutil.which("chromium")
-        with playwright.chromium.launch(executable_path=path, args=QUIET_CHROMIUM) as browser:
-            page = browser.new_page(http_credentials={"username": "", "password": "s3cret"})
-            page.errors = []
-            page.on("console", lambda line: line.type == "error" and page.errors.append(line.text))
-            page.on("pageerror", lambda error: page.errors.append(error))
-            expect.set_options(timeout=30_000)
-            yield page
-
-
-@needs("chromium")
-def test_the_pages_numbers_equal_the_metrics_and_move_with_traffic(worker, page):
-    def total(name):
-        return worker.metric(f"{name}_total")
-
-    requested = []
-    page.on("request", lambda request: requested.append(request.url))
-    page.goto(f"{worker.url}/dashboard")
-    for _ in range(2):
-        send_traffic(worker)
-        hits, misses, compiles, requests = map(total, ["hits", "misses", "compiles", "requests"])
-        padded, useful = total("padded_elements"), total("useful_elements")
-        expect(page.get_by_text(f"of {hits + misses:,.0f} calls")).to_be_visible()
-        expect(page.get_by_text(f"{requests:,.0f} in all")).to_be_visible()
-        for name, text in [
-            ("hit-rate", f"{hits / (hits + misses):.1%}"),
-            ("waste", f"{padded / (padded + useful):.1%}"),
-            ("compiles", f"{compiles:.0f}"),
-        ]:
-            expect(page.locator(f"[data-figure={name}]")).to_have_text(text)
-    expect(page.locator(".function").first).to_contain_text("Fitted: [9, 18, 33, 64]")
-    expect(page.locator("h2").last).to_have_text("<img src=x onerror=console.error(1)>")
-    expect(page.locator(".fallback code").last).to_contain_text("len(x)  # <b>bold</b>")
-
-    backgrounds = set()
-    for scheme in ("light", "dark"):
-        page.emulate_media(color_scheme=scheme)
-        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-    page.set_viewport_size({"width": 340, "height": 700})
-    assert (len(backgrounds), page.evaluate("document.documentElement.scrollWidth")) == (2, 340)
-    assert all(url.startswith(worker.url) for url in requested)
-    assert page.errors == []
-
-
-SCRIPT = """
-import numpy as np, shapebuckets as sb
-print(sb.serve_metrics(0).url, flush=True)
-input()
-mean = sb.bucketed({"x": "n"}, name="mean")(lambda x: x.mean())
-mean(np.ones(5)), -mean(np.ones(6))
-input()
-"""
-
-
-@needs("chromium")
-def test_any_script_has_the_page_which_says_when_there_is_no_data_or_no_process(page):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", SCRIPT], text=True, bufsize=1, **pipes) as script:
-        page.goto(script.stdout.readline().strip())
-        expect(page.get_by_text("No data yet")).to_be_visible()
-        script.stdin.write("\n")
-        expect(page.locator("[data-figure=hit-rate]")).to_have_text("50.0%")
-        expect(page.locator("[data-figure=compiling]")).to_have_text("Yes")
-        expect(page.get_by_text("jit(negative)")).to_be_visible()
-        assert page.errors == []
-        script.stdin.write("\n")
-    expect(page.get_by_role("alert")).to_contain_text("The process has gone")
