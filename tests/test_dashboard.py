@@ -203,4 +203,5 @@ def test_many_functions_are_ranked_and_readable_on_a_phone(page, script):
     assert all(label["left"] >= 0 and label["right"] <= 340 for label in labels)
     for a, b in itertools.combinations(labels, 2):
         assert a["top"] != b["top"] or a["right"] <= b["left"] or b["right"] <= a["left"]
-    assert max(cell["height"] for cell in page.locator("td").evaluate_all(boxes)) < 30
+    names = page.locator("td a, td .whole").evaluate_all(boxes)
+    assert max(name["height"] for name in names) < 20  # one line

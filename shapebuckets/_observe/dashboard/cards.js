@@ -79,7 +79,7 @@ function functionCard(f, pixels) {
           ` would save ${percent(dimension.suggested.saving)}`)
         : dimension.suggested && html("p.quiet", "No other ladder would save much."))));
   const buckets = f.buckets.map((row) => [
-    html("span.whole", row.bucket), count(row.hits), count(row.misses), count(row.compiles),
+    phrases(row.bucket.split(","), ","), count(row.hits), count(row.misses), count(row.compiles),
     callsOf(row) ? wasteCell(row.waste) : "–",
   ]);
   const fallbacks = f.fallback_reasons.map(({ reason, detail, source, calls }) =>
@@ -92,7 +92,7 @@ function functionCard(f, pixels) {
     plural(f.traces, "trace"), plural(f.executables, "executable"), plural(f.evictions, "eviction"),
   ];
   return withAttributes({ id: anchor(f) }, keyed(anchor(f), html("section.card.stack.function",
-    html("div.heading", html("h2", f.name), html("span.quiet", facts.join(" · "))),
+    html("div.heading", html("h2", f.name), html("span.quiet", phrases(facts, " · "))),
     fallbacks,
     keyed("split", html("div.split",
       html("div.stack", sizes.length ? sizes : html("p.quiet", "No varying sizes have been seen."),

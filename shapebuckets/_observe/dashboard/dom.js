@@ -49,6 +49,10 @@ function svg(tag, attributes, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
+/** A list that may wrap between its items, but not within one. */
+const phrases = (items, separator) =>
+  html("span", items.map((item, i) => [i ? [separator, html("wbr")] : "", html("span.whole", item)]));
+
 /** Text in which `backticks` mark code. */
 function prose(text) {
   return text.split("`").map((part, i) => (i % 2 ? html("code", part) : part));

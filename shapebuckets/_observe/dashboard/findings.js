@@ -84,7 +84,7 @@ function failing(data) {
   const failures = sum(failed, ([, n]) => n);
   const unready = data.models.filter((model) => !model.ready).map((model) => [" ", code(model.name), " is not ready."]);
   const loading = !data.models.length && " The models are loading.";
-  const statuses = failed.map(([status, n], i) => [i ? ", " : ": ", html("span.whole", `${count(n)} × ${status}`)]);
+  const statuses = failures > 0 && [": ", phrases(failed.map(([status, n]) => `${count(n)} × ${status}`), ", ")];
   let tone = failures || unready.length || loading ? "warn" : "good";
   if (failures > 0.05 * requests) tone = "bad";
   const why = [requests ? "of " : "", `${plural(requests, "request")} ${recently(data)}`, statuses, ".", unready, loading];
