@@ -95,9 +95,9 @@ function functionCard(f, pixels) {
     html("div.heading", html("h2", f.name), html("span.quiet", phrases(facts, " · "))),
     fallbacks,
     keyed("split", html("div.split",
-      html("div.stack", sizes.length ? sizes : html("p.quiet", "No varying sizes have been seen."),
-        f.better_buckets && pasteable(f.better_buckets)),
-      table(["Bucket", "Hits", "Misses", "Compiles", "Padding"], buckets))))));
+      html("div.stack", sizes.length ? sizes : html("p.quiet", "No varying sizes have been seen.")),
+      table(["Bucket", "Hits", "Misses", "Compiles", "Padding"], buckets))),
+    f.better_buckets && keyed("paste", pasteable(f.better_buckets)))));
 }
 
 function footer(data) {
@@ -107,7 +107,8 @@ function footer(data) {
       meter(cache.buckets / cache.maxsize, "wide"),
       html("p.quiet", `${cache.fallbacks} of ${cache.max_fallbacks} fallbacks`)));
   const bypassed = Object.entries(data.unbucketed).map(([name, n]) => [name, count(n)]);
-  const served = [...data.models, { name: "(no model)", requests: data.unrouted, p99_seconds: null }]
+  const unrouted = sum(Object.values(data.unrouted)) ? [{ name: "(unknown)", requests: data.unrouted, p99_seconds: null }] : [];
+  const served = [...data.models, ...unrouted]
     .map(({ name, requests: { 200: answered = 0, ...others }, p99_seconds: p99 }) => {
       const failed = Object.entries(others).filter(([, n]) => n).map(([status, n]) => html("div", `${count(n)} × ${status}`));
       return [name, count(answered), failed.length ? failed : "0", duration(p99)];
