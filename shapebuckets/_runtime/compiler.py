@@ -81,6 +81,7 @@ class Compiler:
 
     def __post_init__(self) -> None:
         self.tally = new_tally(self.name, self.cache._occupancy)
+        self.tally.ladders, self.tally.dimensions = self.ladders, self.dims.names
         self.transfers = Transfers(
             self.returns, self.tally, lambda: self._on_miss == "compile" and not self._is_warmed
         )
