@@ -108,6 +108,7 @@ def test_it_stays_live_under_a_selection_and_across_a_restart(page):
 
 def test_it_names_a_compile_while_it_runs(page, script):
     script.run("""
+        is_traced = threading.Event()
         begun, go_on = threading.Semaphore(0), threading.Semaphore(0)
 
         def hold(event, _time, **_details):
@@ -117,15 +118,21 @@ def test_it_names_a_compile_while_it_runs(page, script):
         def stray(x):
             return -x
 
+        @sb.bucketed({"x": "n"})
+        def slow(x):
+            is_traced.wait()
+            return x.sum()
+
         def work():
-            call(summing("slow"), [20]), call(jax.jit(stray), [3])
+            call(slow, [20]), call(jax.jit(stray), [3])
 
         jax.monitoring.register_scalar_listener(hold)
         (thread := threading.Thread(target=work)).start()
-        begun.acquire()
     """)
     page.goto(f"{script.url}/dashboard/")
     card = page.locator("[data-key=compiling]")
+    expect(card).to_contain_text("Yesslow is being traced")
+    script.run("is_traced.set(); begun.acquire()")
     expect(card).to_contain_text("Yesslow is compiling for the bucket n=32")
     script.run("go_on.release(); begun.acquire()")
     expect(card).to_contain_text("Yesjit(stray) is compiling outside the buckets")

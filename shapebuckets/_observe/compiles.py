@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 import jax.monitoring
 
@@ -22,11 +23,11 @@ last_unbucketed: dict[str, float] = {}
 
 @dataclass(eq=False)
 class Compile:
-    """A compile that has begun."""
+    """A compile, or the trace before one, that has begun."""
 
     function: str
-    bucket: str | None
-    """None if it did not come through a bucketed function."""
+    kind: Literal["trace", "bucketed", "unbucketed"]
+    bucket: str | None = None
     start: float = field(default_factory=time.perf_counter)
 
     @property
@@ -52,20 +53,32 @@ _thread = _Thread()
 
 
 @contextlib.contextmanager
+def _listed(running: Compile) -> Iterator[Compile]:
+    _in_progress.add(running)
+    try:
+        yield running
+    finally:
+        _in_progress.remove(running)
+
+
+def tracing(tally: Tally) -> contextlib.AbstractContextManager[Compile]:
+    return _listed(Compile(tally.name, "trace"))
+
+
+@contextlib.contextmanager
 def counted(tally: Tally, bucket: Rungs | str) -> Iterator[None]:
     outer, _thread.compiling_for = _thread.compiling_for, tally
-    _in_progress.add(mine := Compile(tally.name, label(bucket)))
     try:
-        yield
+        with _listed(Compile(tally.name, "bucketed", label(bucket))) as mine:
+            yield
     finally:
         _thread.compiling_for = outer
-        _in_progress.remove(mine)
     tally.compiled(bucket, mine.seconds)
 
 
 def _on_start(event: str, _time: float, **details: object) -> None:
     if event == _jax.COMPILE_EVENT and _thread.compiling_for is None:
-        _thread.unbucketed = Compile(str(details.get("fun_name", OTHER)), None)
+        _thread.unbucketed = Compile(str(details.get("fun_name", OTHER)), "unbucketed")
         _in_progress.add(_thread.unbucketed)
 
 

@@ -321,7 +321,8 @@ class Compiler:
             is_crowded = signature.traces_in[place] >= _MOST_VARIANTS_IN_A_BUCKET
             if is_crowded or len(known) >= _MOST_VARIANTS:
                 return Refusal(idioms.fallback("branches", known[-1].guards[-1].source), ())
-            known.append(found := method.trace(signature.subject, sizes))
+            with compiles.tracing(self.tally):
+                known.append(found := method.trace(signature.subject, sizes))
             signature.traces_in[place] += 1
             return found
 

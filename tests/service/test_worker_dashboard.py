@@ -1,6 +1,5 @@
 """A worker's page in a real browser: directly, behind a path prefix, and on Ray."""
 
-
 import numpy as np
 import pytest
 from browser import chromium, figure, needs, new_page

@@ -56,11 +56,16 @@ function ranked(functions) {
 function compiling(data) {
   const yes = (...why) => ({ tone: "warn", answer: "Yes", why });
   const program = (bucket) => (bucket === "exact" ? "one exact shape" : `the bucket ${bucket}`);
-  const [running, ...others] = data.compiling;
+  // A brief trace is a template meeting a new size, and leads to no compile.
+  const [running, ...others] = data.compiling.filter(({ kind, seconds }) => kind !== "trace" || seconds > 1);
   if (running) {
-    const what = running.bucket ? `for ${program(running.bucket)}` : "outside the buckets";
+    const what = {
+      trace: "being traced",
+      bucketed: `compiling for ${program(running.bucket)}`,
+      unbucketed: "compiling outside the buckets",
+    }[running.kind];
     const more = others.length ? `, and ${count(others.length)} more` : "";
-    return yes(code(running.function), ` is compiling ${what} (${duration(running.seconds)} so far)${more}.`);
+    return yes(code(running.function), ` is ${what} (${duration(running.seconds)} so far)${more}.`);
   }
   const [latest] = data.functions
     .filter((f) => f.last_compile)

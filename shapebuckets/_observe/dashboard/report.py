@@ -26,10 +26,7 @@ def report(history: History) -> dict[str, Any]:
     return {
         "functions": [{**_function(tally), "recent": history.recent(tally)} for tally in functions],
         "caches": [*map(dataclasses.asdict, caches.values())],
-        "compiling": [
-            {"function": each.function, "bucket": each.bucket, "seconds": each.seconds}
-            for each in compiles.in_progress()
-        ],
+        "compiling": [{**vars(each), "seconds": each.seconds} for each in compiles.in_progress()],
         "unbucketed": dict((+compiles.unbucketed.copy()).most_common()),
         "unbucketed_ages": ages,
         "unbucketed_seconds_ago": min(ages.values(), default=None),
