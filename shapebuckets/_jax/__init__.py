@@ -8,6 +8,7 @@ from . import versions as versions  # first, so that a missing name gets a clear
 # isort: split
 import contextlib
 import functools
+import inspect
 import operator
 import sys
 import types
@@ -26,8 +27,9 @@ from jax._src import (
     layout,
     mesh,
     source_info_util,
+    xla_bridge,
 )
-from jax._src.interpreters import partial_eval
+from jax._src.interpreters import mlir, partial_eval
 from jax._src.lax import convolution
 from jax._src.numpy import einsum, fft, indexing
 from jaxlib import xla_client
@@ -147,12 +149,45 @@ def register_einsum_planner(size_type: type, planner: Callable[..., Any]) -> Non
     einsum._poly_einsum_handlers[size_type] = planner  # type: ignore[index]
 
 
-@functools.cache
+def is_own(primitive: jex.Primitive) -> bool:
+    """Whether JAX defines a primitive, so that a user's `Primitive("add")` is not taken for one."""
+    return primitive in own_primitives()
+
+
 def own_primitives() -> frozenset[jex.Primitive]:
-    """JAX's own primitives, so that a user's `Primitive("add")` is not taken for one."""
+    return _primitives_in_modules(len(sys.modules))  # JAX imports Pallas and others on demand
+
+
+@functools.lru_cache(maxsize=1)
+def _primitives_in_modules(_module_count: int) -> frozenset[jex.Primitive]:
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax._src")]
     members = (member for module in modules for member in list(vars(module).values()))
     return frozenset(member for member in members if issubclass(type(member), jex.Primitive))
+
+
+def lowered_function(primitive: jex.Primitive) -> Callable[..., Any] | None:
+    """The `f` of `mlir.lower_fun(f)`, if every backend here lowers the primitive by that."""
+    general = mlir._lowerings.get(primitive)
+    tables = (mlir._platform_specific_lowerings[name] for name in xla_bridge.backends())
+    rules = [getattr(table.get(primitive, general), "rule", None) for table in tables]
+    if any(getattr(rule, "__code__", None) is not _LOWER_FUN_CODE for rule in rules):
+        return None
+    first, *others = (inspect.getclosurevars(rule).nonlocals["fun"] for rule in rules if rule)
+    return first if all(other is first for other in others) else None
+
+
+_LOWER_FUN_CODE = mlir.lower_fun(abs).__code__
+
+
+def as_call(equation: Equation, body: Jaxpr) -> Equation:
+    """An equation with the same operands, results, effects and source, which calls `body`."""
+    return equation.replace(primitive=core.closed_call_p, params={"call_jaxpr": body})
+
+
+def with_equations(jaxpr: Jaxpr, equations: list[Equation]) -> Jaxpr:
+    inner = open_jaxpr(jaxpr)[0]
+    changed = inner.replace(eqns=equations)
+    return changed if inner is jaxpr else jaxpr.replace(jaxpr=changed)
 
 
 def to_base_primitives(jaxpr: Jaxpr) -> Jaxpr:
@@ -176,6 +211,11 @@ def bind(primitive: jex.Primitive, arrays: list[Any], params: Mapping[str, Any])
 def equation_context(equation: Equation) -> contextlib.AbstractContextManager[Any]:
     """The settings under which an equation was traced, such as the threefry layout."""
     return equation.ctx.manager  # type: ignore[no-any-return]
+
+
+def equation_source(equation: Equation) -> contextlib.AbstractContextManager[Any]:
+    """Attribute whatever is traced in this context to the line that made an equation."""
+    return source_info_util.user_context(equation.source_info.traceback)
 
 
 def equation_frames(equation: Equation) -> list[tuple[str, int]]:

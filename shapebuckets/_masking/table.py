@@ -64,7 +64,7 @@ def register_rule(primitive: jex.Primitive) -> Callable[[R], R]:
 def find(primitive: jex.Primitive) -> Rule | None:
     if primitive in REGISTERED:
         return REGISTERED[primitive]
-    if primitive.name in BUILT_IN and primitive in _jax.own_primitives():
+    if primitive.name in BUILT_IN and _jax.is_own(primitive):
         return BUILT_IN[primitive.name].rule
     return None
 

@@ -1,0 +1,96 @@
+"""Replaces other libraries' primitives with the JAX code that they stand for.
+
+Equinox, lineax and diffrax define primitives to control `vmap` and differentiation. Both are over
+once a function is traced, and what is left of such a primitive is a function of plain JAX, which
+can be masked like any other.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+
+from .. import _jax
+from .symbols import is_symbol
+
+
+def expand_foreign(jaxpr: _jax.Jaxpr, has_rule: Callable[[jex.Primitive], object]) -> _jax.Jaxpr:
+    """`jaxpr` with a `closed_call` in place of each foreign primitive, at any depth.
+
+    A primitive is kept if it is JAX's own, if `has_rule` says so, or if `jit` does not lower it by
+    tracing a JAX function. With nothing to replace, the result is `jaxpr` itself.
+
+    Where the sizes are symbolic, an error from that function is passed on, since they may be its
+    cause.
+    """
+    return _Expander(has_rule).jaxpr(jaxpr)
+
+
+class _Expander:
+    """One pass over a program, which handles each nested jaxpr and each distinct use once."""
+
+    def __init__(self, has_rule: Callable[[jex.Primitive], object]) -> None:
+        self._has_rule = has_rule
+        self._jaxprs: dict[_jax.Jaxpr, _jax.Jaxpr] = {}
+        self._bodies: dict[tuple[Any, ...], _jax.Jaxpr | None] = {}
+
+    def jaxpr(self, jaxpr: _jax.Jaxpr) -> _jax.Jaxpr:
+        if jaxpr not in self._jaxprs:
+            base = _jax.to_base_primitives(jaxpr)
+            equations = [*map(self._equation, base.eqns)]
+            same = _identical(equations, base.eqns)
+            self._jaxprs[jaxpr] = jaxpr if same else _jax.with_equations(base, equations)
+        return self._jaxprs[jaxpr]
+
+    def _equation(self, equation: _jax.Equation) -> _jax.Equation:
+        primitive = equation.primitive
+        if not _jax.is_own(primitive) and not self._has_rule(primitive):
+            body = self._body(equation)
+            return equation if body is None else _jax.as_call(equation, body)
+        values = [*map(self._parameter, equation.params.values())]
+        if _identical(values, equation.params.values()):
+            return equation
+        return equation.replace(params=dict(zip(equation.params, values, strict=True)))
+
+    def _parameter(self, value: Any) -> Any:
+        kind = type(value)
+        if not issubclass(kind, tuple):
+            return self.jaxpr(value) if _jax.is_jaxpr(value) else value
+        items = [*map(self._parameter, value)]
+        return value if _identical(items, value) else getattr(kind, "_make", kind)(items)
+
+    def _body(self, equation: _jax.Equation) -> _jax.Jaxpr | None:
+        types = tuple(variable.aval for variable in equation.invars)
+        use = equation.primitive, types, tuple(equation.params.items()), equation.ctx
+        if use not in self._bodies:
+            self._bodies[use] = None  # so a function that binds its own primitive ends here
+            body = _trace_lowering(equation)
+            self._bodies[use] = None if body is None else self.jaxpr(body)
+        return self._bodies[use]
+
+
+def _trace_lowering(equation: _jax.Equation) -> _jax.Jaxpr | None:
+    """What `jit` runs for an equation. The `impl` is what eager JAX runs, and may differ."""
+    function = _jax.lowered_function(equation.primitive)
+    if function is None:
+        return None
+    types = [variable.aval for variable in equation.invars]
+    try:
+        with _jax.equation_context(equation), _jax.equation_source(equation):
+            body = jax.make_jaxpr(lambda *arrays: function(*arrays, **equation.params))(*types)
+    except Exception:  # another library's code; `jit` raises this too, unless the result is unused
+        if any(is_symbol(size) for each in types for size in getattr(each, "shape", ())):
+            raise
+        return None
+    declared = [_array_type(variable.aval) for variable in equation.outvars]
+    agrees = [*map(_array_type, body.out_avals)] == declared and body.effects <= equation.effects
+    return body if agrees else None
+
+
+def _array_type(aval: _jax.Aval) -> Any:
+    return (aval.shape, aval.dtype) if isinstance(aval, _jax.ShapedArray) else aval
+
+
+def _identical(new: Any, old: Any) -> bool:
+    return all(a is b for a, b in zip(new, old, strict=True))
