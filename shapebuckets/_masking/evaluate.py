@@ -18,7 +18,7 @@ from . import table
 from .moves import fit
 from .operand import Operand
 from .rules.unsupported import NEEDS_EXACT_SHAPES, advice
-from .size import Shape, Sizes, Unmaskable, capacities
+from .size import Shape, Size, Sizes, Unmaskable, capacities
 
 
 class Evaluator:
@@ -92,7 +92,8 @@ class Evaluator:
         return self._spoil(operand) if self._spoil and not operand.is_clean else operand
 
     def _shape(self, variable: Any) -> Shape:
-        return tuple(self._sizes.resolve(term_of(d)) for d in getattr(variable.aval, "shape", ()))
+        dims = (self._sizes.resolve(term_of(d)) for d in getattr(variable.aval, "shape", ()))
+        return tuple(dim if isinstance(dim, Size) else max(dim, 0) for dim in dims)
 
     def _involves_sizes(self, equation: _jax.Equation) -> bool:
         if equation.primitive is define_size_p or equation.primitive.name in NEEDS_EXACT_SHAPES:

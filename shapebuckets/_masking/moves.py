@@ -1,7 +1,7 @@
 """Moves data within padded arrays by traced distances. Several families of rules share these."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from .operand import Operand, positions, scalar, where
-from .size import Dim, Shape, capacities, capacity, least, length, most, varies
+from .size import Dim, Shape, capacities, capacity, least, length, most, same, varies
 
 
 def fit(array: jax.Array, shape: Sequence[int]) -> jax.Array:
@@ -34,6 +34,29 @@ def _pad(array: jax.Array, value: jax.Array, widths: Sequence[tuple[int, int, in
     return keys
 
 
+def aligned(x: Operand, dims: Iterable[Dim], axes: Iterable[int] | None = None) -> Operand:
+    """`x` with `dims` as the sizes of `axes` (by default, of its first), which they must equal.
+
+    XLA needs axes that go together to have one capacity, however their sizes are spelled.
+    """
+    shape = x.shape
+    for axis, dim in zip(range(x.ndim) if axes is None else axes, dims, strict=False):
+        shape = replaced(shape, axis, dim)
+    return Operand(fit(x.array, capacities(shape)), shape, x.zero_padded)
+
+
+def aligned_for_broadcast(x: Operand, dims: Iterable[Dim]) -> Operand:
+    """Like `aligned`, where each axis of `x` may instead have length 1."""
+    for axis, (own, dim) in enumerate(zip(x.shape, dims, strict=False)):
+        if own in (1, dim):
+            continue
+        x = aligned(x, [dim], [axis])
+        if least(own) <= 1 and dim != 1 and varies(own) and not same(own, dim):
+            repeated = jnp.broadcast_to(fit_axis(x.array, axis, 1), x.array.shape)
+            x = Operand(lax.select(length(own) == 1, repeated, x.array), x.shape)
+    return x
+
+
 def fit_axis(array: jax.Array, axis: int, size: int) -> jax.Array:
     return fit(array, replaced(array.shape, axis, size))
 
@@ -51,7 +74,8 @@ def window(array: jax.Array, axis: int, start: Dim, size: int) -> jax.Array:
 
 
 def take(array: jax.Array, axis: int, indices: jax.Array) -> jax.Array:
-    return jnp.take(array, indices, axis, mode="clip")
+    not_empty = fit_axis(array, axis, max(array.shape[axis], 1))
+    return jnp.take(not_empty, indices, axis, mode="clip")
 
 
 def shifted(array: jax.Array, axis: int, by: Dim, size: int, value: jax.Array) -> jax.Array:

@@ -35,7 +35,7 @@ class Size:
     least: int
     most: int
     capacity: int
-    """The padded length of an axis of this size: at least `most`."""
+    """The padded length of an axis of this size: at least `most`, and never 0."""
     sizes: "Sizes" = field(compare=False, repr=False)
 
     @property
@@ -109,7 +109,7 @@ class Sizes:
             low, high = self._region.extent(term)
             if high - low >= 2**31:
                 raise Unmaskable(f"the size {term} has no usable bound in this bucket")
-            room = self._roomy.get(term, max(int(high), 0))
+            room = self._roomy.get(term, max(int(high), 1))
             size = Size(term, int(low), int(high), room, self)
             self._resolved[term] = size if low < high else size.most
         return self._resolved[term]

@@ -9,6 +9,7 @@ import jax.extend.core as jex
 
 from .. import _jax
 from .._tracing.jaxprs import map_parameters, parameter_leaves
+from .._tracing.symbols import is_symbol
 from .operand import Operand
 from .size import Shape, Size, Unmaskable
 
@@ -29,6 +30,13 @@ BUILT_IN: dict[str, Entry] = {}
 REGISTERED: dict[jex.Primitive, Rule] = {}
 GUARDS: dict[str, Callable[[_jax.Equation], None]] = {}
 """For primitives whose rule holds only on one side of a threshold: compares sizes while tracing."""
+
+
+# At its capacity, such a parameter only adds padding. Any other would change the answer.
+_LENGTH_PARAMETERS = {
+    *("shape", "slice_sizes", "permutation_size", "window_dimensions"),
+    *("batch_group_count", "feature_group_count"),
+}
 
 
 def rule(names: str, limit: str = "") -> Callable[[R], R]:
@@ -97,10 +105,13 @@ class Step:
         params = {**self.params, **changed}
         if any(map(self.has_sizes, filter(_jax.is_jaxpr, parameter_leaves(params)))):
             raise Unmaskable("its inner function uses a varying size")
+        if self.primitive not in REGISTERED:
+            for name in params.keys() - _LENGTH_PARAMETERS:
+                require_fixed(parameter_leaves(params[name]), f"its `{name}`")
         at_capacity = map_parameters(params, Size, lambda size: size.capacity)
         return _jax.bind(self.primitive, list(arrays), at_capacity)
 
 
 def require_fixed(dims: Iterable[Any], what: str) -> None:
-    if any(isinstance(dim, Size) for dim in dims):
+    if any(is_symbol(dim) or isinstance(dim, Size) for dim in dims):
         raise Unmaskable(f"{what} must not vary")

@@ -4,12 +4,14 @@ A case's parameters name its arguments; see `ARGUMENTS`. Its value is a function
 and the sizes to try.
 """
 
+import inspect
+
 import jax
 import jax.ad_checkpoint
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 import numpy as np
-from helpers import integers, normal
+from helpers import SIZES, integers, normal
 from jax import lax
 
 
@@ -441,3 +443,12 @@ CASES = {
     "fft gradient": lambda x: grad_of(lambda x: jnp.abs(jnp.fft.rfft(x)))(x),
     "frequencies": lambda x: (jnp.fft.rfftfreq(x.shape[0]), jnp.fft.fftshift(x)),
 }
+
+
+def prepared(name):
+    """A case's function, its `dims`, and the arguments of each call to try."""
+    function, sizes = CASES[name] if isinstance(CASES[name], tuple) else (CASES[name], SIZES)
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.name in ARGUMENTS]
+    calls = [tuple(ARGUMENTS[each][1](n) for each in names) for n in sizes]
+    return function, {each: ARGUMENTS[each][0] for each in names}, calls

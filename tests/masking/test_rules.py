@@ -1,25 +1,16 @@
-import inspect
 import sys
 
 import jax
 import jax.extend.core as jex
 import pytest
-from cases import ARGUMENTS, CASES
-from helpers import SIZES, masked
+from cases import CASES, prepared
+from helpers import masked
 
 import shapebuckets as sb
 from shapebuckets import _jax
 from shapebuckets._masking.rules.unsupported import UNSUPPORTED
 from shapebuckets._masking.table import BUILT_IN
 from shapebuckets._tracing.jaxprs import nested
-
-
-def prepared(name):
-    function, sizes = CASES[name] if isinstance(CASES[name], tuple) else (CASES[name], SIZES)
-    parameters = inspect.signature(function).parameters.values()
-    names = [p.name for p in parameters if p.name in ARGUMENTS]
-    calls = [tuple(ARGUMENTS[each][1](n) for each in names) for n in sizes]
-    return function, {each: ARGUMENTS[each][0] for each in names}, calls
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -10,16 +10,19 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
+from ..moves import aligned, fit
 from ..operand import Operand, where
-from ..size import capacities, length, varies
+from ..size import Shape, capacities, length, varies
 from ..table import Step, rule
 
 
-def _arrays(operands: Sequence[Operand]) -> list[jax.Array]:
-    """Never weakly typed, so that a loop's carry keeps its type and the body is traced once."""
+def _arrays(operands: Sequence[Operand], shapes: Sequence[Shape]) -> list[jax.Array]:
+    """At the capacities of `shapes` and never weakly typed, so that a loop's carry has one type."""
     return [
-        _jax.with_weak_type(x.array, False) if isinstance(x.array, jax.Array) else x.array
-        for x in operands
+        _jax.with_weak_type(fit(x.array, capacities(shape)), False)
+        if isinstance(x.array, jax.Array)
+        else x.array
+        for x, shape in zip(operands, shapes, strict=True)
     ]
 
 
@@ -55,7 +58,7 @@ def cond(
     step: Step, index: Operand, *operands: Operand, branches: Any, branches_platforms: Any = None
 ) -> Any:
     def run(branch: Any) -> list[jax.Array]:
-        return _arrays(step.call(branch, operands))
+        return _arrays(step.call(branch, operands), step.shapes)
 
     runs = [functools.partial(run, branch) for branch in branches]
     if branches_platforms is None:
@@ -80,34 +83,41 @@ def while_(
     def running(carry: list[jax.Array]) -> jax.Array:
         """Under `vmap` there is a flag for each row, and those in the padding must be off."""
         (flags,) = step.call(cond_jaxpr, [*cond_consts, *carry])
-        return flags.filled(False)
+        return aligned(flags, step.shape if flags.ndim else ()).filled(False)
 
     def advance(state: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
         flags, old = state
-        new = _arrays(step.call(body_jaxpr, [*body_consts, *old]))
+        new = _arrays(step.call(body_jaxpr, [*body_consts, *old]), step.shapes)
         if flags.ndim:
             new = [
-                where(lax.broadcast_in_dim(flags, x.shape, range(flags.ndim)), x, kept)
+                where(_for_each_element(flags, x), x, kept)
                 for x, kept in zip(new, old, strict=True)
             ]
         return running(new), new
 
-    initial = _arrays(operands[cond_nconsts + body_nconsts :])
+    initial = _arrays(operands[cond_nconsts + body_nconsts :], step.shapes)
     return lax.while_loop(lambda state: state[0].any(), advance, (running(initial), initial))[1]
+
+
+def _for_each_element(flags: jax.Array, x: jax.Array) -> jax.Array:
+    return lax.broadcast_in_dim(fit(flags, x.shape[: flags.ndim]), x.shape, range(flags.ndim))
 
 
 @rule("scan")
 def scan(step: Step, *operands: Operand, jaxpr: Any, reverse: bool, **params: Any) -> Any:
     const_count, carry_count = _jax.scan_arity(params)
     consts = operands[:const_count]
-    initial = _arrays(operands[const_count : const_count + carry_count])
-    xs = _arrays(operands[const_count + carry_count :])
+    steps = params["length"]
+    carried, stacked = step.shapes[:carry_count], step.shapes[carry_count:]
+    initial = _arrays(operands[const_count : const_count + carry_count], carried)
+    scanned = operands[const_count + carry_count :]
+    xs = _arrays(scanned, [(steps, *x.shape[1:]) for x in scanned])
 
     def body(carry: list[jax.Array], rows: list[jax.Array]) -> tuple[list[Any], list[Any]]:
-        results = _arrays(step.call(jaxpr, [*consts, *carry, *rows]))
+        shapes = [*carried, *(shape[1:] for shape in stacked)]
+        results = _arrays(step.call(jaxpr, [*consts, *carry, *rows]), shapes)
         return results[:carry_count], results[carry_count:]
 
-    steps = params["length"]
     if varies(steps):
         types = zip(step.shapes[carry_count:], jaxpr.out_avals[carry_count:], strict=True)
         ys = [lax.full(capacities(shape), 0, aval.dtype) for shape, aval in types]

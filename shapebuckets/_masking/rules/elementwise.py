@@ -2,18 +2,9 @@
 
 from typing import Any
 
-import jax
-
-from ..moves import fit
+from ..moves import aligned_for_broadcast
 from ..operand import Operand
-from ..size import capacity, varies
 from ..table import Step, rule
-
-
-def _aligned(step: Step, array: jax.Array, x: Operand) -> jax.Array:
-    """Equal sizes that are spelled differently may have been given different capacities."""
-    pairs = zip(x.shape, step.shape, strict=False)
-    return fit(array, [capacity(out if varies(dim) else dim) for dim, out in pairs])
 
 
 @rule("""
@@ -26,13 +17,13 @@ def _aligned(step: Step, array: jax.Array, x: Operand) -> jax.Array:
     sub tan tanh tanpi xor
 """)
 def elementwise(step: Step, *operands: Operand, **_: Any) -> Any:
-    return step.bind(*(_aligned(step, x.array, x) for x in operands))
+    return step.bind(*(aligned_for_broadcast(x, step.shape).array for x in operands))
 
 
 @rule("igamma igamma_grad_a igammac polygamma random_gamma_grad regularized_incomplete_beta zeta")
 def iterative(step: Step, *operands: Operand, **_: Any) -> Any:
     """These loop until every element converges, and garbage may never."""
-    return step.bind(*(_aligned(step, x.filled(1), x) for x in operands))
+    return step.bind(*(aligned_for_broadcast(x, step.shape).filled(1) for x in operands))
 
 
 @rule("bitcast_convert_type convert_element_type copy name stage stop_gradient")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..moves import fit_axis, take
+from ..moves import aligned, fit_axis, take
 from ..operand import Operand, positions
 from ..size import Dim, Shape, Size, Unmaskable, capacity, length, varies
 from ..table import Step, rule
@@ -15,6 +15,10 @@ from ..table import Step, rule
 
 @rule("fft")
 def fft(step: Step, x: Operand, *, fft_type: lax.FftType, fft_lengths: Shape) -> Any:
+    lengths = [*fft_lengths]
+    if fft_type == lax.FftType.IRFFT:  # it is given half of its last axis
+        lengths[-1] = x.shape[-1] if varies(lengths[-1]) else length(lengths[-1]) // 2 + 1
+    x = aligned(x, lengths, range(-len(lengths), 0))
     if not varies(*fft_lengths):
         return step.bind(x.filled(0))  # rows may be transformed in pairs
     inverse = fft_type in (lax.FftType.IFFT, lax.FftType.IRFFT)

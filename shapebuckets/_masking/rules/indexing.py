@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..moves import as_index, fit, slack
+from ..moves import aligned, as_index, fit, slack
 from ..operand import Operand, positions, where
 from ..size import Dim, Shape, Unmaskable, capacity, length, same, varies
-from ..table import Step, require_fixed, rule
+from ..table import Step, rule
 
 Mode = lax.GatherScatterMode
 _UNORDERED = {"indices_are_sorted": False, "unique_indices": False}
@@ -19,7 +19,6 @@ _UNORDERED = {"indices_are_sorted": False, "unique_indices": False}
 
 def _judged(indices: Operand, last_starts: Sequence[Dim], clip: bool) -> jax.Array:
     """Clamp each index to its last valid start, or else turn those beyond it into -1."""
-    require_fixed(indices.shape[-1:], "the number of indexed axes")
     array = as_index(indices.array)
     if not last_starts:
         return array
@@ -41,7 +40,13 @@ def gather(
     mode: Any,
     **_: Any,
 ) -> Any:
-    indexed = dimension_numbers.start_index_map
+    numbers, indexed = dimension_numbers, dimension_numbers.start_index_map
+    batch = [x.shape[axis] for axis in numbers.operand_batching_dims]
+    indices = aligned(indices, [*batch, len(indexed)], [*numbers.start_indices_batching_dims, -1])
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    slice_sizes = tuple(
+        1 if axis in dropped and varies(size) else size for axis, size in enumerate(slice_sizes)
+    )
     room = [
         max(capacity(dim) + (slack(size) if axis in indexed else 0), capacity(size))
         for axis, (dim, size) in enumerate(zip(x.shape, slice_sizes, strict=True))
@@ -51,7 +56,7 @@ def gather(
         last_starts = [x.shape[axis] - slice_sizes[axis] for axis in indexed]
         starts = _judged(indices, last_starts, clip=mode != Mode.FILL_OR_DROP)
     mode = Mode.CLIP if mode == Mode.PROMISE_IN_BOUNDS else mode
-    return step.bind(fit(x.array, room), starts, mode=mode, **_UNORDERED)
+    return step.bind(fit(x.array, room), starts, slice_sizes=slice_sizes, mode=mode, **_UNORDERED)
 
 
 @rule(
@@ -68,13 +73,17 @@ def scatter(
     mode: Any,
     **_: Any,
 ) -> Any:
-    numbers = dimension_numbers
+    numbers, indexed = dimension_numbers, dimension_numbers.scatter_dims_to_operand_dims
+    batch = [x.shape[axis] for axis in numbers.operand_batching_dims]
+    indices = aligned(indices, [*batch, len(indexed)], [*numbers.scatter_indices_batching_dims, -1])
+    row_axes = [axis for axis in range(updates.ndim) if axis not in numbers.update_window_dims]
+    updates = aligned(updates, indices.shape, row_axes)
     flat = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
     window_axes = [axis for axis in range(x.ndim) if axis not in flat]
     update_axis = dict(zip(window_axes, numbers.update_window_dims, strict=True))
     window = [updates.shape[update_axis[axis]] if axis not in flat else 1 for axis in range(x.ndim)]
 
-    last_starts = [x.shape[axis] - window[axis] for axis in numbers.scatter_dims_to_operand_dims]
+    last_starts = [x.shape[axis] - window[axis] for axis in indexed]
     starts = _judged(indices, last_starts, clip=mode == Mode.CLIP)
     # A row of indices takes part if it is data and its whole window is in bounds.
     active = Operand(starts, indices.shape).mask().all(-1) & (starts >= 0).all(-1)
@@ -88,8 +97,12 @@ def scatter(
     if rows and not last_starts:
         raise Unmaskable("a varying number of updates needs at least one indexed axis")
     starts = where(jnp.broadcast_to(active[..., None], starts.shape), starts, -1)
+    room = [
+        max(capacity(dim), 0 if varies(size) else capacity(size))
+        for dim, size in zip(x.shape, window, strict=True)
+    ]
     return step.bind(
-        x.array,
+        fit(x.array, room),
         starts,
         updates.array,
         dimension_numbers=numbers,

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..moves import merge, take, unmerge
+from ..moves import aligned, aligned_for_broadcast, merge, take, unmerge
 from ..operand import Operand, positions
 from ..size import Shape, capacities, capacity, length, same, varies
 from ..table import Step, rule
@@ -21,20 +21,27 @@ def creates(step: Step, **_: Any) -> Any:
     return step.bind()
 
 
-@rule("squeeze stack transpose")
+@rule("stack transpose")
 def moves_whole_axes(step: Step, *operands: Operand, **_: Any) -> Operand:
-    result = step.bind(*(x.array for x in operands))
+    result = step.bind(*(aligned(x, operands[0].shape).array for x in operands))
     return Operand(result, step.shape, all(x.is_clean for x in operands))
 
 
+@rule("squeeze")
+def squeeze(step: Step, x: Operand, *, dimensions: Any, **_: Any) -> Operand:
+    return moves_whole_axes(step, aligned(x, [1] * len(dimensions), dimensions))
+
+
 @rule("unstack")
-def unstack(step: Step, x: Operand, **_: Any) -> list[Operand]:
-    return [Operand(part, step.shape, x.zero_padded) for part in step.bind(x.array)]
+def unstack(step: Step, x: Operand, *, axis: int, **_: Any) -> list[Operand]:
+    parts = step.bind(aligned(x, [len(step.shapes)], [axis]).array)
+    return [Operand(part, step.shape, x.zero_padded) for part in parts]
 
 
 @rule("broadcast_in_dim")
-def broadcast_in_dim(step: Step, x: Operand, **_: Any) -> Operand:
-    result = Operand(step.bind(x.array), step.shape)
+def broadcast_in_dim(step: Step, x: Operand, *, broadcast_dimensions: Any, **_: Any) -> Operand:
+    x = aligned_for_broadcast(x, [step.shape[axis] for axis in broadcast_dimensions])
+    result = Operand(step.bind(x.array, shape=step.shape), step.shape)
     no_new_padding = len(result.varying_axes()) == len(x.varying_axes())
     return Operand(result.array, step.shape, x.zero_padded and no_new_padding)
 

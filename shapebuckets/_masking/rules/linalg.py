@@ -3,17 +3,22 @@
 Padded batch rows are cleaned too: LAPACK can loop forever on an `inf`.
 """
 
+import functools
 from typing import Any
 
 import jax
+from jax import lax
 
 from ... import _jax
+from ..moves import aligned, fit, fit_axis
 from ..operand import Operand, positions, where
-from ..size import varies
+from ..size import Unmaskable, capacities, capacity, least, length, varies
 from ..table import GUARDS, Step, require_fixed, rule
 
 
 def _with_identity(a: Operand) -> jax.Array:
+    """A square matrix with the identity in its padding."""
+    a = aligned(a, [a.shape[-2]], [-1])
     shape = a.array.shape
     return a.filled((positions(shape, -2) == positions(shape, -1)).astype(a.dtype))
 
@@ -24,7 +29,8 @@ def cholesky(step: Step, a: Operand) -> Any:
 
 
 @rule("triangular_solve")
-def triangular_solve(step: Step, a: Operand, b: Operand, **_: Any) -> Any:
+def triangular_solve(step: Step, a: Operand, b: Operand, *, left_side: bool, **_: Any) -> Any:
+    b = aligned(b, a.shape[:-1], [*range(a.ndim - 2), -2 if left_side else -1])
     return step.bind(_with_identity(a), b.filled(0))
 
 
@@ -36,37 +42,71 @@ def lu(step: Step, a: Operand) -> Any:
 
 
 @rule("lu_pivots_to_permutation")
-def pivots_to_permutation(step: Step, pivots: Operand, **_: Any) -> Any:
+def pivots_to_permutation(step: Step, pivots: Operand, *, permutation_size: Any) -> Any:
     stay = positions(pivots.array.shape, -1).astype(pivots.dtype)
-    return step.bind(pivots.filled(stay))
+    count = min(pivots.array.shape[-1], capacity(permutation_size))
+    return step.bind(fit_axis(pivots.filled(stay), -1, count))
 
 
-@rule("geqrf householder_product qr", limit="column pivoting with a varying number of columns")
-def householder(step: Step, a: Operand, *rest: Operand, pivoting: bool = False, **_: Any) -> Any:
+@rule("geqrf qr", limit="column pivoting with a varying number of columns")
+def householder(step: Step, a: Operand, *, pivoting: bool = False, **_: Any) -> Any:
     """A reflection leaves rows and columns of zeros as they are."""
     if pivoting:
         require_fixed(a.shape[-1:], "with pivoting, the number of columns")
-    return step.bind(a.filled(0), *(x.filled(0) for x in rest))
+    return step.bind(a.filled(0))
+
+
+def _scales(taus: Operand, a: Operand) -> jax.Array:
+    """One for each reflection that `a` has room for. A scale of 0 makes it the identity."""
+    scales = aligned(taus, a.shape[:-2]).filled(0)
+    return fit_axis(scales, -1, min(scales.shape[-1], *a.array.shape[-2:]))
+
+
+@rule("householder_product")
+def householder_product(step: Step, a: Operand, taus: Operand) -> Any:
+    tall = fit_axis(a.filled(0), -1, min(a.array.shape[-2:]))
+    return step.bind(tall, _scales(taus, a))
 
 
 @rule("svd", limit="singular vectors when the shorter side varies")
 def svd(step: Step, a: Operand, *, compute_uv: bool, subset_by_index: Any, **_: Any) -> Any:
     require_fixed(subset_by_index or (), "the subset of singular values")
-    if compute_uv:
-        count = step.shape[-1]
-        require_fixed([count], "for singular vectors, the shorter side of the matrix")
-    return step.bind(a.filled(0))
+    if not compute_uv:
+        return step.bind(a.filled(0))
+    require_fixed(step.shape[-1:], "for singular vectors, the shorter side of the matrix")
+    short = capacity(step.shape[-1])
+    if not varies(*a.shape[-2:]):
+        return step.bind(a.filled(0))
+    if short not in a.shape[-2:]:
+        raise Unmaskable("for singular vectors, the shorter side of the matrix must not vary")
+
+    # Pad no further than the longest side for which LAPACK uses the same method.
+    axis = -1 if a.shape[-2] == short else -2
+    long, array = a.shape[axis], a.filled(0)
+    ends = {short, _long_from(short) - 1}
+    ends = {end for end in ends if max(least(long), short) <= end < capacity(long)}
+
+    def padded_to(size: int) -> list[jax.Array]:
+        parts = step.bind(fit_axis(array, axis, size))
+        return [*map(fit, parts, map(capacities, step.shapes))]
+
+    methods = [functools.partial(padded_to, size) for size in sorted({*ends, capacity(long)})]
+    return lax.switch(sum((length(long) > end).astype(int) for end in ends), methods)
+
+
+def _long_from(short: int) -> int:
+    """LAPACK picks its method by the aspect ratio, and the vectors' signs depend on the method."""
+    return short * 11 // 6
 
 
 def _same_lapack_path(equation: _jax.Equation) -> None:
-    """LAPACK picks its method by the aspect ratio, and the vectors' signs depend on the method."""
     sides = equation.invars[0].aval.shape[-2:]
     fixed = [side for side in sides if type(side) is int]
     if equation.params["compute_uv"] and len(fixed) == 1:
         (varying,) = (side for side in sides if type(side) is not int)
         if varying <= fixed[0]:  # the shorter side cannot vary, so pin it
             any(varying == side for side in range(fixed[0], 0, -1))
-        bool(varying >= fixed[0] * 11 // 6)
+        bool(varying >= _long_from(fixed[0]))
 
 
 GUARDS["svd"] = _same_lapack_path
@@ -82,6 +122,7 @@ def batched_only(step: Step, a: Operand, **_: Any) -> Any:
 def tridiagonal_solve(
     step: Step, lower: Operand, diagonal: Operand, upper: Operand, b: Operand, **_: Any
 ) -> Any:
+    lower, upper, b = (aligned(x, diagonal.shape) for x in (lower, upper, b))
     # The last element above the diagonal is ignored, and here would couple to the padding.
     last = Operand(upper.array, (*upper.shape[:-1], upper.shape[-1] - 1))
     above = where(last.mask(), upper.array, 0) if varies(*upper.shape) else upper.array

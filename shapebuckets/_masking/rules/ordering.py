@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..moves import fit_axis
+from ..moves import aligned
 from ..operand import Operand, highest, lowest
 from ..size import capacity, varies
 from ..table import Step, require_fixed, rule
@@ -20,6 +20,7 @@ def _last(dtype: Any) -> Any:
 
 @rule("sort")
 def sort(step: Step, *operands: Operand, dimension: int, num_keys: int, **_: Any) -> Any:
+    operands = tuple(aligned(x, operands[0].shape) for x in operands)
     keys = [x.filled(_last(x.dtype), [dimension]) for x in operands[:num_keys]]
     # With a lone operand, elements that tie are the same, and their order cannot show.
     needs_order = len(operands) > 1 or jnp.issubdtype(operands[0].dtype, np.inexact)
@@ -33,10 +34,8 @@ def top_k(step: Step, x: Operand, *, k: Any, axis: int, **_: Any) -> Any:
     if jnp.issubdtype(x.dtype, np.floating):
         # Floats are ranked by their bits, and the NaN from `inf - inf` is below `-inf`.
         bottom = np.asarray(-1, f"i{x.dtype.itemsize}").view(x.dtype)
-    room = max(x.array.shape[axis], capacity(k))
-    roomy = Operand(fit_axis(x.array, axis, room), x.shape)
     stable = {"is_stable": True} if "is_stable" in step.params else {}
-    return step.bind(roomy.filled(bottom, [axis]), **stable)
+    return step.bind(x.filled(bottom, [axis]), k=min(capacity(k), x.array.shape[axis]), **stable)
 
 
 @rule("approx_top_k", limit="searching along a varying axis; use `lax.top_k`")

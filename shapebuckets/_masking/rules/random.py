@@ -6,10 +6,11 @@ from typing import Any
 import jax
 
 from ... import _jax
-from ..moves import merge, unmerge
+from ..moves import aligned, merge, unmerge
 from ..operand import Operand
 from ..size import Shape, Unmaskable, capacities, varies
-from ..table import Step, rule
+from ..table import Step, require_fixed, rule
+from .elementwise import elementwise
 
 _LIMIT = "keys other than threefry, or `jax_threefry_partitionable=False`"
 
@@ -23,12 +24,20 @@ def _require_threefry(keys: Operand, drawn: Shape) -> None:
         )
 
 
-@rule("""
-    philox2x32 philox4x32 random_clone random_fold_in random_seed random_unwrap random_wrap
-    threefry2x32 threefry4x32
-""")
+@rule("philox2x32 philox4x32 random_clone random_fold_in random_seed threefry2x32 threefry4x32")
 def key_by_key(step: Step, *operands: Operand, **_: Any) -> Any:
-    return step.bind(*(x.array for x in operands))
+    return elementwise(step, *operands)
+
+
+@rule("random_unwrap")
+def unwrap(step: Step, keys: Operand) -> Any:
+    return step.bind(keys.array)
+
+
+@rule("random_wrap")
+def wrap(step: Step, bits: Operand, **_: Any) -> Any:
+    require_fixed(bits.shape[len(step.shape) :], "the length of a key")
+    return step.bind(bits.array)
 
 
 @rule("random_bits random_split raw_bits", limit=_LIMIT)
@@ -46,4 +55,4 @@ def gamma(step: Step, keys: Operand, alpha: Operand, **_: Any) -> jax.Array:
     drawn = alpha.shape[keys.ndim :]
     _require_threefry(keys, drawn)
     flat = merge(alpha.filled(1), keys.ndim, drawn)  # garbage may never be accepted
-    return unmerge(step.bind(keys.array, flat), keys.ndim, drawn)
+    return unmerge(step.bind(aligned(keys, alpha.shape).array, flat), keys.ndim, drawn)

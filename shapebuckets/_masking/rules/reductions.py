@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..moves import aligned
 from ..operand import Operand, highest, lowest
 from ..table import Step, rule
 
@@ -46,7 +47,7 @@ def cumulative(step: Step, x: Operand, *, axis: int, reverse: bool, **_: Any) ->
 def custom_reduction(step: Step, *operands: Operand, jaxpr: Any, dimensions: Any, **_: Any) -> Any:
     count = len(operands) // 2
     return _skipping_padding(
-        operands[:count],
+        [aligned(x, operands[0].shape) for x in operands[:count]],
         [initial.array for initial in operands[count:]],
         dimensions,
         lambda *scalars: [y.array for y in step.call(jaxpr, scalars)],
@@ -68,5 +69,11 @@ def _skipping_padding(xs: Any, initial: list[Any], axes: Any, combine: Callable[
 
 @rule("dot_general")
 def dot_general(step: Step, lhs: Operand, rhs: Operand, *, dimension_numbers: Any, **_: Any) -> Any:
-    (lhs_axes, rhs_axes), _batch = dimension_numbers
-    return step.bind(lhs.filled(0, lhs_axes), rhs.filled(0, rhs_axes))
+    return step.bind(*_factors(lhs, rhs, dimension_numbers))
+
+
+def _factors(lhs: Operand, rhs: Operand, dimension_numbers: Any) -> tuple[jax.Array, jax.Array]:
+    (lhs_axes, rhs_axes), (lhs_batch, rhs_batch) = dimension_numbers
+    shared = [lhs.shape[axis] for axis in (*lhs_axes, *lhs_batch)]
+    rhs = aligned(rhs, shared, (*rhs_axes, *rhs_batch))
+    return lhs.filled(0, lhs_axes), rhs.filled(0, rhs_axes)

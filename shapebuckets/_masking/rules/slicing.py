@@ -52,10 +52,11 @@ def _clamped(starts: tuple[Operand, ...], shape: Shape, sizes: Shape) -> list[ja
 @rule("dynamic_slice")
 def dynamic_slice(step: Step, x: Operand, *starts: Operand, **_: Any) -> Operand:
     room = [
-        capacity(size) if same(dim, size) else capacity(dim) + slack(size)
+        max(0 if same(dim, size) else capacity(dim) + slack(size), capacity(size))
         for dim, size in zip(x.shape, step.shape, strict=True)
     ]
-    array = step.bind(fit(x.array, room), *_clamped(starts, x.shape, step.shape))
+    clamped = _clamped(starts, x.shape, step.shape)
+    array = step.bind(fit(x.array, room), *clamped, slice_sizes=step.shape)
     return Operand(array, step.shape, x.zero_padded and _keeps_padding(x, step.shape))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..moves import fit, padded, shifted
+from ..moves import aligned, fit, padded, shifted
 from ..operand import Operand, highest, lowest, scalar
 from ..size import Dim, Shape, Unmaskable, capacities, capacity, least, most, same, varies
 from ..table import Step, require_fixed, rule
@@ -54,8 +54,13 @@ def convolution(step: Step, lhs: Operand, rhs: Operand, **params: Any) -> Any:
         groups = params[count]
         for dim in (lhs.shape[lhs_axes[lhs_axis]], rhs.shape[rhs_axes[0]]):
             per_group = capacity(dim) // max(capacity(groups), 1)
-            if groups != 1 and not same(dim, groups * per_group):
+            fits = capacity(dim) == capacity(groups) * per_group
+            if groups != 1 and not (fits and same(dim, groups * per_group)):
                 raise Unmaskable("the size of a group must not vary")
+    inputs, groups = lhs.shape[lhs_axes[1]], params["feature_group_count"]
+    rhs = aligned(
+        rhs, [inputs if groups == 1 else capacity(inputs) // capacity(groups)], [rhs_axes[1]]
+    )
     features = Operand(lhs.filled(0, [lhs_axes[1]]), lhs.shape, lhs.zero_padded)
     array, padding, dilation = _lay_out(
         features,
@@ -104,20 +109,16 @@ def _sparing_non_finite(
 def _pooled(step: Step, x: Operand, value: Any, out: Shape) -> tuple[jax.Array, dict[str, Any]]:
     params = step.params
     window, padding = params["window_dimensions"], params["padding"]
-    for dim, size, widths in zip(x.shape, window, padding, strict=True):
-        if varies(size) and not (same(dim, size) and tuple(widths) == (0, 0)):
-            raise Unmaskable("a window may vary only if it covers its whole axis")
     ones = (1,) * x.ndim
+    strides = params["window_strides"]
+    dilations = [params.get(name, ones) for name in ("base_dilation", "window_dilation")]
+    for axis in (axis for axis in range(x.ndim) if varies(window[axis])):
+        is_plain = tuple(padding[axis]) == (0, 0) and all(each[axis] == 1 for each in dilations)
+        is_whole = same(x.shape[axis], window[axis]) or out[axis] == strides[axis] == 1
+        if not (is_plain and is_whole):
+            raise Unmaskable("a window may vary only if it covers its whole axis")
     array, padding, dilation = _lay_out(
-        x,
-        value,
-        range(x.ndim),
-        out,
-        window,
-        params["window_strides"],
-        padding,
-        params.get("base_dilation", ones),
-        params.get("window_dilation", ones),
+        x, value, range(x.ndim), out, window, strides, padding, *dilations
     )
     return array, {"padding": padding} | (
         {"base_dilation": dilation} if "base_dilation" in params else {}
@@ -138,7 +139,8 @@ def custom_pool(step: Step, *operands: Operand, **_: Any) -> Any:
     """XLA requires the initial values to be neutral."""
     count = len(operands) // 2
     initial = [x.array for x in operands[count:]]
-    laid = [_pooled(step, x, v, step.shape) for x, v in zip(operands, initial, strict=False)]
+    inputs = [aligned(x, operands[0].shape) for x in operands[:count]]
+    laid = [_pooled(step, x, v, step.shape) for x, v in zip(inputs, initial, strict=True)]
     return step.bind(*(array for array, _ in laid), *initial, **laid[0][1])
 
 
@@ -149,7 +151,7 @@ def _never_selected(select_prim: Any, dtype: Any) -> Any:
 @rule("select_and_gather_add", limit=_LIMIT)
 def pool_tangent(step: Step, tangents: Operand, x: Operand, *, select_prim: Any, **_: Any) -> Any:
     array, changed = _pooled(step, x, _never_selected(select_prim, x.dtype), step.shape)
-    return step.bind(_pooled(step, tangents, 0, step.shape)[0], array, **changed)
+    return step.bind(_pooled(step, aligned(tangents, x.shape), 0, step.shape)[0], array, **changed)
 
 
 @rule("select_and_scatter_add", limit=_LIMIT)
