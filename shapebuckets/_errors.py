@@ -1,6 +1,10 @@
 """What the library raises and warns."""
 
+import re
 from dataclasses import dataclass
+
+INSIDE_LIBRARY = ", inside the library {} at "
+"""In a `source`, what stands between the user's line and the library's."""
 
 
 class SizeError(ValueError):
@@ -32,11 +36,23 @@ class Fallback:
     detail: str
     """What happened, and the way out."""
     source: str = ""
-    """The user's file, line and code, where they are known."""
+    """The user's file, line and code; then the library's, if the cause is in one."""
+
+    @property
+    def library(self) -> str:
+        """The installed package in which the cause lies, if it is not in the user's own code."""
+        found = re.search(INSIDE_LIBRARY.format(r"(\S+)"), self.source)
+        return found[1] if found else ""
 
     def __str__(self) -> str:
         where = f" at {self.source}" if self.source else ""
-        return f"{self.reason}{where}: {self.detail}"
+        if not self.library:
+            return f"{self.reason}{where}: {self.detail}"
+        return (
+            f"{self.reason}{where}: give {self.library} arrays of a fixed size there, or move that "
+            "call out of the bucketed function so that the rest is bucketed; if it takes a mask or "
+            f"weights, pad for it with `sb.pad_to_bucket`. For its maintainers: {self.detail}"
+        )
 
 
 class CannotMask(Exception):

@@ -2,26 +2,51 @@
 
 import inspect
 import linecache
+import re
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from .._errors import INSIDE_LIBRARY
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PACKAGE = str(Path(__file__).parent.parent) + "/"
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_SITES = tuple({sysconfig.get_path(name) + "/" for name in ("purelib", "platlib")})
+_PYTHON = (sysconfig.get_path("stdlib") + "/", "<frozen")
+_SITE_FOLDER = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
+# A line in one of these only carries out what its caller wrote.
+_FOUNDATIONS = ("jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum")
 
 
 def user_line(frames: Iterable[tuple[str, int | None]]) -> str:
-    """Describe the innermost of (file, line) pairs, preferring code that the user can edit."""
+    """Describe where something happened, given (file, line) pairs with the innermost first.
+
+    That is the innermost line that the user can edit and, if that line called a library which
+    did it, the library's line after it.
+    """
     outside = [(file, line or 0) for file, line in frames if not file.startswith(_PACKAGE)]
-    editable = [frame for frame in outside if not frame[0].startswith((*_INSTALLED, "<frozen"))]
-    for file, line in editable or [frame for frame in outside if "/jax/_src/" not in frame[0]]:
-        code = linecache.getline(file, line).strip()
-        return f"{file}:{line} (`{code}`)" if code else f"{file}:{line}"
-    return ""
+    in_library = ""
+    for file, line in outside:
+        package = _installed_package(file)
+        if not package and not file.startswith(_PYTHON):
+            return _describe(file, line) + in_library
+        if package and package not in _FOUNDATIONS and not in_library:
+            in_library = INSIDE_LIBRARY.format(package) + _describe(file, line)
+    return next((_describe(*frame) for frame in outside if "/jax/_src/" not in frame[0]), "")
+
+
+def _installed_package(file: str) -> str:
+    folder = _SITE_FOLDER.match(file)
+    site = folder[0] if folder else next(filter(file.startswith, _SITES), "")
+    return Path(file.removeprefix(site)).parts[0].removesuffix(".py") if site else ""
+
+
+def _describe(file: str, line: int) -> str:
+    code = linecache.getline(file, line).strip()
+    return f"{file}:{line} (`{code}`)" if code else f"{file}:{line}"
 
 
 def raised_at(error: BaseException) -> str:

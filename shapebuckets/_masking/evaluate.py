@@ -1,6 +1,5 @@
 """The evaluation loop."""
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +31,8 @@ class Evaluator:
         self._hoisted = hoisted
         self._spoil = spoil
         self._has_sizes: dict[_jax.Jaxpr, bool] = {}
+        self._stack: list[_jax.Equation] = []
+        """The equation being evaluated, after those whose programs it is in."""
 
     def call(self, closed: _jax.Jaxpr, inputs: Sequence[Any], scoped: bool = True) -> list[Operand]:
         """Evaluate a jaxpr. Unless it is inlined, its data sizes go out of scope afterwards."""
@@ -44,17 +45,35 @@ class Evaluator:
         def read(atom: Any) -> Operand:
             return self._conform(atom.val, atom) if type(atom) is jex.Literal else env[atom]
 
-        for equation in jaxpr.eqns:
-            try:
-                with _jax.equation_context(equation):
-                    results = self._apply(equation, [*map(read, equation.invars)])
-                for variable, result in zip(equation.outvars, results, strict=True):
-                    env[variable] = self._conform(result, variable)
-            except Exception as error:
-                raise CannotMask(_fallback(equation, error)) from error
-        if scoped:
-            self._sizes.values = outer
+        try:
+            for equation in jaxpr.eqns:
+                results = self._evaluate(equation, [*map(read, equation.invars)])
+                env.update(zip(equation.outvars, results, strict=True))
+        finally:
+            if scoped:
+                self._sizes.values = outer
         return [*map(read, jaxpr.outvars)]
+
+    def _evaluate(self, equation: _jax.Equation, operands: list[Operand]) -> list[Operand]:
+        self._stack.append(equation)
+        try:
+            with _jax.equation_context(equation):
+                results = self._apply(equation, operands)
+            return [self._conform(y, v) for y, v in zip(results, equation.outvars, strict=True)]
+        except CannotMask:
+            raise
+        except Exception as error:
+            raise self._cannot_mask(error) from error
+        finally:
+            self._stack.pop()
+
+    def _cannot_mask(self, error: Exception) -> CannotMask:
+        detail = str(error)
+        if not isinstance(error, Unmaskable):
+            detail = f"masking it raised {type(error).__name__}: {detail.partition(chr(10))[0]}"
+        # An equation inside a `jit` knows its callers only as far out as that `jit`.
+        frames = (frame for each in self._stack[::-1] for frame in _jax.equation_frames(each))
+        return CannotMask(Fallback(self._stack[-1].primitive.name, detail, user_line(frames)))
 
     def _apply(self, equation: _jax.Equation, operands: list[Operand]) -> Sequence[Any]:
         primitive, params = equation.primitive, equation.params
@@ -112,13 +131,3 @@ class Evaluator:
 
 def _is_symbolic(variable: Any) -> bool:
     return any(map(is_symbol, getattr(variable.aval, "shape", ())))
-
-
-def _fallback(equation: _jax.Equation, error: Exception) -> Fallback:
-    source = user_line(_jax.equation_frames(equation))
-    if isinstance(error, CannotMask):  # inside one of JAX's own `jit`s there is no line to show
-        return dataclasses.replace(error.fallback, source=error.fallback.source or source)
-    detail = str(error)
-    if not isinstance(error, Unmaskable):
-        detail = f"masking it raised {type(error).__name__}: {detail.partition(chr(10))[0]}"
-    return Fallback(equation.primitive.name, detail, source)
