@@ -42,6 +42,7 @@ COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 DISK_HIT_EVENT = "/jax/compilation_cache/cache_hits"
 
 ShapedArray: Any = core.ShapedArray
+ShardingTypeError = core.ShardingTypeError
 ArrayImpl: Any = xla_client.ArrayImpl
 DebugNansError = api_util.InternalFloatingPointError  # `jit` translates it; a `Compiled` does not
 is_array_like: Callable[[object], bool] = core.valid_jaxtype

@@ -12,6 +12,7 @@ from .._errors import CannotMask, Fallback
 from .._jax.source import user_line
 from .._tracing.datasize import define_size_p
 from .._tracing.jaxprs import map_parameters, parameter_leaves
+from .._tracing.session import NeedsConcreteSize
 from .._tracing.symbols import SymbolicInt, is_symbol, size_value_p, term_of
 from . import table
 from .moves import fit
@@ -60,17 +61,17 @@ class Evaluator:
             with _jax.equation_context(equation):
                 results = self._apply(equation, operands)
             return [self._conform(y, v) for y, v in zip(results, equation.outvars, strict=True)]
-        except CannotMask:
-            raise
-        except Exception as error:
-            raise self._cannot_mask(error) from error
+        except Unmaskable as error:
+            raise self._cannot_mask(str(error)) from error
+        except _expected_errors(equation) as error:
+            summary = str(error).strip().partition("\n")[0]
+            raise self._cannot_mask(
+                f"masking it raised {type(error).__name__}: {summary}"
+            ) from error
         finally:
             self._stack.pop()
 
-    def _cannot_mask(self, error: Exception) -> CannotMask:
-        detail = str(error)
-        if not isinstance(error, Unmaskable):
-            detail = f"masking it raised {type(error).__name__}: {detail.partition(chr(10))[0]}"
+    def _cannot_mask(self, detail: str) -> CannotMask:
         # An equation inside a `jit` knows its callers only as far out as that `jit`.
         frames = (frame for each in self._stack[::-1] for frame in _jax.equation_frames(each))
         return CannotMask(Fallback(self._stack[-1].primitive.name, detail, user_line(frames)))
@@ -105,7 +106,7 @@ class Evaluator:
         if not isinstance(array, jax.Array):
             array = jnp.asarray(array, aval.dtype) if aval.dtype != jax.dtypes.float0 else array
         if array.dtype != aval.dtype or array.ndim != len(shape):
-            raise Unmaskable(f"its rule returned {jax.typeof(array)} in place of {aval}")
+            raise TypeError(f"a masking rule returned {jax.typeof(array)} in place of {aval}")
         zero_padded = isinstance(value, Operand) and value.zero_padded
         operand = Operand(fit(array, capacities(shape)), shape, zero_padded)
         return self._spoil(operand) if self._spoil and not operand.is_clean else operand
@@ -127,6 +128,20 @@ class Evaluator:
             hoists = any(id(const) in self._hoisted for const in _jax.open_jaxpr(jaxpr)[1])
             self._has_sizes[jaxpr] = hoists or any(map(self._involves_sizes, jaxpr.eqns))
         return self._has_sizes[jaxpr]
+
+
+def _expected_errors(equation: _jax.Equation) -> tuple[type[Exception], ...]:
+    """What, besides `Unmaskable`, means that a use is beyond a rule. All else is a bug in it."""
+    if any(_is_explicitly_sharded(each) for each in (*equation.invars, *equation.outvars)):
+        # JAX refuses to slice, pad or reshape such an axis, and has no one error for that.
+        return _jax.ShardingTypeError, NotImplementedError, TypeError, ValueError
+    if equation.primitive in table.REGISTERED:  # `Unmaskable` is not public
+        return NeedsConcreteSize, NotImplementedError
+    return ()
+
+
+def _is_explicitly_sharded(variable: Any) -> bool:
+    return isinstance(variable.aval, _jax.ShapedArray) and any(variable.aval.sharding.spec)
 
 
 def _is_symbolic(variable: Any) -> bool:

@@ -53,7 +53,8 @@ def rule(names: str, limit: str = "") -> Callable[[R], R]:
 def register_rule(primitive: jex.Primitive) -> Callable[[R], R]:
     """Teach `bucketed` a primitive of your own. Experimental: it exposes internals.
 
-    The rule is called as `rule(step, *operands, **params)`, and returns the padded result.
+    The rule is called as `rule(step, *operands, **params)`, and returns the padded result. It
+    raises `NotImplementedError` to make a call fall back; any other error reaches the caller.
 
         @sb.register_rule(total_p)
         def total(step, x, *, axis):

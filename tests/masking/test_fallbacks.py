@@ -2,11 +2,16 @@
 
 import importlib.util
 
+import jax
+import jax.extend.core as jex
 import jax.numpy as jnp
 import pytest
-from helpers import normal
+from helpers import assert_same, normal
+from jax import lax
+from jax.interpreters import mlir
 
 import shapebuckets as sb
+from shapebuckets._masking import table
 
 LIBRARY = """
 import jax
@@ -60,3 +65,41 @@ def test_a_library_that_only_calls_the_users_code_is_not_blamed(library):
     fallback = fallback_of(lambda x: library.apply(lambda y: jnp.linalg.eigvalsh(jnp.diag(y)), x))
     assert fallback.source.startswith(__file__)
     assert (fallback.library, library.__file__ in str(fallback)) == ("", False)
+
+
+@pytest.mark.parametrize(
+    ("bug", "error"),
+    [
+        (lambda step, x, **_: x.no_such_field, AttributeError),
+        (lambda step, x, **_: lax.add(x.array, jnp.ones(3)), TypeError),
+        (lambda step, x, **_: x.array.astype(int), TypeError),
+    ],
+)
+def test_a_bug_in_a_rule_is_raised(bug, error, monkeypatch):
+    monkeypatch.setitem(table.BUILT_IN, "cumsum", table.Entry(bug, "", ""))
+    with pytest.raises(error):
+        sb.bucketed({"x": "n"})(lambda x: jax.jit(jnp.cumsum)(x))(normal(11))
+
+
+def test_a_users_rule_declines_with_not_implemented_error():
+    flip_p = jex.Primitive("flip")
+    flip_p.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(flip_p, mlir.lower_fun(jnp.flip, multiple_results=False))
+
+    @sb.register_rule(flip_p)
+    def decline(step, x):
+        raise NotImplementedError("only for matrices")
+
+    with pytest.warns(sb.FallbackWarning, match="flip.*only for matrices"):
+        assert_same(sb.bucketed({"x": "n"})(lambda x: flip_p.bind(x))(normal(5)), normal(5)[::-1])
+
+
+@pytest.mark.skipif(jax.device_count() < 3, reason="needs three devices")
+def test_a_rule_that_must_move_data_along_an_explicitly_sharded_axis_falls_back():
+    def twice(x):
+        return jnp.concatenate([x, x])
+
+    mesh = jax.make_mesh((3,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:3])
+    x = jax.device_put(normal(9), jax.NamedSharding(mesh, jax.P("d")))
+    with jax.set_mesh(mesh), pytest.warns(sb.FallbackWarning, match="concatenate"):
+        assert_same(sb.bucketed({"x": "n"})(twice)(x), jax.jit(twice)(x))
