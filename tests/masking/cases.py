@@ -46,6 +46,7 @@ ARGUMENTS = {
 
 W = normal(3, 3, seed=2)
 KERNEL = normal(3, 2, 2, 2, seed=3)
+EXPERTS = normal(4, 3, 2, seed=4)
 pivots = lax.linalg.lu_pivots_to_permutation
 _UNARY = """abs acos acosh acospi asin asinh asinpi atan atanh atanpi bessel_i0e bessel_i1e cbrt
 ceil cos cosh cospi digamma erf erf_inv erfc exp exp2 exp2m1 expm1 floor is_finite lgamma log log1p
@@ -129,6 +130,11 @@ def scatter_windows(x, y, k):
     numbers = lax.ScatterDimensionNumbers((1,), (), (0,))
     starts, updates = jnp.stack([k, 2, 8])[:, None], jnp.stack([y, y * 2, y * 3])
     return each_mode(lambda mode: lax.scatter_add(x, starts, updates, numbers, mode=mode))
+
+
+def ragged_loss(a, experts, k):
+    """By `k`, the groups stop short of the last row or run past it."""
+    return jnp.sin(lax.ragged_dot(a, experts, jnp.array([2, 0, 1, jnp.abs(k)]))).sum()
 
 
 def other_ciphers(i):
@@ -255,6 +261,10 @@ CASES = {
         for axis, reverse in ((0, False), (0, True), (1, True))
     ],
     "products": lambda a, b: (a.T @ b, a @ W, jnp.einsum("nd,nm,km->dk", a, b, b), b @ b.T),
+    "ragged products": lambda a, k: jax.value_and_grad(ragged_loss, (0, 1))(a, EXPERTS, k),
+    "ragged batch": lambda matrices: jax.vmap(
+        lambda m: lax.ragged_dot(m, m[None] * W[:2, :1, None], (m[0, :2] > 1).astype(int) + 1)
+    )(matrices),
     "softmax": lambda b: (
         jax.nn.softmax(b, 0),
         jax.nn.logsumexp(b),
@@ -418,6 +428,11 @@ CASES = {
         parts := jnp.linalg.qr(a, "raw"),
         lax.linalg.householder_product(parts[0].T, parts[1]),
     ),
+    "ormqr": lambda a, b: [
+        lax.linalg.ormqr(h.T, taus, b if left else b.T, left=left, transpose=transpose)
+        for h, taus in (jnp.linalg.qr(a, "raw"), jnp.linalg.qr(b, "raw"))
+        for left, transpose in ((True, True), (False, False))
+    ],
     "svd": (lambda a: jnp.linalg.svd(a, full_matrices=False), (2, 3, 4, 5, 8, 9, 12, 16)),
     "svd wide": lambda a, b: (jnp.linalg.svd(a.T), jnp.linalg.svdvals(b)),
     "lstsq": lambda a, x: jnp.linalg.lstsq(a, x),

@@ -117,7 +117,7 @@ SAMPLE = """binary, iterative, broadcast, stack, reshape split, tile, lax slice,
 dynamic slice, dynamic update, pad, products, custom reduction, sort by two keys, top k,
 gather under vmap, gather windows, scatter windows, scatter under vmap, scan, scan fixed steps,
 while under vmap, cond, conv varying features, conv varying kernel, pool whole axis, cipher,
-lu, qr by parts, svd wide, tridiagonal solve, fft 2d"""
+ragged products, ragged batch, ormqr, lu, qr by parts, svd wide, tridiagonal solve, fft 2d"""
 
 
 @pytest.mark.parametrize("name", [name.strip() for name in SAMPLE.split(",")])

@@ -68,6 +68,14 @@ def householder_product(step: Step, a: Operand, taus: Operand) -> Any:
     return step.bind(tall, _scales(taus, a))
 
 
+@rule("ormqr")
+def apply_reflections(
+    step: Step, a: Operand, taus: Operand, c: Operand, *, left: bool, **_: Any
+) -> Any:
+    c = aligned(c, a.shape[:-1], [*range(a.ndim - 2), -2 if left else -1])
+    return step.bind(a.filled(0), _scales(taus, a), c.filled(0))
+
+
 @rule("svd", limit="singular vectors when the shorter side varies")
 def svd(step: Step, a: Operand, *, compute_uv: bool, subset_by_index: Any, **_: Any) -> Any:
     require_fixed(subset_by_index or (), "the subset of singular values")

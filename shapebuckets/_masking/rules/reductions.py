@@ -72,6 +72,29 @@ def dot_general(step: Step, lhs: Operand, rhs: Operand, *, dimension_numbers: An
     return step.bind(*_factors(lhs, rhs, dimension_numbers))
 
 
+@rule("ragged_dot_general")
+def ragged_dot(
+    step: Step,
+    lhs: Operand,
+    rhs: Operand,
+    group_sizes: Operand,
+    *,
+    ragged_dot_dimension_numbers: Any,
+    **_: Any,
+) -> Any:
+    """Groups in the padding are empty, and a group that runs past the data finds zeros there."""
+    numbers = ragged_dot_dimension_numbers
+    (contracting, _rhs_axes), (batch, _rhs_batch) = numbers.dot_dimension_numbers
+    free = [axis for axis in range(lhs.ndim) if axis not in (*contracting, *batch)]
+    # There may be a row of group sizes for each index of the axes that precede the ragged one.
+    preceding = [*batch, *(free if numbers.lhs_ragged_dimensions[0] in free else contracting)]
+    rows = [lhs.shape[axis] for axis in preceding[: group_sizes.ndim - 1]]
+    rhs = aligned(rhs, group_sizes.shape[-1:], numbers.rhs_group_dimensions)
+    rhs = Operand(rhs.filled(0, numbers.rhs_group_dimensions), rhs.shape, rhs.zero_padded)
+    factors = _factors(lhs, rhs, numbers.dot_dimension_numbers)
+    return step.bind(*factors, aligned(group_sizes, rows).filled(0))
+
+
 def _factors(lhs: Operand, rhs: Operand, dimension_numbers: Any) -> tuple[jax.Array, jax.Array]:
     (lhs_axes, rhs_axes), (lhs_batch, rhs_batch) = dimension_numbers
     shared = [lhs.shape[axis] for axis in (*lhs_axes, *lhs_batch)]
