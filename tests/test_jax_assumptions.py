@@ -102,6 +102,14 @@ def test_only_our_symbol_may_be_a_padding_or_an_fft_length(n):
         convolve(1.5)
 
 
+def test_wrapped_indices_take_our_symbol_and_are_otherwise_unchanged(n):
+    def take(x):
+        return jnp.take(x, jnp.array([-1, 7]), mode="wrap")
+
+    assert jax.eval_shape(take, jax.ShapeDtypeStruct((n,), np.float32)).shape == (2,)
+    np.testing.assert_array_equal(take(jnp.arange(5)), [4, 2])
+
+
 def test_own_primitives_and_composites():
     jaxpr = jax.make_jaxpr(jnp.searchsorted)(jnp.ones(3), jnp.ones(2))
     primitives = {equation.primitive for each in nested(jaxpr) for equation in each.eqns}

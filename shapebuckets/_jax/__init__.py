@@ -30,7 +30,7 @@ from jax._src import (
     xla_bridge,
 )
 from jax._src.interpreters import mlir, partial_eval
-from jax._src.lax import convolution
+from jax._src.lax import convolution, lax
 from jax._src.numpy import einsum, fft, indexing
 from jaxlib import xla_client
 
@@ -144,6 +144,22 @@ def allow_symbolic_parameters(size_type: type) -> None:
     lenient.index = lambda value: value if type(value) is size_type else operator.index(value)
     for module in (convolution, fft, indexing):
         vars(module)["operator"] = lenient
+    _allow_wrapped_indices(size_type)
+
+
+def _allow_wrapped_indices(size_type: type) -> None:
+    """`take(mode="wrap")` makes a NumPy constant of the axis length in JAX 0.10.
+
+    For any other type nothing changes.
+    """
+
+    def constant(like: Any, value: Any) -> Any:
+        # Out of the indices' range, NumPy's error is the one that `jit` raises.
+        if type(value) is size_type and value <= jax.numpy.iinfo(like.dtype).max:
+            return lax.convert_element_type(value.dimension_as_value(), like.dtype)
+        return lax._const(like, value)
+
+    vars(indexing)["lax"] = types.SimpleNamespace(**vars(lax) | {"_const": constant})
 
 
 def register_einsum_planner(size_type: type, planner: Callable[..., Any]) -> None:

@@ -298,6 +298,11 @@ CASES = {
         a.at[j].get(mode=mode) for mode in ("fill", "clip", "promise_in_bounds")
     ],
     "gather fixed": lambda i: (jnp.asarray(W)[i], jnp.take(jnp.arange(5), i, mode="wrap")),
+    "gather wrapped": lambda a, j: (
+        jnp.take(a, j, 0, mode="wrap"),
+        jnp.take(a, j.astype(np.int8), mode="wrap"),
+        grad_of(lambda a: jnp.take(a, j, 0, mode="wrap"))(a),
+    ),
     "gather small indices": lambda x, j: (x[j.astype(np.uint8)], jnp.take(x, j.astype(np.uint32))),
     "gather along": lambda b, i: jnp.take_along_axis(b, i[:, None] % 7, 1),
     "gather windows": windows,
