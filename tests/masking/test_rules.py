@@ -31,6 +31,7 @@ def test_each_rule_has_a_case():
     assert untested <= {
         *("call", "closed_call", "eval_jaxpr"),
         *("dce_sink", "sharding_constraint", "stage", "empty", "empty2"),
+        "debug_print",  # it has no result to compare; see test_printing.py
         *("philox2x32", "philox4x32", "threefry4x32", "raw_bits"),
     }
 

@@ -102,7 +102,7 @@ def test_scan_pays_only_for_the_true_steps(capsys):
     assert capsys.readouterr().out.split() == ["at", "0", "at", "1", "at", "2"]
 
 
-def test_callbacks_and_prints_never_see_padding(capsys):
+def test_callbacks_never_see_padding():
     seen = []
 
     def report(x):
@@ -111,11 +111,8 @@ def test_callbacks_and_prints_never_see_padding(capsys):
 
     with pytest.warns(sb.FallbackWarning, match="callback"):
         np.testing.assert_array_equal(sb.bucketed({"x": "n"})(report)(np.arange(1, 4)), [0, 1, 2])
-    with pytest.warns(sb.FallbackWarning, match="debug_print"):
-        sb.bucketed({"x": "n"})(lambda x: jax.debug.print("{}", x))(np.arange(1, 4))
     jax.effects_barrier()
     assert seen == [3]
-    assert capsys.readouterr().out == "[1 2 3]\n"
 
 
 def test_a_long_fft_keeps_its_precision():

@@ -1,6 +1,7 @@
 """The masking rules, a module for each family of primitives."""
 
 from . import (
+    callbacks,
     control,
     elementwise,
     fourier,
@@ -15,6 +16,7 @@ from . import (
 )
 
 __all__ = [
+    "callbacks",
     "control",
     "elementwise",
     "fourier",

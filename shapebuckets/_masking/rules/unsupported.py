@@ -9,7 +9,6 @@ _NAMES = {
     "a callback must see true shapes and sizes; call it outside the bucketed function": " ".join(
         sorted(NEEDS_EXACT_SHAPES)
     ),
-    "it would print the padding; print a fixed-size summary, such as `x.sum()`": "debug_print",
     "its bits depend on the whole shape; use `jax.random` with the default threefry keys": """
         rng_bit_generator rng_uniform
     """,
