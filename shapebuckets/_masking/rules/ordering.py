@@ -4,6 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ..moves import aligned
 from ..operand import Operand, highest, lowest
@@ -12,6 +13,7 @@ from ..table import Step, require_fixed, rule
 
 
 def _last(dtype: Any) -> Any:
+    """JAX gives `sort` a comparison of its own, which puts NaN last on every backend."""
     if jnp.issubdtype(dtype, np.complexfloating):
         return complex(np.nan, np.nan)
     has_nan = jnp.issubdtype(dtype, np.floating) and np.isnan(np.asarray(np.nan).astype(dtype))
@@ -28,14 +30,24 @@ def sort(step: Step, *operands: Operand, dimension: int, num_keys: int, **_: Any
     return step.bind(*keys, *(x.array for x in operands[num_keys:]), is_stable=stable)
 
 
+def _ranks_lowest(x: Operand, axis: int) -> Any:
+    """For each row, a value that `top_k` puts above none of its data.
+
+    That is `-inf`, unless the data has a NaN with its sign bit set, as `inf - inf` may. Backends
+    disagree on how NaN ranks, so a row is never given one that it does not hold already.
+    """
+    if not jnp.issubdtype(x.dtype, np.floating) or jnp.finfo(x.dtype).bits < 8:
+        return lowest(x.dtype)
+    # As unsigned integers, negative floats grow as they fall, and NaN comes after infinity.
+    bits = lax.bitcast_convert_type(x.filled(lowest(x.dtype), [axis]), f"u{x.dtype.itemsize}")
+    return lax.bitcast_convert_type(bits.max(axis, keepdims=True), x.dtype)
+
+
 @rule("top_k")
 def top_k(step: Step, x: Operand, *, k: Any, axis: int, **_: Any) -> Any:
-    bottom = lowest(x.dtype)
-    if jnp.issubdtype(x.dtype, np.floating):
-        # Floats are ranked by their bits, and the NaN from `inf - inf` is below `-inf`.
-        bottom = np.asarray(-1, f"i{x.dtype.itemsize}").view(x.dtype)
+    array = x.filled(_ranks_lowest(x, axis), [axis]) if varies(x.shape[axis]) else x.array
     stable = {"is_stable": True} if "is_stable" in step.params else {}
-    return step.bind(x.filled(bottom, [axis]), k=min(capacity(k), x.array.shape[axis]), **stable)
+    return step.bind(array, k=min(capacity(k), array.shape[axis]), **stable)
 
 
 @rule("approx_top_k", limit="searching along a varying axis; use `lax.top_k`")
