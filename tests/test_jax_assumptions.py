@@ -133,6 +133,11 @@ def test_equations_rebind_and_know_their_source():
         assert _jax.bind(equation.primitive, [w, 0.0, 1.0, jnp.ones(3)], equation.params)[0] == 6
 
 
+def test_the_default_platform_is_the_one_that_picks_a_branch():
+    branches = {_jax.default_platform(): lambda: 1, "default": lambda: 0}
+    assert jax.jit(lambda: lax.platform_dependent(**branches))() == 1
+
+
 def test_threefry_is_recognised():
     kinds = [
         _jax.is_threefry(jax.random.key(0, impl=impl).dtype) for impl in ("threefry2x32", "rbg")

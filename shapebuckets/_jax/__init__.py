@@ -62,6 +62,11 @@ def as_public_error(error: Any) -> FloatingPointError:
     return FloatingPointError(f"invalid value ({error.ty}) encountered in {error.name}")
 
 
+def default_platform() -> str:
+    """Such as "cuda", as `lax.platform_dependent` spells it; `jax.default_backend` says "gpu"."""
+    return xla_bridge.canonicalize_platform(jax.default_backend())
+
+
 def jit_is_disabled() -> bool:
     return bool(config.disable_jit.value)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .. import _jax
 from .operand import Operand, positions, scalar, where
 from .size import Dim, Shape, capacities, capacity, least, length, most, same, varies
 
@@ -32,6 +33,16 @@ def _pad(array: jax.Array, value: jax.Array, widths: Sequence[tuple[int, int, in
     bits = lax.pad(bits, scalar(0, bits.dtype), [*widths, *[(0, 0, 0)] * (bits.ndim - array.ndim)])
     keys: jax.Array = jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
     return keys
+
+
+def arrays_of(operands: Sequence[Operand], shapes: Sequence[Shape]) -> list[jax.Array]:
+    """At the capacities of `shapes` and never weakly typed, so that a loop's carry has one type."""
+    return [
+        _jax.with_weak_type(fit(x.array, capacities(shape)), False)
+        if isinstance(x.array, jax.Array)
+        else x.array
+        for x, shape in zip(operands, shapes, strict=True)
+    ]
 
 
 def aligned(x: Operand, dims: Iterable[Dim], axes: Iterable[int] | None = None) -> Operand:

@@ -54,3 +54,21 @@ def test_top_k_is_right_on_a_backend_that_ranks_every_nan_first(dtype, monkeypat
 def test_top_k_reaches_the_nans_that_rank_below_minus_infinity():
     x = np.array([0xFFC00000, 0xFF800000, 0xFFFFFFFF, 0, 0xFFC00001], np.uint32).view(np.float32)
     sb.check(masked(lambda x: lax.top_k(x, 5)[1]), [(x,)])
+
+
+def spectrum(x):
+    return jnp.linalg.eigvalsh(jnp.diag(x))
+
+
+def test_a_branch_for_another_platform_matters_only_when_compiling_for_it():
+    def function(x):
+        return lax.platform_dependent(x, cpu=jnp.sort, cuda=jnp.sort, default=spectrum)
+
+    sb.check(masked(function), [(normal(n),) for n in (9, 16)])
+    with pytest.raises(CannotMask, match="eigh"):
+        masked_program(function, ["n"], [normal(9)]).lower(lowering_platforms=["tpu"])
+
+
+def test_a_branch_for_this_platform_falls_back():
+    f = sb.bucketed({"x": "n"})(lambda x: lax.platform_dependent(x, tpu=jnp.sort, default=spectrum))
+    assert f.explain(normal(9)).fallback.reason == "eigh"

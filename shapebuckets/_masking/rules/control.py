@@ -1,29 +1,19 @@
-"""Primitives that hold programs of their own, which are masked in turn."""
+"""Calls and branches: primitives that hold programs of their own, which are masked in turn."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+import jax.extend.core as jex
 from jax import lax
+from jax.interpreters import mlir
 
 from ... import _jax
-from ..moves import aligned, fit
-from ..operand import Operand, where
-from ..size import Shape, capacities, length, varies
+from ..._errors import CannotMask, Fallback
+from ..moves import arrays_of
+from ..operand import Operand
+from ..size import capacities
 from ..table import Step, rule
-
-
-def _arrays(operands: Sequence[Operand], shapes: Sequence[Shape]) -> list[jax.Array]:
-    """At the capacities of `shapes` and never weakly typed, so that a loop's carry has one type."""
-    return [
-        _jax.with_weak_type(fit(x.array, capacities(shape)), False)
-        if isinstance(x.array, jax.Array)
-        else x.array
-        for x, shape in zip(operands, shapes, strict=True)
-    ]
 
 
 @rule("call closed_call composite custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr jit")
@@ -58,83 +48,35 @@ def cond(
     step: Step, index: Operand, *operands: Operand, branches: Any, branches_platforms: Any = None
 ) -> Any:
     def run(branch: Any) -> list[jax.Array]:
-        return _arrays(step.call(branch, operands), step.shapes)
+        return arrays_of(step.call(branch, operands), step.shapes)
 
-    runs = [functools.partial(run, branch) for branch in branches]
     if branches_platforms is None:
-        return lax.switch(index.array, runs)
-    pairs = zip(branches_platforms, runs, strict=True)
-    by_platform = {name: each for names, each in pairs for name in names or ["default"]}
-    return lax.platform_dependent(**by_platform)
+        return lax.switch(index.array, [functools.partial(run, branch) for branch in branches])
+
+    pairs = zip(branches_platforms, branches, strict=True)
+    by_platform = {name: branch for names, branch in pairs for name in names or ["default"]}
+    likely = by_platform.get(_jax.default_platform(), by_platform.get("default"))
+
+    def run_or_defer(branch: Any) -> Any:
+        try:
+            return run(branch)
+        except CannotMask as error:
+            if branch is likely:
+                raise
+            results = zip(step.shapes, branch.out_avals, strict=True)
+            types = tuple(_jax.ShapedArray(capacities(shape), x.dtype) for shape, x in results)
+            return _unmaskable_p.bind(types=types, fallback=error.fallback)
+
+    runs = {branch: functools.partial(run_or_defer, branch) for branch in branches}
+    return lax.platform_dependent(**{name: runs[branch] for name, branch in by_platform.items()})
 
 
-@rule("while")
-def while_(
-    step: Step,
-    *operands: Operand,
-    cond_jaxpr: Any,
-    body_jaxpr: Any,
-    cond_nconsts: int,
-    body_nconsts: int,
-) -> Any:
-    cond_consts = operands[:cond_nconsts]
-    body_consts = operands[cond_nconsts : cond_nconsts + body_nconsts]
-
-    def running(carry: list[jax.Array]) -> jax.Array:
-        """Under `vmap` there is a flag for each row, and those in the padding must be off."""
-        (flags,) = step.call(cond_jaxpr, [*cond_consts, *carry])
-        return aligned(flags, step.shape if flags.ndim else ()).filled(False)
-
-    def advance(state: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, list[jax.Array]]:
-        flags, old = state
-        new = _arrays(step.call(body_jaxpr, [*body_consts, *old]), step.shapes)
-        if flags.ndim:
-            new = [
-                where(_for_each_element(flags, x), x, kept)
-                for x, kept in zip(new, old, strict=True)
-            ]
-        return running(new), new
-
-    initial = _arrays(operands[cond_nconsts + body_nconsts :], step.shapes)
-    return lax.while_loop(lambda state: state[0].any(), advance, (running(initial), initial))[1]
+def _refuse_to_lower(_context: Any, *, fallback: Fallback, **_: Any) -> NoReturn:
+    raise CannotMask(fallback)
 
 
-def _for_each_element(flags: jax.Array, x: jax.Array) -> jax.Array:
-    return lax.broadcast_in_dim(fit(flags, x.shape[: flags.ndim]), x.shape, range(flags.ndim))
-
-
-@rule("scan")
-def scan(step: Step, *operands: Operand, jaxpr: Any, reverse: bool, **params: Any) -> Any:
-    const_count, carry_count = _jax.scan_arity(params)
-    consts = operands[:const_count]
-    steps = params["length"]
-    carried, stacked = step.shapes[:carry_count], step.shapes[carry_count:]
-    initial = _arrays(operands[const_count : const_count + carry_count], carried)
-    scanned = operands[const_count + carry_count :]
-    xs = _arrays(scanned, [(steps, *x.shape[1:]) for x in scanned])
-
-    def body(carry: list[jax.Array], rows: list[jax.Array]) -> tuple[list[Any], list[Any]]:
-        shapes = [*carried, *(shape[1:] for shape in stacked)]
-        results = _arrays(step.call(jaxpr, [*consts, *carry, *rows]), shapes)
-        return results[:carry_count], results[carry_count:]
-
-    if varies(steps):
-        types = zip(step.shapes[carry_count:], jaxpr.out_avals[carry_count:], strict=True)
-        ys = [lax.full(capacities(shape), 0, aval.dtype) for shape, aval in types]
-        carry, ys = _scan_true_steps(body, initial, xs, ys, length(steps), reverse)
-    else:
-        carry, ys = lax.scan(body, initial, xs, steps, reverse, params["unroll"] or True)
-    return [*carry, *ys]
-
-
-def _scan_true_steps(
-    body: Callable[..., Any], initial: Any, xs: Any, ys: Any, steps: jax.Array, reverse: bool
-) -> Any:
-    def advance(count: jax.Array, state: Any) -> Any:
-        carry, ys = state
-        i = (steps - 1 - count if reverse else count).astype(np.uint32)
-        carry, rows = body(carry, [lax.dynamic_index_in_dim(x, i, keepdims=False) for x in xs])
-        pairs = zip(ys, rows, strict=True)
-        return carry, [lax.dynamic_update_index_in_dim(y, row, i, 0) for y, row in pairs]
-
-    return lax.fori_loop(jnp.int32(0), steps, advance, (initial, ys))
+_unmaskable_p = jex.Primitive("unmaskable")
+"""Stands for another platform's branch, which matters only if we do compile for that platform."""
+_unmaskable_p.multiple_results = True
+_unmaskable_p.def_abstract_eval(lambda *, types, fallback: types)
+mlir.register_lowering(_unmaskable_p, _refuse_to_lower)
