@@ -332,6 +332,10 @@ CASES = {
     "searchsorted": lambda x: jnp.searchsorted(jnp.linspace(-2, 2, 20), x),
     # control flow
     "scan": lambda a: [lax.scan(cell, W[0], a, reverse=reverse) for reverse in (False, True)],
+    "scan unrolled": lambda a: [
+        lax.scan(cell, W[0], a, reverse=reverse, unroll=unroll)
+        for reverse, unroll in ((False, 4), (True, 5), (False, True))
+    ],
     "scan gradient": lambda a: grad_of(lambda a: lax.scan(cell, W[0], a)[1])(a),
     "scan fixed steps": lambda a: lax.scan(lambda c, v: (c + v.mean() + v, c.sum()), a[:, 0], a.T),
     "scan no steps": lambda x: lax.scan(lambda c, v: (c + v, c), 0.0, x[9:]),

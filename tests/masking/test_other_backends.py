@@ -72,3 +72,41 @@ def test_a_branch_for_another_platform_matters_only_when_compiling_for_it():
 def test_a_branch_for_this_platform_falls_back():
     f = sb.bucketed({"x": "n"})(lambda x: lax.platform_dependent(x, tpu=jnp.sort, default=spectrum))
     assert f.explain(normal(9)).fallback.reason == "eigh"
+
+
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    monkeypatch.setattr(_jax, "default_platform", lambda: "cuda")
+
+
+def loops_in(function):
+    jaxpr = masked_program(function, ["n"], [normal(11)]).jaxpr
+    equations = [equation for each in nested(jaxpr) for equation in each.eqns]
+    return [e for e in equations if e.primitive.name in ("scan", "while")]
+
+
+def running_tanh(unroll):
+    return lambda x: lax.scan(lambda c, v: (jnp.tanh(c + v), c), 0.0, x, unroll=unroll)
+
+
+def test_a_varying_scan_runs_its_true_steps_in_unrolled_groups():
+    (single,) = loops_in(running_tanh(1))
+    groups, rest = loops_in(running_tanh(4))
+    assert {loop.primitive.name for loop in (single, groups, rest)} == {"while"}
+    calls = [e for e in groups.params["body_jaxpr"].eqns if e.params.get("name") == "advance"]
+    assert len(calls) == 4
+
+
+@pytest.mark.usefixtures("on_a_gpu")
+def test_on_a_gpu_a_varying_scan_has_a_fixed_length_unless_steps_must_not_repeat():
+    (loop,) = loops_in(running_tanh(4))
+    assert (loop.primitive.name, loop.params["length"], loop.params["unroll"]) == ("scan", 16, 4)
+    (loop,) = loops_in(lambda x: lax.scan(lambda c, v: (c, jax.debug.print("{}", v)), 0, x))
+    assert loop.primitive.name == "while"
+
+
+@pytest.mark.usefixtures("on_a_gpu")
+@pytest.mark.parametrize("name", ["scan unrolled", "scan gradient", "scan no steps", "map"])
+def test_a_scan_of_fixed_length_gives_the_same_answer(name):
+    function, dims, calls = prepared(name)
+    sb.check(masked(function, dims), calls, rtol=2e-4, atol=2e-4)
