@@ -11,28 +11,24 @@ from jax import lax
 import shapebuckets as sb
 from shapebuckets import _jax
 from shapebuckets._errors import CannotMask
-from shapebuckets._masking.program import MaskedProgram
-from shapebuckets._masking.table import add_guards
-from shapebuckets._sizes.expr import Var
-from shapebuckets._sizes.region import Bucket
 from shapebuckets._tracing.jaxprs import nested
-from shapebuckets._tracing.trace import ArrayType, trace
 
 
-def masked_program(function, specs, arguments):
-    """The masked program for a call, traced with room for 16 along each varying axis."""
-    sizes, inputs = {}, []
-    for spec, array in zip(specs, arguments, strict=True):
-        axes = dict(zip(range(array.ndim), spec.split(", ") if spec else (), strict=False))
-        axes = {axis: name for axis, name in axes.items() if name != "_"}
-        sizes |= {name: array.shape[axis] for axis, name in axes.items()}
-        shape = (Var(axes[i]) if i in axes else size for i, size in enumerate(array.shape))
-        inputs.append(ArrayType(tuple(shape), array.dtype, False))
-    rungs = dict.fromkeys(sizes, 16)
-    traced = trace(lambda leaves, _: function(*leaves), inputs, sizes, add_guards)
-    program = MaskedProgram(traced, {}, Bucket(tuple(rungs.items())))
-    leaves = [jax.ShapeDtypeStruct(each.shape_at(rungs), each.dtype) for each in inputs]
-    return jax.jit(program).trace(program.size_arguments.structs(), [], leaves)
+class Lowering(Exception):
+    pass
+
+
+def masked_program(function, dims, arguments):
+    """The traced program that a call would compile."""
+
+    def stop(traced, **_):
+        raise Lowering(traced)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.stages.Traced, "lower", stop)
+        with pytest.raises(Lowering) as caught:
+            masked(function, dims)(*arguments)
+    return caught.value.args[0]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
@@ -66,7 +62,7 @@ def test_a_branch_for_another_platform_matters_only_when_compiling_for_it():
 
     sb.check(masked(function), [(normal(n),) for n in (9, 16)])
     with pytest.raises(CannotMask, match="eigh"):
-        masked_program(function, ["n"], [normal(9)]).lower(lowering_platforms=["tpu"])
+        masked_program(function, None, [normal(9)]).lower(lowering_platforms=("tpu",))
 
 
 def test_a_branch_for_this_platform_falls_back():
@@ -80,7 +76,7 @@ def on_a_gpu(monkeypatch):
 
 
 def loops_in(function):
-    jaxpr = masked_program(function, ["n"], [normal(11)]).jaxpr
+    jaxpr = masked_program(function, None, [normal(11)]).jaxpr
     equations = [equation for each in nested(jaxpr) for equation in each.eqns]
     return [e for e in equations if e.primitive.name in ("scan", "while")]
 
@@ -110,3 +106,35 @@ def test_on_a_gpu_a_varying_scan_has_a_fixed_length_unless_steps_must_not_repeat
 def test_a_scan_of_fixed_length_gives_the_same_answer(name):
     function, dims, calls = prepared(name)
     sb.check(masked(function, dims), calls, rtol=2e-4, atol=2e-4)
+
+
+def test_cudnn_attention_falls_back_with_the_way_out(monkeypatch):
+    cudnn = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91100)
+    monkeypatch.setattr(cudnn, "check_is_flash_attention", lambda *_, **__: None)
+
+    def attend(x):
+        return jax.nn.dot_product_attention(x, x, x, implementation="cudnn")
+
+    f = sb.bucketed({"x": "_, n, _, _"})(attend)
+    fallback = f.explain(normal(1, 11, 2, 8).astype(jnp.bfloat16)).fallback
+    assert fallback.reason == "dot_product_attention_fwd_wrapper"
+    assert 'implementation="xla"' in fallback.detail
+
+
+def lowering_error(traced, platform):
+    try:
+        traced.lower(lowering_platforms=(platform,))
+    except NotImplementedError as error:
+        return str(error)
+    return None
+
+
+@pytest.mark.usefixtures("on_a_gpu")
+@pytest.mark.parametrize("name", CASES)
+def test_a_case_lowers_for_cuda_and_tpu_wherever_plain_jit_does(name):
+    function, dims, calls = prepared(name)
+    program = masked_program(function, dims, calls[-1])
+    for platform in ("cuda", "tpu"):
+        if error := lowering_error(program, platform):
+            assert error == lowering_error(jax.jit(function).trace(*calls[-1]), platform)

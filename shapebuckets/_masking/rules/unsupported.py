@@ -15,6 +15,11 @@ _NAMES = {
     "each draw depends on the rest of the array; `jax.vmap` over keys from `jax.random.split`": """
         random_poisson
     """,
+    "cuDNN's attention is not masked; use `implementation=\"xla\"`, or pad with `sb.pad_to_bucket` "
+    "and pass the true lengths as `query_seq_lengths` and `key_value_seq_lengths`": """
+        dot_product_attention_bwd_wrapper dot_product_attention_fp8_bwd_wrapper
+        dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper
+    """,
     "mutable references are not masked; use `.at[...]` updates": "addupdate get new_ref swap",
     f"collectives are not masked; {_BY_HAND}": """
         all_gather all_gather_done all_gather_invariant all_gather_reduced all_gather_reduced_start
