@@ -152,7 +152,7 @@ def allow_symbolic_parameters(size_type: type) -> None:
     _allow_wrapped_indices(size_type)
 
 
-def _allow_wrapped_indices(size_type: type) -> None:
+def _allow_wrapped_indices(size_type: Any) -> None:
     """`take(mode="wrap")` makes a NumPy constant of the axis length in JAX 0.10.
 
     For any other type nothing changes.

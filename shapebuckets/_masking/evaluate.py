@@ -63,7 +63,7 @@ class Evaluator:
             return [self._conform(y, v) for y, v in zip(results, equation.outvars, strict=True)]
         except Unmaskable as error:
             raise self._cannot_mask(str(error)) from error
-        except _expected_errors(equation) as error:
+        except _expected_errors(equation, operands) as error:
             summary = str(error).strip().partition("\n")[0]
             raise self._cannot_mask(
                 f"masking it raised {type(error).__name__}: {summary}"
@@ -130,18 +130,21 @@ class Evaluator:
         return self._has_sizes[jaxpr]
 
 
-def _expected_errors(equation: _jax.Equation) -> tuple[type[Exception], ...]:
+def _expected_errors(
+    equation: _jax.Equation, operands: Sequence[Operand]
+) -> tuple[type[Exception], ...]:
     """What, besides `Unmaskable`, means that a use is beyond a rule. All else is a bug in it."""
-    if any(_is_explicitly_sharded(each) for each in (*equation.invars, *equation.outvars)):
-        # JAX refuses to slice, pad or reshape such an axis, and has no one error for that.
+    types = (jax.typeof(x.array) for x in operands if isinstance(x.array, jax.Array))
+    if any(isinstance(t, _jax.ShapedArray) and t.sharding.mesh.explicit_axes for t in types):
+        # On an explicit mesh JAX refuses to move data between shards, and not with one error.
         return _jax.ShardingTypeError, NotImplementedError, TypeError, ValueError
+    pairs = zip(equation.invars, operands, strict=True)
+    if any(_is_symbolic(variable) and 0 in x.shape for variable, x in pairs):
+        # A size that depends on data was traced as a large one, but here it can only be 0.
+        return TypeError, ValueError
     if equation.primitive in table.REGISTERED:  # `Unmaskable` is not public
         return NeedsConcreteSize, NotImplementedError
     return ()
-
-
-def _is_explicitly_sharded(variable: Any) -> bool:
-    return isinstance(variable.aval, _jax.ShapedArray) and any(variable.aval.sharding.spec)
 
 
 def _is_symbolic(variable: Any) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .size import Dim, Shape, Size, length, varies
+from .size import Dim, Shape, Size, Unmaskable, length, varies
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +71,8 @@ def where(mask: jax.Array, array: jax.Array, otherwise: Any) -> jax.Array:
 
 
 def scalar(value: Any, dtype: Any) -> jax.Array:
+    if dtype == jax.dtypes.float0:
+        raise Unmaskable("the gradient of an integer array holds no values; leave it out")
     is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
     return lax.full((), value if is_key else np.asarray(value, dtype), dtype)
 
@@ -86,6 +88,8 @@ def highest(dtype: Any) -> Any:
         return True
     if jnp.issubdtype(dtype, np.integer):
         return jnp.iinfo(dtype).max
+    if not jnp.issubdtype(dtype, np.inexact):
+        raise Unmaskable(f"values of type {dtype} have no order")
     if jnp.issubdtype(dtype, np.complexfloating):
         return complex(np.inf, np.inf)
     has_infinity = np.isinf(np.asarray(np.inf).astype(dtype))  # most float8 types have none

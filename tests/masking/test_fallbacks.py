@@ -103,3 +103,26 @@ def test_a_rule_that_must_move_data_along_an_explicitly_sharded_axis_falls_back(
     x = jax.device_put(normal(9), jax.NamedSharding(mesh, jax.P("d")))
     with jax.set_mesh(mesh), pytest.warns(sb.FallbackWarning, match="concatenate"):
         assert_same(sb.bucketed({"x": "n"})(twice)(x), jax.jit(twice)(x))
+
+
+def test_a_data_size_that_is_too_small_for_the_traced_branch_falls_back():
+    def late_peak(x):
+        kept = sb.compress(x > 0, x)
+        return kept[20:].argmax() if kept.size > 20 else jnp.int32(-1)
+
+    f = sb.bucketed({"x": "n"})(late_peak)
+    assert_same(f(normal(100)), late_peak(normal(100)))
+    with pytest.warns(sb.FallbackWarning, match="argmax"):
+        assert f(normal(5)) == -1
+
+
+def test_values_that_have_no_order_or_no_bits_fall_back():
+    def ranked_keys(x):
+        return lax.top_k(jax.random.split(jax.random.key(0), x.size), 2)
+
+    def joined_gradient(x):
+        nothing = jax.grad(lambda i: (i * 1.0).sum(), allow_int=True)(x.astype(int))
+        return lax.concatenate([nothing, nothing], 0)
+
+    assert "holds no values" in fallback_of(joined_gradient).detail
+    assert "no order" in fallback_of(ranked_keys).detail

@@ -18,7 +18,7 @@ def at_true_shapes(
     function: Callable[..., Sequence[Any]],
     operands: Sequence[Operand],
     results: Sequence[Shape] = (),
-) -> tuple[Callable[..., list[Any]], list[Any]]:
+) -> tuple[Callable[..., Any], list[Any]]:
     """A host function of padded arrays that stands for `function`, and the arrays to call it with.
 
     It trims the operands, calls `function` on them, and pads what that returns to the capacities

@@ -15,7 +15,7 @@ _NAMES = {
     "each draw depends on the rest of the array; `jax.vmap` over keys from `jax.random.split`": """
         random_poisson
     """,
-    "cuDNN's attention is not masked; use `implementation=\"xla\"`, or pad with `sb.pad_to_bucket` "
+    'cuDNN\'s attention is not masked; use `implementation="xla"`, or pad with `sb.pad_to_bucket` '
     "and pass the true lengths as `query_seq_lengths` and `key_value_seq_lengths`": """
         dot_product_attention_bwd_wrapper dot_product_attention_fp8_bwd_wrapper
         dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper
