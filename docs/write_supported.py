@@ -12,8 +12,12 @@ PAGE = Path(__file__).with_name("supported.md")
 TEMPLATE = """\
 # What is supported
 
-`make docs` generates this page from the rule table. Whatever does not touch a varying size always
-works. Whatever falls back still gives the right answer, at [one compile per size](masking.md).
+This page lists what `bucketed` can mask, what it cannot, and what to write instead. A *primitive* is
+one of the operations that JAX turns a function into. Whatever does not touch a varying size always
+works. Whatever *falls back* still gives the right answer, at [one compile per size](masking.md).
+The warning then names your line and, if the cause is inside a library, that library's line too.
+
+`make docs` generates this page from the rule table.
 
 ## Primitives that are masked
 
@@ -25,6 +29,33 @@ These uses of them fall back:
 
 {limits}
 
+A few need a note:
+
+- `debug_print` prints arrays at their true shapes, as often as under `jit`.
+- `cond` includes `lax.platform_dependent`. Only the branch for the platform in use must be maskable.
+- A `scan` over a varying axis runs only its true steps, in groups of `unroll`; `unroll=True` gives
+  groups of 8. On a GPU such a loop would wait for the host at each step. There it runs as many steps
+  as the bucket holds and discards the spare ones, unless its body has an effect, a callback, a
+  `while` or a `cond`, or its carry has more than about a million elements. The speed of this on a GPU
+  is unmeasured.
+
+## Other libraries' primitives
+
+A primitive that is lowered with `mlir.lower_fun(f)` is masked through `f`, and needs no rule. Those
+of Equinox, lineax and diffrax are of this kind. One that is lowered by hand, or to a custom kernel,
+falls back until it has a rule: see [`sb.register_rule`](architecture.md#adding-a-rule).
+
+## Functions that fall back
+
+These build a different program for nearly every length of a varying axis.
+
+| Function | What to write |
+| --- | --- |
+| `lax.associative_scan` | `jnp.cumsum`, `lax.cummax` or `lax.cumlogsumexp` where one fits, and otherwise `lax.scan` |
+| the gradient of `jnp.prod` | `jnp.exp(jnp.log(x).sum())` if `x` is positive, and otherwise `lax.scan` |
+| the gradient of `jnp.cumprod` | `jnp.exp(jnp.cumsum(jnp.log(x)))` if `x` is positive, and otherwise `lax.scan` |
+| the gradient of `lax.cummax`, `lax.cummin`, `lax.cumlogsumexp` or `lax.reduce` | `lax.scan` |
+
 ## Python that falls back
 
 The reason is the one in the warning, in `f.explain` and in the `reason` label.
@@ -33,10 +64,10 @@ The reason is the one in the warning, in `f.explain` and in the `reason` label.
 
 ## Primitives that fall back
 
-So does any primitive that is not on this page.
+So does any of JAX's primitives that is not on this page.
 
 {unsupported}
-"""
+"""  # noqa: E501
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
