@@ -13,13 +13,13 @@ from shapebuckets import _jax
 from shapebuckets._arguments.leaves import fingerprints
 from shapebuckets._sizes.expr import Var
 from shapebuckets._tracing.jaxprs import nested
-from shapebuckets._tracing.session import Candour, Session
+from shapebuckets._tracing.session import Session, Specialization
 from shapebuckets._tracing.symbols import SymbolicInt
 
 
 @pytest.fixture
 def n():
-    return SymbolicInt(Var("n"), Session({"n": 11}, Candour.GENERAL, ()))
+    return SymbolicInt(Var("n"), Session({"n": 11}, Specialization.NONE, ()))
 
 
 def test_trace_context_changes_with_each_setting():

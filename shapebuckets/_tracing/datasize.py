@@ -16,7 +16,7 @@ from .session import Session
 from .symbols import SymbolicInt, is_symbol, term_of
 
 define_size_p = jex.Primitive("define_size")
-"""Gives a data size its value. Its result is 0: a slice starts there, and so keeps it alive."""
+"""Gives a data size its value. It returns 0, as the slice's start, so that it is not dead code."""
 define_size_p.def_abstract_eval(lambda _length, *, name: _jax.ShapedArray((), np.int32))
 
 

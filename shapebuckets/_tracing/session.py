@@ -17,7 +17,7 @@ from . import idioms
 
 LARGEST_SIZE = 2**31 - 1
 
-# A size that depends on data is assumed to be large and unremarkable. The guards that this
+# A size that depends on data is assumed to be a large prime. The guards that this
 # leads to are checked after the call, when the size is known.
 _ASSUMED_DATA_SIZE = 1_000_003
 # Nested `min` and `max` double in length with each layer of a model; past this they become guards.
@@ -25,14 +25,17 @@ _LONGEST_EXPRESSION = 120
 _MOST_GUARDS = 256
 
 
-class Candour(enum.IntEnum):
-    """How much JAX itself is told. Each level traces more programs, for fewer sizes."""
+class Specialization(enum.IntEnum):
+    """What JAX's own shape code may learn from the real sizes.
 
-    GENERAL = 0
-    """`min` and `max` stay symbolic, and JAX's shape checks see no coincidences."""
-    ORDERED = 1
+    A function that raises at one level may trace at the next, but that trace has more guards.
+    """
+
+    NONE = 0
+    """`min` and `max` stay symbolic, and two sizes are equal only if they always are."""
+    ORDER = 1
     """`min` and `max` pick a side, as `table[:n] + x` needs."""
-    LITERAL = 2
+    EQUALITY = 2
     """Sizes that happen to be equal are equal, as `x.reshape(-1, 2)` needs."""
 
 
@@ -41,9 +44,13 @@ class NeedsConcreteSize(TypeError, jax.errors.InconclusiveDimensionOperation):
 
 
 class Session:
-    def __init__(self, sizes: Mapping[str, int], candour: Candour, fixed: Collection[str]) -> None:
+    """What the symbols of one trace share: the real sizes, and the guards made so far."""
+
+    def __init__(
+        self, sizes: Mapping[str, int], level: Specialization, fixed: Collection[str]
+    ) -> None:
         self.sizes = dict(sizes)
-        self.candour = candour
+        self.level = level
         self.guards: dict[Guard, None] = dict.fromkeys(  # an ordered set
             Guard(cast(Expr, Var(name) - size), operator.eq if name in fixed else operator.ge)
             for name, size in ((name, size if name in fixed else 1) for name, size in sizes.items())
@@ -55,7 +62,7 @@ class Session:
         self.refusal: Fallback | None = None
         self.is_open = True
         self._ranges: dict[str, Interval] = dict.fromkeys(sizes, (1, LARGEST_SIZE))
-        self._misled: set[FrameType] = set()
+        self._inexactly_answered: set[FrameType] = set()
         self._bounds: dict[Term, Interval] = {}
 
     def new_data_size(self, ceiling: Term) -> Var:
@@ -92,35 +99,37 @@ class Session:
             return True
         if not self.is_open or callers.is_cache():
             return False
-        if self.candour < Candour.LITERAL and callers.is_structural():
-            self.withhold()
+        if self.level < Specialization.EQUALITY and callers.is_structural():
+            self.note_inexact_answer()
             return isinstance(a, Expr) and isinstance(b, Expr) and self._bound(a - b) == (0, 0)
         return self.decide(a - b, operator.eq)
 
     def extreme(self, function: Function, a: Term, b: Term) -> Term:
         """`min(a, b)` or `max(a, b)`; `a` on a tie."""
-        lead = a - b if function is max else b - a
-        low, high = self._bound(lead)
+        margin = a - b if function is max else b - a
+        low, high = self._bound(margin)
         if low >= 0 or high <= 0:
             return a if low >= 0 else b
         symbolic = Call(function, *sorted((a, b), key=str))
         short = len(symbolic.text) <= _LONGEST_EXPRESSION
-        if short and (self.candour == Candour.GENERAL or symbolic.variables & self.ceilings.keys()):
+        if short and (
+            self.level == Specialization.NONE or symbolic.variables & self.ceilings.keys()
+        ):
             return symbolic
-        return a if self.decide(lead, operator.ge) else b
+        return a if self.decide(margin, operator.ge) else b
 
-    def withhold(self) -> None:
-        """Note that JAX is being told less than the truth about a size, and may raise for it."""
+    def note_inexact_answer(self) -> None:
+        """Note that a shape check did not get the answer that an int gives, and so may raise."""
         if self.is_open:
-            self._misled.add(callers.call_into_jax())
+            self._inexactly_answered.add(callers.call_into_jax())
 
-    def hid_an_error(self) -> bool:
-        """Whether JAX did raise. If the trace went on, the function caught it and took a detour."""
-        return any(map(callers.raised, self._misled))
+    def caught_a_jax_error(self) -> bool:
+        """Whether such a check raised. The function then caught it, and left the path of `jit`."""
+        return any(map(callers.raised, self._inexactly_answered))
 
     def close(self) -> None:
         self.is_open = False
-        self._misled.clear()
+        self._inexactly_answered.clear()
 
     def refuse(self, idiom: str | None) -> NoReturn:
         """Give up on this trace, even if the caller swallows the exception."""
@@ -133,7 +142,7 @@ class Session:
         if term not in self._bounds:
             low, high = bounds(term, self._ranges)
             if isinstance(term, Expr) and term.variables & self.ceilings.keys():
-                # Counted down from its ceiling, a data size shows that `n - k >= 0`.
+                # Writing a data size k as `ceiling - k` also shows that `ceiling - k >= 0`.
                 flipped: dict[str, Term] = {name: Var(name) for name in term.variables}
                 flipped |= {name: top - Var(name) for name, top in self.ceilings.items()}
                 other = bounds(evaluate(term, flipped, _symbolically), self._ranges)

@@ -153,7 +153,7 @@ class Symbol:
         if not name.startswith("_") and hasattr(self.session.value(self.expr), name):
             if not callers.is_jax():
                 self.session.refuse("concrete size")
-            self.session.withhold()
+            self.session.note_inexact_answer()
         raise AttributeError(f"a varying size has no attribute {name!r}")
 
     def __copy__(self) -> "Symbol":
@@ -164,7 +164,7 @@ class Symbol:
 
     def _needs_value(self, idiom: str | None) -> NoReturn:
         if callers.is_jax() and not (idiom := idioms.IN_JAX_FUNCTION.get(callers.function())):
-            self.session.withhold()
+            self.session.note_inexact_answer()
             raise NeedsConcreteSize(f"the size {self.expr} varies, but a constant is needed")
         self.session.refuse(idiom)
 
@@ -264,8 +264,8 @@ def _operate(session: Session, function: Function, a: Any, b: Any) -> Any:
     if function in (operator.eq, operator.ne):
         return session.equal(left, right) == (function is operator.eq)
     if function in _COMPARISONS:
-        lead = left - right if function in (operator.gt, operator.ge) else right - left
-        return session.decide(lead - (function in (operator.gt, operator.lt)), operator.ge)
+        margin = left - right if function in (operator.gt, operator.ge) else right - left
+        return session.decide(margin - (function in (operator.gt, operator.lt)), operator.ge)
     if function in (*_RING, operator.floordiv, operator.mod):
         return wrap(function(left, right), session)
     if function is operator.pow and right in range(9):

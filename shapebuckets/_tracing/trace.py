@@ -14,7 +14,7 @@ from .._sizes.expr import Expr, Term, Var, evaluate, variables
 from .._sizes.region import Guard, all_hold
 from . import datasize, idioms
 from .jaxprs import nested
-from .session import Candour, NeedsConcreteSize, Session
+from .session import NeedsConcreteSize, Session, Specialization
 from .symbols import term_of, wrap
 from .values import guard_values, narrows_a_numpy_integer
 
@@ -95,9 +95,9 @@ def trace(
     """
     # Empty arrays take paths of their own through JAX, so zero is never symbolic.
     fixed = {name for name, size in sizes.items() if not size}
-    result = _trace_candidly(function, inputs, sizes, fixed, inspect)
+    result = _trace_most_general(function, inputs, sizes, fixed, inspect)
     if isinstance(result, Refusal) and (tiny := _only_tiny(result.guards)):
-        return _trace_candidly(function, inputs, sizes, fixed | tiny, inspect)
+        return _trace_most_general(function, inputs, sizes, fixed | tiny, inspect)
     return result
 
 
@@ -115,7 +115,7 @@ def _only_tiny(guards: Sequence[Guard]) -> set[str]:
     }
 
 
-def _trace_candidly(
+def _trace_most_general(
     function: FlatFunction,
     inputs: Sequence[ArrayType],
     sizes: Mapping[str, int],
@@ -124,10 +124,12 @@ def _trace_candidly(
 ) -> Trace | Refusal:
     terms = {name: size if name in fixed else Var(name) for name, size in sizes.items()}
     fallback: Fallback | None = None
-    for candour in Candour:
-        session = Session(sizes, candour, fixed)
+    for level in Specialization:
+        session = Session(sizes, level, fixed)
         try:
-            with jax.check_tracer_leaks(False):  # the session holds frames; the cross-check looks
+            # The session keeps stack frames, whose tracers would be reported as leaks. A real leak
+            # shows in the concrete trace.
+            with jax.check_tracer_leaks(False):
                 traced = _trace(function, inputs, terms, session, inspect)
         except Exception as error:
             fallback = session.refusal or _describe(error)
@@ -146,7 +148,9 @@ def concrete_trace(
     function: FlatFunction, inputs: Sequence[ArrayType], sizes: Mapping[str, int]
 ) -> Trace:
     """The trace that `jit` would make, except that data sizes are allowed."""
-    return _trace(function, inputs, sizes, Session({}, Candour.LITERAL, ()), lambda _jaxpr: None)
+    return _trace(
+        function, inputs, sizes, Session({}, Specialization.EQUALITY, ()), lambda _jaxpr: None
+    )
 
 
 def _trace(
@@ -165,7 +169,7 @@ def _trace(
     try:
         flat = standing_for(function, lambda *leaves: function(leaves, sizes))
         jaxpr, result = jax.make_jaxpr(flat, return_shape=True)(*structs)
-        if session.hid_an_error():
+        if session.caught_a_jax_error():
             raise _CaughtError
         jaxpr = _jax.to_base_primitives(jaxpr)
         for each in nested(jaxpr):
