@@ -1,9 +1,12 @@
 """Lower and upper bounds of an expression. They may be loose, and are never wrong."""
 
+import itertools
 import math
 import operator
-from collections.abc import Mapping
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from .expr import Call, Expr, Term, Var, is_integer_arithmetic, subexpressions, terms
 
@@ -11,6 +14,11 @@ Interval: TypeAlias = tuple[float, float]
 Ranges: TypeAlias = Mapping[str, Interval]
 
 _ANYTHING = (-math.inf, math.inf)
+_LARGEST_EXACT_FLOAT = 2**53
+_ROUNDINGS = (math.floor, math.ceil, math.trunc, round, int)
+# Maths libraries do not round these correctly, so their last bits need not be monotonic.
+_APPROXIMATE = (operator.pow, np.log, np.log2, np.log10)
+_APPROXIMATION_ERROR = 1e-12
 
 
 def bounds(term: Term, ranges: Ranges) -> Interval:
@@ -66,7 +74,7 @@ def _atom_bounds(atom: Expr, ranges: Ranges) -> Interval:
         return ranges[atom.text]
     assert isinstance(atom, Call)
     if atom.function not in (operator.floordiv, operator.mod):
-        return bounds(atom, ranges) if atom.function in (min, max) else _ANYTHING
+        return bounds(atom, ranges) if atom.function in (min, max) else _real_bounds(atom, ranges)
     (low, high), (least, most) = (bounds(arg, ranges) for arg in atom.args)
     if least < 0 or most == math.inf:
         return _ANYTHING
@@ -75,3 +83,41 @@ def _atom_bounds(atom: Expr, ranges: Ranges) -> Interval:
         return 0, most - 1
     corners = [_floor_divide(x, y) for x in (low, high) for y in (least, max(most, 1))]
     return min(corners), max(corners)
+
+
+def _real_bounds(term: Any, ranges: Ranges) -> Interval:
+    """Bound arithmetic that may pass through floats, such as `floor(0.8 * n)`.
+
+    Rounding never swaps the order of two results, so a function that is monotonic in each argument
+    stays so in floats, and doing the very same operation at the corners bounds it.
+    """
+    if not isinstance(term, Expr):
+        return (term, term) if type(term) in (int, float, np.float64) else _ANYTHING
+    if not isinstance(term, Call) or is_integer_arithmetic(term):
+        return bounds(term, ranges)
+    args = [_real_bounds(arg, ranges) for arg in term.args]
+    is_finite = all(abs(end) < _LARGEST_EXACT_FLOAT for arg in args for end in arg)
+    if not (is_finite and _is_monotonic(term, args)):
+        return _ANYTHING
+    try:
+        with np.errstate(all="raise"):
+            corners = [term.function(*corner) for corner in itertools.product(*args)]
+    except ArithmeticError:
+        return _ANYTHING
+    low, high = min(corners), max(corners)
+    if term.function in _APPROXIMATE:
+        margin = _APPROXIMATION_ERROR * max(abs(low), abs(high), 1)
+        return low - margin, high + margin
+    return low, high
+
+
+def _is_monotonic(call: Call, args: Sequence[Interval]) -> bool:
+    if call.function is operator.truediv:
+        return args[1][0] > 0 or args[1][1] < 0
+    if call.function is operator.pow:
+        return args[0][0] > 0 and type(call.args[1]) is float
+    if call.function in (np.sqrt, *_APPROXIMATE):
+        return args[0][0] > 0
+    if call.function in _ROUNDINGS:
+        return len(args) == 1
+    return call.function in (operator.add, operator.sub, operator.mul)

@@ -1,0 +1,73 @@
+"""Bounds and extents of size arithmetic that leaves the integers, against plain Python."""
+
+import math
+import operator
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shapebuckets._sizes.bounds import bounds
+from shapebuckets._sizes.expr import Call, Var, evaluate
+from shapebuckets._sizes.region import Guard, Region
+
+N, M = Var("n"), Var("m")
+RANGES = {"n": (1, 40), "m": (2, 5)}
+ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.truediv]
+
+
+def calls(functions, *args):
+    return st.builds(Call, st.sampled_from(functions), *args)
+
+
+CONSTANTS = st.sampled_from([0.29, -0.8, 0.1, 3, -2, 1e18, np.float32(0.7), np.float64(1.5)])
+REALS = st.recursive(
+    st.sampled_from([N, M, N - 7, N * M, N // 3]),
+    lambda reals: (
+        calls(ARITHMETIC, reals, reals | CONSTANTS)
+        | calls(ARITHMETIC, CONSTANTS, reals)
+        | calls([operator.mod, operator.floordiv], reals, CONSTANTS)
+        | calls([np.sqrt, np.log2], st.sampled_from([N, N - 7, Call(operator.mul, 0.1, N)]))
+        | calls([operator.pow], st.sampled_from([N, M]), st.sampled_from([0.5, -1.5, 30]))
+    ),
+    max_leaves=4,
+)
+ROUNDED = calls([math.floor, math.ceil, round], REALS)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, database=None)
+@given(ROUNDED, st.sampled_from([lambda k: k, lambda k: N - 3 * k, lambda k: k * k // M % 7]))
+def test_an_extent_is_exact_and_bounds_contain_it(rounded, finish):
+    expr, values = finish(rounded), []
+    for sizes in ({"n": n, "m": m} for n in range(1, 41) for m in range(2, 6)):
+        with np.errstate(all="ignore"):
+            if Guard(Call(abs, expr), operator.ge).holds(sizes):  # it has a value
+                values.append(evaluate(expr, sizes))
+    if values:
+        low, high = bounds(expr, RANGES)
+        assert low <= min(values) <= max(values) <= high
+        assert Region(RANGES, ()).extent(expr) == (min(values), max(values))
+
+
+def test_float_arithmetic_is_done_once_for_each_size():
+    done = []
+
+    def share(n):
+        done.append(n)
+        return 0.8 * n
+
+    head = Call(math.floor, Call(share, N))
+    region = Region({"n": (1, 100)}, [Guard(head - 1, operator.ge), Guard(N - head, operator.ne)])
+    assert [region.extent(term) for term in (head, N - head, head // 2)] == [
+        (1, 80),
+        (1, 20),
+        (0, 40),
+    ]
+    assert len(done) == 100
+
+
+@pytest.mark.parametrize("real", [Call(operator.mul, 0.8, N), Call(operator.pow, N, 0.5)])
+def test_a_bucket_too_large_to_enumerate_has_a_tight_top(real):
+    head, top = Call(math.floor, real), 2**26
+    assert Region({"n": (1, top)}, ()).extent(head)[1] == evaluate(head, {"n": top})
