@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import shapebuckets as sb
-from shapebuckets._arguments.form import Static
+from shapebuckets._arguments.call import Static
 from shapebuckets._tracing.state import Snapshot
 
 LONGEST = 0

@@ -20,12 +20,14 @@ PRIVATE_NAMES = {
         register_weak_scalar_type
     """,
     "jax._src.interpreters.partial_eval": "lower_jaxpr2",
+    "jax._src.interpreters.pxla": "shard_arg_handlers shard_args",
     "jax._src.lax.convolution": "",
     "jax._src.layout": "",
     "jax._src.mesh": "",
     "jax._src.numpy.einsum": "_poly_einsum_handlers",
     "jax._src.numpy.fft": "",
     "jax._src.numpy.indexing": "",
+    "jax._src.pjit": "",
     "jax._src.source_info_util": "user_frames",
     "jaxlib.xla_client": "ArrayImpl batched_device_put",
 }

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from .._masking.program import MaskedProgram, hoist_constants
 from .._masking.table import add_guards
 from .._sizes.expr import Expr, Var, variables
-from .._tracing.trace import Refusal, Trace, trace
+from .._tracing.state import Snapshot
+from .._tracing.trace import Refusal, Trace, concrete_trace, trace
 from . import Method, Subject, Variant
 
 
@@ -15,8 +16,12 @@ class Symbolic(Method):
     name = "symbolic"
 
     def trace(self, subject: Subject, sizes: Mapping[str, int]) -> Variant | Refusal:
-        traced = trace(subject.function, subject.inputs, sizes, add_guards)
-        return traced if isinstance(traced, Refusal) else masked(self, traced)
+        concrete = concrete_trace(subject.function, subject.inputs, sizes)
+        traced = trace(subject.function, subject.inputs, sizes, add_guards, concrete)
+        if isinstance(traced, Refusal):
+            Snapshot.restore(concrete.changes)  # the next method runs the Python once more
+            return traced
+        return masked(self, traced)
 
 
 def masked(method: Method, traced: Trace) -> Variant:

@@ -322,7 +322,10 @@ class Compiler:
             if is_crowded or len(known) >= _MOST_VARIANTS:
                 return Refusal(idioms.fallback("branches", known[-1].guards[-1].source), ())
             with compiles.tracing(self.tally):
-                known.append(found := method.trace(signature.subject, sizes))
+                found = method.trace(signature.subject, sizes)
+            # A refusal with no guards overrules the earlier traces: they read state that is gone.
+            is_total = isinstance(found, Refusal) and not found.guards
+            signature.traced[method] = [found] if is_total else [*known, found]
             signature.traces_in[place] += 1
             return found
 

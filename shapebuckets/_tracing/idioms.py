@@ -1,8 +1,13 @@
 """The Python idioms that need one concrete size, each with its rewrite."""
 
+import dis
+import functools
+import itertools
 import re
+from types import CodeType
 
 from .._errors import Fallback
+from .._jax.source import user_line
 
 REWRITES = {
     "len(x)": "write `x.shape[0]` for `len(x)`",
@@ -14,9 +19,14 @@ REWRITES = {
     "and `1.0 * n` for `float(n)`",
     "hash(n)": "compare the size with `==` instead of looking it up in a set or dict",
     "str(n)": "do not print or format a varying size",
-    "NumPy array": "combine the size with a `jnp` array instead of a NumPy array",
-    "NumPy integer": "write `math.prod(x.shape)` for `np.prod(x.shape)`, and add Python ints to a "
-    "size, not NumPy ones",
+    "NumPy array": "combine the size with a `jnp` array instead of a NumPy array, and write "
+    "`math.prod(x.shape)` for `np.prod(x.shape)`",
+    "NumPy integer": "to compute a shape or an index, combine a size with Python ints and not with "
+    "NumPy ones",
+    "kept size": "the function keeps a size in Python state, such as a table that grows; "
+    "pass the state as an argument",
+    "size in a callback": "give the callback the size as an argument, and not in its closure",
+    "type(n)": "write `isinstance(n, int)` for `type(n) is int`",
     "caught error": "the function catches an error that JAX may raise only for a varying size; "
     "test shapes with `if` instead of `try`",
     "concrete size": "this needs one concrete size; rewrite it, or mask by hand with "
@@ -36,6 +46,8 @@ IN_JAX_FUNCTION = {
     "_unstack_weak_type_rule": "iteration",
     "_infer_scan_length": "scan(length=n)",
 }
+_LISTING = ("LOAD_GLOBAL", "LOAD_ATTR", "BUILD_TUPLE", "BUILD_LIST", "BUILD_SET")
+_TESTS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
 
 
 def fallback(idiom: str, source: str) -> Fallback:
@@ -45,3 +57,23 @@ def fallback(idiom: str, source: str) -> Fallback:
 def spelled_in(source: str) -> str:
     found = (idiom for idiom, code in _SPELLED.items() if re.search(code, source))
     return next(found, "concrete size")
+
+
+@functools.lru_cache(maxsize=1024)
+def _line_of_type_test(code: CodeType) -> int | None:
+    if not {"type", "int"} <= {*code.co_names}:
+        return None
+    instructions = [*dis.get_instructions(code)]
+    for i, each in enumerate(instructions):
+        if each.opname == "LOAD_GLOBAL" and each.argval == "int":
+            # Past the other types of `(int, float)` comes whatever is done with them.
+            after = itertools.dropwhile(lambda later: later.opname in _LISTING, instructions[i:])
+            if next(after).opname in _TESTS and each.positions:
+                return each.positions.lineno
+    return None
+
+
+def exact_type_test(code: CodeType) -> str:
+    """Where the code has `type(...) is int` or the like. `type` asks a symbol nothing."""
+    line = _line_of_type_test(code)
+    return user_line([(code.co_filename, line)]) if line else ""

@@ -60,6 +60,8 @@ class Session:
         self.scalars: dict[Expr, Any] = {}
         """Values that the program may need, with their dtypes."""
         self.refusal: Fallback | None = None
+        self.user_compared = False
+        """Whether code outside JAX asked a question whose answer depends on the size."""
         self.is_open = True
         self._ranges: dict[str, Interval] = dict.fromkeys(sizes, (1, LARGEST_SIZE))
         self._inexactly_answered: set[FrameType] = set()
@@ -75,6 +77,12 @@ class Session:
     def value(self, term: Any) -> Any:
         return evaluate(term, self.sizes)
 
+    def has_expired(self, expr: Expr) -> bool:
+        """Whether a symbol is being used after its trace, by code that takes it for a number."""
+        if self.is_open or expr.variables & self.ceilings.keys():  # a data size has no value
+            return False
+        return not callers.reads_a_finished_trace()
+
     def decide(self, difference: Term, relation: Function) -> bool:
         """`relation(difference, 0)` for the real sizes, guarded unless it is so for all sizes."""
         known = verdict(relation, self._bound(difference))
@@ -82,6 +90,7 @@ class Session:
             return known
         if not self.is_open:
             self.refuse("concrete size")
+        self.user_compared = self.user_compared or not callers.is_jax()
         answer = bool(relation(self.value(difference), 0))
         if not answer and relation is operator.ge:
             difference = -1 - difference
@@ -99,7 +108,7 @@ class Session:
             return True
         if not self.is_open or callers.is_cache():
             return False
-        if self.level < Specialization.EQUALITY and callers.is_structural():
+        if self.level < Specialization.EQUALITY and callers.is_general_if_unequal():
             self.note_inexact_answer()
             return isinstance(a, Expr) and isinstance(b, Expr) and self._bound(a - b) == (0, 0)
         return self.decide(a - b, operator.eq)

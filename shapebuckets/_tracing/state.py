@@ -8,19 +8,19 @@ Objects are told apart by identity and opened by their real type, so none of the
 """
 
 import functools
-import itertools
 import logging
 import sys
 import sysconfig
 import threading
 import types
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from .._jax.callers import JAX_PACKAGES
 from .places import (
     Attributes,
     Cell,
@@ -53,7 +53,6 @@ _LINKS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
 }
 _PACKAGE = __name__.partition(".")[0]
-_JAX = ("jax", "jaxlib")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -63,6 +62,8 @@ class Snapshot:
     def __init__(self, function: object) -> None:
         walk = _Walk(function)
         self._places = walk.places
+        self.code = walk.code
+        """The user's code that was reached."""
         self.is_complete = walk.is_complete
         """False if there was too much state to record it all."""
 
@@ -88,6 +89,7 @@ class _Walk:
     def __init__(self, root: object) -> None:
         self.places: list[Place] = []
         self.seen: dict[int, Any] = {}
+        self.code: list[types.CodeType] = []
         self.is_complete = True
         self._queue: deque[Any] = deque()
         self._entries = 0
@@ -149,13 +151,15 @@ class _Walk:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         for cell in map(Cell, function.__closure__ or ()):
-            if _package(function.__globals__.get("__name__")) in (_PACKAGE, *_JAX):
+            if _package(function.__globals__.get("__name__")) in (_PACKAGE, *JAX_PACKAGES):
                 self._follow(cell.contents())
             else:
                 self._watch(cell)
         self._follow([function.__defaults__, function.__kwdefaults__, vars(function)])
         if self._is_users(function.__globals__):
-            names = _names_in(function.__code__)
+            code = [*_with_inner_code(function.__code__)]
+            names = {name for each in code for name in each.co_names}
+            self.code += code
             self._names |= names
             self._watch_globals(function.__globals__, names)
             self._follow(map(sys.modules.get, names))  # for an `import` in the function's body
@@ -180,8 +184,11 @@ class _Walk:
         for base in kind.__mro__:
             self._follow(getattr(value, name) for name in _LINKS.get(base, ()))
         module = str(kind.__module__)
-        if _package(module) in _JAX:  # of `jit` or `custom_vjp`, only the functions are the user's
-            self._follow(filter(callable, attributes.values()))
+        if (
+            _package(module) in JAX_PACKAGES
+        ):  # of `jit` or `custom_vjp`, only the functions are the user's
+            in_slots = Slots(value, slots_of(kind)).contents() if callable(value) else ()
+            self._follow(filter(callable, (*attributes.values(), *in_slots)))
         elif _package(module) == _PACKAGE and not module.startswith(f"{_PACKAGE}._arguments"):
             self._follow([attributes.get("__wrapped__")])  # our own caches change all the time
         else:
@@ -192,7 +199,7 @@ class _Walk:
     def _is_users(self, namespace: Mapping[str, Any]) -> bool:
         """Whether a module's globals are the user's, and not those of an installed library."""
         package, file = _package(namespace.get("__name__")), namespace.get("__file__")
-        if package in (_PACKAGE, *_JAX):
+        if package in (_PACKAGE, *JAX_PACKAGES):
             return False
         if not isinstance(file, str):
             return package not in sys.stdlib_module_names
@@ -230,7 +237,8 @@ def _attributes(value: object) -> dict[str, Any]:
     return attributes if issubclass(type(attributes), dict) else {}
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    """The globals and attributes that the code names, with those of the functions inside it."""
-    inner = (_names_in(each) for each in code.co_consts if type(each) is types.CodeType)
-    return {*code.co_names, *itertools.chain.from_iterable(inner)}
+def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from _with_inner_code(constant)

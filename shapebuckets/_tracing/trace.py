@@ -1,7 +1,7 @@
 """Traces a function with symbolic sizes, and checks the trace against a concrete one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,14 +9,17 @@ import numpy as np
 
 from .. import _jax
 from .._errors import Fallback
+from .._jax.caches import forget_shapes
 from .._jax.source import raised_at, standing_for
 from .._sizes.expr import Expr, Term, Var, evaluate, variables
 from .._sizes.region import Guard, all_hold
-from . import datasize, idioms
+from . import datasize, escapes, idioms
 from .jaxprs import nested
+from .places import Change
 from .session import NeedsConcreteSize, Session, Specialization
-from .symbols import term_of, wrap
-from .values import guard_values, narrows_a_numpy_integer
+from .state import Snapshot
+from .symbols import is_symbol, term_of, wrap
+from .values import guard_values
 
 # A size up to this that will not trace gets an executable of its own, with no warning.
 _TINY = 8
@@ -48,6 +51,8 @@ FlatFunction = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
 @dataclass(frozen=True, eq=False)
 class Trace:
+    """A jaxpr whose shapes may be symbolic, and what is needed to run it at other sizes."""
+
     jaxpr: _jax.Jaxpr
     out_tree: Any
     outputs: tuple[ArrayType, ...]
@@ -61,6 +66,8 @@ class Trace:
     """The numbers computed from sizes that the program may need, with their dtypes."""
     has_fixed_sizes: bool
     """Whether some dimension was traced as a constant, being zero or tiny."""
+    changes: tuple[Change, ...] = ()
+    """What this run of the Python changed in the state that it can reach."""
 
     @property
     def can_batch(self) -> bool:
@@ -73,7 +80,11 @@ class Trace:
 
 @dataclass(frozen=True)
 class Refusal:
-    """The sizes that pass `guards` cannot be traced symbolically."""
+    """The sizes that pass `guards` cannot be traced symbolically.
+
+    With no guards that is every size, even those of an earlier trace: the state that it read has
+    changed since.
+    """
 
     fallback: Fallback
     guards: tuple[Guard, ...]
@@ -88,16 +99,18 @@ def trace(
     inputs: Sequence[ArrayType],
     sizes: Mapping[str, int],
     inspect: Callable[[_jax.Jaxpr], None],
+    concrete: Trace,
 ) -> Trace | Refusal:
     """Trace for `sizes`, and for as many other sizes as take the same path.
 
-    `inspect` sees each jaxpr while comparing its sizes still adds guards.
+    `inspect` sees each jaxpr while comparing its sizes still adds guards. `concrete` is the
+    `concrete_trace` at these sizes. It comes first, so that Python that keeps a size gets an int.
     """
     # Empty arrays take paths of their own through JAX, so zero is never symbolic.
     fixed = {name for name, size in sizes.items() if not size}
-    result = _trace_most_general(function, inputs, sizes, fixed, inspect)
+    result = _trace_most_general(function, inputs, sizes, fixed, inspect, concrete)
     if isinstance(result, Refusal) and (tiny := _only_tiny(result.guards)):
-        return _trace_most_general(function, inputs, sizes, fixed | tiny, inspect)
+        return _trace_most_general(function, inputs, sizes, fixed | tiny, inspect, concrete)
     return result
 
 
@@ -121,36 +134,63 @@ def _trace_most_general(
     sizes: Mapping[str, int],
     fixed: set[str],
     inspect: Callable[[_jax.Jaxpr], None],
+    concrete: Trace,
 ) -> Trace | Refusal:
+    """Try each level of specialization in turn, until one traces or a retry cannot help."""
     terms = {name: size if name in fixed else Var(name) for name, size in sizes.items()}
-    fallback: Fallback | None = None
     for level in Specialization:
-        session = Session(sizes, level, fixed)
+        session, snapshot = Session(sizes, level, fixed), Snapshot(function)
+        outcome: Trace | Fallback
         try:
             # The session keeps stack frames, whose tracers would be reported as leaks. A real leak
             # shows in the concrete trace.
             with jax.check_tracer_leaks(False):
-                traced = _trace(function, inputs, terms, session, inspect)
-        except Exception as error:
-            fallback = session.refusal or _describe(error)
-            if session.refusal or isinstance(error, NeedsConcreteSize):
-                break
-        else:
-            fallback = session.refusal or _cross_check(traced, function, inputs, sizes)
-            if fallback is None:
-                return traced
+                outcome = _trace(function, inputs, terms, session, inspect)
+            may_retry = False
+        except Exception as error:  # the function's own, and so of any type
+            outcome = _describe(error)
+            may_retry = not (session.refusal or isinstance(error, NeedsConcreteSize))
+        finally:
+            changes = snapshot.changes()
+            kept_a_symbol = escapes.take_back(changes, concrete.changes)
+        if kept_a_symbol or (session.user_compared and _is_settled(concrete.changes, changes)):
+            return Refusal(idioms.fallback("kept size", ""), ())
+        if not may_retry:
             break
-    assert fallback is not None
-    return Refusal(fallback, _split_guards(session)[0])
+    guards = _split_guards(session)[0]
+    if session.refusal:
+        return Refusal(session.refusal, guards)
+    if isinstance(outcome, Fallback):
+        return Refusal(outcome, guards)
+    if fallback := _cross_check(outcome, concrete, sizes) or _exact_type_test(snapshot):
+        return Refusal(fallback, guards)
+    return replace(outcome, changes=changes)
+
+
+def _is_settled(first: Sequence[Change], second: Sequence[Change]) -> bool:
+    """Whether the first run changed an entry that the second left alone.
+
+    A running maximum looks like that, since at the same size it has nothing more to do.
+    """
+    return bool({change.address for change in first} - {change.address for change in second})
+
+
+def _exact_type_test(snapshot: Snapshot) -> Fallback | None:
+    sources = filter(None, map(idioms.exact_type_test, snapshot.code))
+    return next((idioms.fallback("type(n)", source) for source in sources), None)
 
 
 def concrete_trace(
     function: FlatFunction, inputs: Sequence[ArrayType], sizes: Mapping[str, int]
 ) -> Trace:
     """The trace that `jit` would make, except that data sizes are allowed."""
-    return _trace(
-        function, inputs, sizes, Session({}, Specialization.EQUALITY, ()), lambda _jaxpr: None
-    )
+    session, snapshot = Session({}, Specialization.EQUALITY, ()), Snapshot(function)
+    try:
+        traced = _trace(function, inputs, sizes, session, lambda _jaxpr: None)
+    finally:
+        if session.ceilings:  # a data size is a symbol even here
+            Snapshot.restore(escapes.with_symbols(snapshot.changes()))
+    return replace(traced, changes=snapshot.changes())
 
 
 def _trace(
@@ -178,6 +218,8 @@ def _trace(
     finally:
         session.close()
         datasize.current.reset(token)
+        if session.sizes:
+            forget_shapes(lambda size: is_symbol(size) and not size.session.is_open)
     guards, assumptions = _split_guards(session)
     outputs = tuple(map(ArrayType.of, jaxpr.out_avals))
     tree = jax.tree.structure(result)
@@ -192,16 +234,12 @@ def _split_guards(session: Session) -> tuple[tuple[Guard, ...], tuple[Guard, ...
     return tuple(g for g in session.guards if g not in on_data), on_data
 
 
-def _cross_check(
-    traced: Trace, function: FlatFunction, inputs: Sequence[ArrayType], sizes: Mapping[str, int]
-) -> Fallback | None:
-    """Catch what no symbol can see: a size in the result's metadata, a test of `type(n)`..."""
+def _cross_check(traced: Trace, concrete: Trace, sizes: Mapping[str, int]) -> Fallback | None:
+    """Catch what no symbol can see, such as being put in a callback or the result's metadata."""
     if traced.assumptions and traced.jaxpr.effects:  # a wrong guess would run them twice
         return idioms.fallback("data-dependent size", traced.assumptions[0].source)
-    try:
-        concrete = concrete_trace(function, inputs, sizes)
-    except Exception as error:
-        return _describe(error)
+    if escapes.in_a_callback(traced.jaxpr):
+        return idioms.fallback("size in a callback", "")
 
     # A length that depends on data is left out, since at a tiny size it may be a constant.
     def types(each: Trace) -> list[Any]:
@@ -215,10 +253,11 @@ def _cross_check(
             for out, like in zip(each.outputs, traced.outputs, strict=True)
         ]
 
-    if traced.out_tree != concrete.out_tree or types(traced) != types(concrete):
+    has_same_tree = (
+        not escapes.holds_a_symbol(traced.out_tree) and traced.out_tree == concrete.out_tree
+    )
+    if not has_same_tree or types(traced) != types(concrete):
         return idioms.fallback("size-dependent type", "")
-    if narrows_a_numpy_integer(traced.jaxpr, concrete.jaxpr):
-        return idioms.fallback("NumPy integer", "")
     return None
 
 

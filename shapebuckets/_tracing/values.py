@@ -1,6 +1,5 @@
 """Where a traced size behaves differently from the Python number that `jit` would see."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,16 +7,10 @@ import numpy as np
 from jax import lax
 
 from .. import _jax
-from .jaxprs import nested
 from .symbols import Symbol, SymbolicInt, apply, size_value_p
 
 # Raising integers to a traced power, JAX reads only the exponent's lowest six bits.
 _TRACED_EXPONENTS = 2**6
-_NARROW_INTEGERS = (np.int8, np.int16, np.uint8, np.uint16)
-_PROMOTING = (
-    *(lax.add_p, lax.sub_p, lax.mul_p, lax.div_p, lax.rem_p, lax.min_p, lax.max_p),
-    *(lax.eq_p, lax.ne_p, lax.lt_p, lax.le_p, lax.gt_p, lax.ge_p),
-)
 
 
 def _uses(jaxpr: _jax.Jaxpr) -> Iterator[tuple[_jax.Equation, int, Symbol]]:
@@ -50,24 +43,3 @@ def _guard_truncation(symbol: Symbol, new_dtype: Any) -> None:
         rounded = apply(session, dtype.type, symbol)
         if apply(session, int, symbol) != apply(session, int, rounded):
             session.refuse("int(n)")
-
-
-def narrows_a_numpy_integer(symbolic: _jax.Jaxpr, concrete: _jax.Jaxpr) -> bool:
-    """Whether a size took on a small integer type where `jit` widens the other operand.
-
-    A size is weakly typed. `np.prod(x.shape)` is not, but NumPy hands back the size itself.
-    """
-    kinds = {_kind(equation) for each in nested(symbolic) for equation, _, _ in _uses(each)}
-    narrowed = [kind for kind in kinds if kind and kind[1] in _NARROW_INTEGERS]
-    if not narrowed:
-        return False
-    ours, jits = (
-        Counter(_kind(equation) for each in nested(jaxpr) for equation in each.eqns)
-        for jaxpr in (symbolic, concrete)
-    )
-    return any(ours[kind] > jits[kind] for kind in narrowed)
-
-
-def _kind(equation: _jax.Equation) -> tuple[Any, Any] | None:
-    promotes = equation.primitive in _PROMOTING
-    return (equation.primitive, equation.invars[0].aval.dtype) if promotes else None

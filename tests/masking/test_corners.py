@@ -67,7 +67,7 @@ FALLING_BACK = [
     ("caught error", attempt(lambda x: x[:, None].squeeze(), jnp.negative)),
     ("concrete size", attempt(lambda x: x * x.size.real, jnp.negative)),
     ("concrete size", lambda x: (x * 9).astype(int) ** (13 * x.size)),
-    ("NumPy integer", lambda x: (small_integers(x) * 3 * np.prod(x.shape)).astype(float)),
+    ("NumPy array", lambda x: (small_integers(x) * 3 * np.prod(x.shape)).astype(float)),
     ("overflow 32 bits", lambda x: jnp.arange(2 ** (8 * x.size) % 7)),
     ("overflow 32 bits", lambda x: jnp.arange(math.floor(2e4 * x.size) ** 2 // 10**9)),
     ("hash", lambda x: x * jax.tree.map({5: 2}.get, x.shape, (1,))[0]),

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.core import FrozenDict
 from helpers import assert_same, masked, normal
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -46,7 +47,26 @@ GUARDED = {
     "isinstance": branching(lambda x: isinstance(x.shape[0], int)),
     "abstract isinstance": branching(lambda x: isinstance(x.shape[0] / 2, numbers.Integral)),
     "isscalar": branching(lambda x: np.isscalar(x.shape[0])),
-    "numpy comparison": branching(lambda x: np.prod(x.shape) == 10),
+    "numpy comparison": branching(lambda x: np.equal(x.shape[0], 10)),
+    "numpy truth values": of_size(
+        lambda n: (~(n > np.int64(5)), ~(np.int32(9) == n), (n < np.int8(9)) + (n < np.uint8(12)))
+    ),
+    "numpy integers": of_size(
+        lambda n: (
+            n + np.int16(1),
+            np.int8(3) * n,
+            np.maximum(n, 4),
+            n // np.uint8(2),
+            np.add(n, 1),
+        )
+    ),
+    "numpy integers are strong": lambda x: x.astype(jnp.int8) * (x.size + np.int32(100)),
+    "numpy integers wrap": of_size(
+        lambda n: (np.multiply(np.int8(30), n), np.subtract(np.uint8(9), n))
+    ),
+    "equal structs": branching(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) == jax.ShapeDtypeStruct((10,), x.dtype)
+    ),
     "against an array": of_size(lambda n: (n - 1 == jnp.arange(n), n > jnp.arange(n) * 2)),
     "rfftfreq": of_size(jnp.fft.rfftfreq),
     "inner jit": lambda x: jax.jit(parity)(x) + INNER(x),
@@ -107,6 +127,15 @@ FALLING_BACK = [
     ("hash(n)", "==", lambda x: jax.jit(jnp.arange, static_argnums=0)(x.shape[0]) + x),
     ("str(n)", "format", lambda x: {f"rows={x.shape[0]}": x}),
     ("NumPy array", "jnp", lambda x: (np.array([0.1, 0.7]) * x.shape[0]).astype(int)),
+    ("NumPy array", "math.prod", lambda x: x.astype(jnp.bfloat16) * np.prod(x.shape)),
+    ("NumPy array", "jnp", branching(lambda x: np.array(x.shape).dtype == object)),
+    ("NumPy integer", "Python ints", lambda x: x[: x.size - np.int64(1)]),
+    ("NumPy integer", "Python ints", lambda x: jnp.ones(np.maximum(x.size, 11))),
+    ("hash(n)", "==", lambda x: x * FrozenDict({10: 2.0}).get(x.size, 3.0)),
+    ("hash(n)", "==", lambda x: x * len({jax.ShapeDtypeStruct((n,), int) for n in (x.size, 10)})),
+    ("str(n)", "format", branching(lambda x: "10" in str(jax.typeof(x)))),
+    ("type(n)", "isinstance", lambda x: x * (2 if type(x.size) is int else 3)),
+    ("type(n)", "isinstance", lambda x: x * (2 if type(x.size) in (int, np.int64) else 3)),
     ("size-dependent type", "static fields", lambda x: Labelled(x, x.shape[0])),
     ("size-dependent type", "type(n)", lambda x: x if type(x.shape[0]) is int else x[0]),
     ("concrete size", "pad_to_bucket", lambda x: lax.associative_scan(jnp.add, x)),
