@@ -16,12 +16,17 @@ class Symbolic(Method):
     name = "symbolic"
 
     def trace(self, subject: Subject, sizes: Mapping[str, int]) -> Variant | Refusal:
-        concrete = concrete_trace(subject.function, subject.inputs, sizes)
+        concrete: Trace | Exception
+        try:
+            concrete = concrete_trace(subject.function, subject.inputs, sizes)
+        except Exception as error:  # the function's own, perhaps at a size that `warmup` chose
+            concrete = error
         traced = trace(subject.function, subject.inputs, sizes, add_guards, concrete)
-        if isinstance(traced, Refusal):
+        if isinstance(traced, Trace):
+            return masked(self, traced)
+        if isinstance(concrete, Trace):
             Snapshot.restore(concrete.changes)  # the next method runs the Python once more
-            return traced
-        return masked(self, traced)
+        return traced
 
 
 def masked(method: Method, traced: Trace) -> Variant:

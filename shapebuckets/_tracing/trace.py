@@ -99,12 +99,13 @@ def trace(
     inputs: Sequence[ArrayType],
     sizes: Mapping[str, int],
     inspect: Callable[[_jax.Jaxpr], None],
-    concrete: Trace,
+    concrete: Trace | Exception,
 ) -> Trace | Refusal:
     """Trace for `sizes`, and for as many other sizes as take the same path.
 
     `inspect` sees each jaxpr while comparing its sizes still adds guards. `concrete` is the
     `concrete_trace` at these sizes. It comes first, so that Python that keeps a size gets an int.
+    If it raised, pass the error: the refusal's guards then say which sizes take the same path.
     """
     # Empty arrays take paths of their own through JAX, so zero is never symbolic.
     fixed = {name for name, size in sizes.items() if not size}
@@ -134,10 +135,11 @@ def _trace_most_general(
     sizes: Mapping[str, int],
     fixed: set[str],
     inspect: Callable[[_jax.Jaxpr], None],
-    concrete: Trace,
+    concrete: Trace | Exception,
 ) -> Trace | Refusal:
     """Try each level of specialization in turn, until one traces or a retry cannot help."""
     terms = {name: size if name in fixed else Var(name) for name, size in sizes.items()}
+    concrete_changes = concrete.changes if isinstance(concrete, Trace) else ()
     for level in Specialization:
         session, snapshot = Session(sizes, level, fixed), Snapshot(function)
         outcome: Trace | Fallback
@@ -152,8 +154,8 @@ def _trace_most_general(
             may_retry = not (session.refusal or isinstance(error, NeedsConcreteSize))
         finally:
             changes = snapshot.changes()
-            kept_a_symbol = escapes.take_back(changes, concrete.changes)
-        if kept_a_symbol or (session.user_compared and _is_settled(concrete.changes, changes)):
+            kept_a_symbol = escapes.take_back(changes, concrete_changes)
+        if kept_a_symbol or (session.user_compared and _is_settled(concrete_changes, changes)):
             return Refusal(idioms.fallback("kept size", ""), ())
         if not may_retry:
             break
@@ -162,6 +164,8 @@ def _trace_most_general(
         return Refusal(session.refusal, guards)
     if isinstance(outcome, Fallback):
         return Refusal(outcome, guards)
+    if isinstance(concrete, Exception):
+        return Refusal(_describe(concrete), guards)
     if fallback := _cross_check(outcome, concrete, sizes) or _exact_type_test(snapshot):
         return Refusal(fallback, guards)
     return replace(outcome, changes=changes)
@@ -268,5 +272,7 @@ def _describe(error: Exception) -> Fallback:
     if isinstance(error, NeedsConcreteSize):
         return idioms.fallback("concrete size", source)
     summary = str(error).strip().partition("\n")[0]
+    if summary.startswith("unstack requires a constant size"):  # from JAX 0.12, for `for row in x`
+        return idioms.fallback("iteration", source)
     detail = f"with a varying size it raises {type(error).__name__}({summary!r})"
     return Fallback("concrete size", f"{detail}, so {idioms.REWRITES['concrete size']}", source)

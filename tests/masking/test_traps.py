@@ -161,6 +161,6 @@ def test_check_catches_a_rule_that_only_zero_padding_hides():
 
 
 def test_check_catches_what_no_trace_can_see():
-    f = masked(lambda x: x * (2 if type(x.shape[0]) is int else 3))
+    f = masked(lambda x: x * (2 if jax.typeof(x) == jax.typeof(jnp.ones(11)) else 3))
     with pytest.raises(AssertionError, match="normal padding"):
         sb.check(f, [(normal(11),)])
