@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from ._api import Bucketed
-from ._arguments.examples import Examples, has_each
+from ._arguments.examples import Each, Examples, has_each
 from ._arguments.layout import InferredDims
 from ._errors import Fallback
 from ._jax.source import raised_at
@@ -28,6 +28,7 @@ __all__ = [
     "Axes",
     "Board",
     "Document",
+    "Each",
     "Inspector",
     "Spec",
     "Supervisor",

@@ -130,7 +130,7 @@ class HostedModel:
                 array,
                 declared[name],
                 is_optional=name in self._model.optional,
-                held_as=jax.typeof(array).dtype if self._bucketed else array.dtype,
+                goes_to_jax=self._bucketed is not None,
             )
             for name, array in example.items()
         }

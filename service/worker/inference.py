@@ -39,7 +39,7 @@ async def infer(request: Request, runner: Runner, settings: Settings) -> Respons
 
     def respond() -> Response:
         try:
-            answer, described = protocol.encode(model, inference, results)
+            answer, described = protocol.encode(model, inference, results, settings)
         except (KeyError, UnicodeEncodeError) as error:  # the result is not as the example's was
             raise as_refusal(model.name, error, inference.inputs) from None
         answer, encoding = bodies.compressed(answer, headers.get("Accept-Encoding", ""))

@@ -9,6 +9,7 @@ import numpy as np
 from shapebuckets.hosting import Axes
 
 from ..errors import BadRequest, quoted
+from .narrowing import overflow_in
 from .tensors import DATATYPES, VARYING, TensorType
 
 
@@ -19,8 +20,8 @@ class Input:
     axes: Axes
     """A dimension's name for each axis that varies."""
     is_optional: bool
-    held_as: np.dtype
-    """What the function computes in: JAX narrows 64 bits to 32 unless x64 is on."""
+    goes_to_jax: bool
+    """Straight to a bucketed function, and not to plain Python, which may need all 64 bits."""
 
     @property
     def type(self) -> TensorType:
@@ -44,15 +45,18 @@ class Input:
                 "(--max-elements)"
             )
 
-    def converted(self, array: np.ndarray) -> np.ndarray:
-        if array.dtype == object and not any(isinstance(x, bytes) for x in self.example.flat):
-            try:
-                return np.array([x.decode() for x in array.flat], object).reshape(array.shape)
-            except UnicodeDecodeError:
-                raise BadRequest("it is text, so it must be UTF-8") from None
-        if array.dtype.kind in "iu" and (array.astype(self.held_as, copy=False) != array).any():
-            raise BadRequest(f"it has a number outside {self.held_as}, which the model computes in")
-        return array
+    def converted(self, piece: np.ndarray) -> np.ndarray:
+        """A flat piece of this input's data, as the function takes it."""
+        if self.goes_to_jax and (overflow := overflow_in(piece)):
+            raise BadRequest(str(overflow))
+        if piece.dtype != object:
+            return piece
+        if any(isinstance(x, bytes) for x in self.example.flat):
+            return np.array([x.encode() if isinstance(x, str) else x for x in piece], object)
+        try:
+            return np.array([x if isinstance(x, str) else x.decode() for x in piece], object)
+        except UnicodeDecodeError:
+            raise BadRequest("it is text, so it must be UTF-8") from None
 
 
 def require_within(sizes: Mapping[str, int], max_sizes: Mapping[str, int]) -> None:

@@ -1,7 +1,9 @@
 """Inference requests and responses: the Open Inference Protocol, with Triton's binary tensors."""
 
+import contextlib
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -9,17 +11,16 @@ import msgspec
 import numpy as np
 
 from ..errors import BadRequest, quoted
-from . import tensors
+from . import json_text, tensors
 from .hosted import HostedModel
-from .interface import require_within
+from .interface import Input, require_within
 from .settings import Settings
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 
 _Length = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
-# The closing quote is optional so that a string that never ends is scanned once.
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_MAX_OBJECTS = 2**14
+_MAX_SHAPE_BYTES = 2**12
 
 
 class _Parameters(msgspec.Struct):
@@ -36,7 +37,7 @@ class _Parameters(msgspec.Struct):
 
 class _Input(msgspec.Struct):
     name: str
-    shape: list[_Length]
+    shape: msgspec.Raw
     datatype: str
     parameters: _Parameters | None = None
     data: msgspec.Raw = msgspec.Raw()
@@ -56,6 +57,7 @@ class _Request(msgspec.Struct):
 
 _NO_PARAMETERS = _Parameters()
 _decoder = msgspec.json.Decoder(_Request)
+_shape_decoder = msgspec.json.Decoder(tuple[_Length, ...])
 
 
 @dataclass(frozen=True)
@@ -66,35 +68,77 @@ class Inference:
     """The names that are wanted, each with whether it goes as binary data."""
 
 
+@dataclass(frozen=True)
+class _Encoded:
+    """One input of a request, whose data has not been read yet."""
+
+    input: Input
+    shape: tuple[int, ...]
+    data: msgspec.Raw | memoryview
+
+    def pieces(self) -> Iterator[np.ndarray]:
+        datatype = tensors.DATATYPES[self.input.example.dtype]
+        with _naming(self.input.name):
+            if isinstance(self.data, memoryview):
+                pieces = tensors.from_binary(self.data, datatype, self.shape)
+            else:
+                pieces = tensors.from_json(self.data, datatype, self.shape)
+            yield from map(self.input.converted, pieces)
+
+    def decoded(self) -> np.ndarray:
+        flat, end = np.empty(math.prod(self.shape), self.input.example.dtype), 0
+        for piece in self.pieces():
+            flat[end : (end := end + len(piece))] = piece
+        return flat.reshape(self.shape)
+
+
 def decode(
     body: bytes, header_length: str | None, model: HostedModel, settings: Settings
 ) -> Inference:
     end = _json_length(header_length, len(body))
     request = _parse(body[:end], settings.max_nesting)
-    _check_inputs(request.inputs, model, settings.max_elements)
+    shapes = _checked_shapes(request.inputs, model, settings.max_elements)
     outputs = _wanted_outputs(request, model)
+    data = _data_of(request.inputs, memoryview(body)[end:])
+    encoded = {name: _Encoded(model.inputs[name], shapes[name], data[name]) for name in data}
+    if any(given.datatype == "BYTES" for given in request.inputs):
+        # Short strings take over ten times their text's memory, so find any mistake first.
+        for each in encoded.values():
+            for _ in each.pieces():
+                pass
+    inputs = {
+        name: encoded[name].decoded() if name in encoded else each.example
+        for name, each in model.inputs.items()
+    }
+    return Inference(request.id, inputs, outputs)
 
-    inputs = {name: each.example for name, each in model.inputs.items()}
-    for given in request.inputs:
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRequest as error:
+        raise BadRequest(f"input {name!r}: {error}") from None
+
+
+def _data_of(inputs: list[_Input], binary: memoryview) -> dict[str, msgspec.Raw | memoryview]:
+    data: dict[str, msgspec.Raw | memoryview] = {}
+    for given in inputs:
         size = (given.parameters or _NO_PARAMETERS).binary_data_size
-        try:
+        with _naming(given.name):
             if (size is None) == (not given.data):
                 raise BadRequest('it needs either "data" or a binary_data_size, and not both')
             if size is None:
-                array = tensors.from_json(given.data, given.datatype, given.shape)
-            elif (end := end + size) > len(body):
+                data[given.name] = given.data
+            elif size <= len(binary):
+                data[given.name], binary = binary[:size], binary[size:]
+            else:
                 raise BadRequest(
                     f"its binary_data_size runs past the body; check the {HEADER_LENGTH} header"
                 )
-            else:
-                data = memoryview(body)[end - size : end]
-                array = tensors.from_binary(data, given.datatype, given.shape)
-            inputs[given.name] = model.inputs[given.name].converted(array)
-        except BadRequest as error:
-            raise BadRequest(f"input {given.name!r}: {error}") from None
-    if end < len(body):
-        raise BadRequest(f"the body has {len(body) - end} bytes that belong to no input")
-    return Inference(request.id, inputs, outputs)
+    if binary:
+        raise BadRequest(f"the body has {len(binary)} bytes that belong to no input")
+    return data
 
 
 def _json_length(header: str | None, body_length: int) -> int:
@@ -110,10 +154,7 @@ def _json_length(header: str | None, body_length: int) -> int:
 
 def _parse(text: bytes, max_nesting: int) -> _Request:
     if text.count(b"[") + text.count(b"{") > max_nesting:
-        brackets = np.frombuffer(_STRING.sub(b"", text).translate(None, _NOT_BRACKETS), np.uint8)
-        steps = np.where(np.isin(brackets, list(b"[{")), np.int8(1), np.int8(-1))
-        if steps.cumsum(dtype=np.int32).max(initial=0) > max_nesting:
-            raise BadRequest(f"the JSON is nested more than {max_nesting} deep (--max-nesting)")
+        _require_simple(json_text.outline_of(text), max_nesting)
     try:
         return _decoder.decode(text)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -121,15 +162,31 @@ def _parse(text: bytes, max_nesting: int) -> _Request:
         raise BadRequest(f"the request is not valid: {error}{hint}") from None
 
 
-def _check_inputs(inputs: list[_Input], model: HostedModel, max_elements: int) -> None:
+def _require_simple(outline: bytes, max_nesting: int) -> None:
+    if json_text.nesting(outline) > max_nesting:
+        raise BadRequest(f"the JSON is nested more than {max_nesting} deep (--max-nesting)")
+    if outline.count(b"{") > _MAX_OBJECTS:
+        raise BadRequest(f"the JSON has more than {_MAX_OBJECTS} objects")
+
+
+def _parse_shape(text: msgspec.Raw) -> tuple[int, ...]:
+    if len(text) > _MAX_SHAPE_BYTES:
+        raise BadRequest(f"its shape takes {len(text)} bytes, which is too long for any rank")
+    try:
+        return _shape_decoder.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BadRequest(f"its shape is not valid: {error}") from None
+
+
+def _checked_shapes(
+    inputs: list[_Input], model: HostedModel, max_elements: int
+) -> dict[str, tuple[int, ...]]:
     _check_names([given.name for given in inputs], model.inputs, "input")
     shapes = {name: each.example.shape for name, each in model.inputs.items() if each.is_optional}
     for given in inputs:
-        try:
-            model.inputs[given.name].check(given.datatype, given.shape, max_elements)
-        except BadRequest as error:
-            raise BadRequest(f"input {given.name!r}: {error}") from None
-        shapes[given.name] = tuple(given.shape)
+        with _naming(given.name):
+            shapes[given.name] = _parse_shape(given.shape)
+            model.inputs[given.name].check(given.datatype, shapes[given.name], max_elements)
     sizes: dict[str, int] = {}
     for name, each in model.inputs.items():
         if name not in shapes:
@@ -140,6 +197,7 @@ def _check_inputs(inputs: list[_Input], model: HostedModel, max_elements: int) -
                     f"{dimension} is {length} in input {name!r}, but {sizes[dimension]} before it"
                 )
     require_within(sizes, model.max_sizes)
+    return shapes
 
 
 def _wanted_outputs(request: _Request, model: HostedModel) -> dict[str, bool]:
@@ -159,7 +217,7 @@ def _check_names(names: list[str], known: Mapping[str, object], kind: str) -> No
 
 
 def encode(
-    model: HostedModel, inference: Inference, results: Mapping[str, np.ndarray]
+    model: HostedModel, inference: Inference, results: Mapping[str, np.ndarray], settings: Settings
 ) -> tuple[bytes, dict[str, str]]:
     """The body of the response, and its headers."""
     outputs, blobs = [], []
@@ -174,7 +232,7 @@ def encode(
             blobs.append(tensors.to_binary(array))
             output["parameters"] = {"binary_data_size": len(blobs[-1])}
         else:
-            output["data"] = tensors.to_json(array)
+            output["data"] = tensors.to_json(array, settings.strict_json)
         outputs.append(output)
     identity = {} if inference.id is None else {"id": inference.id}
     text = msgspec.json.encode(

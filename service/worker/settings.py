@@ -15,5 +15,6 @@ class Settings:
     max_body_bytes: int = 16 * 2**20
     max_elements: int = 2**22
     max_nesting: int = 16
+    strict_json: bool = False
     allow_fallback: bool = False
     cache_dir: Path | None = None

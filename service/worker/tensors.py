@@ -1,11 +1,12 @@
-"""Tensors on the wire: their datatypes, and their JSON and binary forms."""
+"""Tensors on the wire: their datatypes, and their JSON and binary forms.
 
-import itertools
-import json
+They are read and written in short flat pieces. That bounds the Python objects that exist at once,
+and lets other threads run, since one call of msgspec or NumPy holds the GIL throughout.
+"""
+
 import math
-import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ import msgspec
 import numpy as np
 
 from ..errors import BadRequest
+from .json_text import NestedList
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
@@ -26,8 +28,11 @@ DTYPES: dict[str, np.dtype] = {
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 VARYING = -1
 
-_JSON_TYPES = {"b": bool, "i": int, "u": int, "O": str}  # by dtype kind; the rest are floats
+_PIECE_ELEMENTS = 2**14
 _LENGTH = struct.Struct("<I")
+_JSON_TYPES = {"b": list[bool], "i": list[int], "u": list[int], "O": list[str]}  # by dtype kind
+_NON_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+_STRING_BYTES = 64  # about what Python takes for a string, besides its characters
 
 
 @dataclass(frozen=True)
@@ -49,37 +54,39 @@ def as_tensor(value: Any) -> np.ndarray:
     return array
 
 
-def from_json(data: msgspec.Raw, datatype: str, shape: Sequence[int]) -> np.ndarray:
-    """`data` is flat, or nested just as `shape` is. Strings come back as UTF-8 bytes."""
-    dtype = DTYPES[datatype]
-    opening = re.match(rb"[\s\[]*", memoryview(data))
-    depth = opening[0].count(b"[") if opening else 0
-    if depth > max(len(shape), 1):
-        raise BadRequest(f"its data is nested {depth} deep, but its shape is {list(shape)}")
-    expected: Any = _JSON_TYPES.get(dtype.kind, float)
-    for _ in range(depth):
-        expected = tuple[expected, ...]  # unlike lists, the garbage collector soon ignores these
-    try:
-        rows = [msgspec.json.decode(data, type=expected)]
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise BadRequest(f"its data is not all {datatype}: {error}") from None
-    for length in shape[:depth] if depth > 1 else [None] * depth:
-        if length is not None and any(len(row) != length for row in rows):
-            raise BadRequest(f"its nested data does not have the shape {list(shape)}")
-        rows = list(itertools.chain.from_iterable(rows))
-    _require_count(len(rows), shape)
-    try:
-        with np.errstate(over="raise"):
-            flat = np.array([*map(str.encode, rows)] if datatype == "BYTES" else rows, dtype)
-    except (OverflowError, FloatingPointError):
-        raise BadRequest(f"its data has a number outside the range of {datatype}") from None
-    return flat.reshape(shape)
+def memory_of(array: np.ndarray) -> int:
+    """Roughly, in bytes."""
+    strings = array.flat if array.dtype == object else ()
+    return array.nbytes + sum(_STRING_BYTES + len(string) for string in strings)
 
 
-def from_binary(data: memoryview, datatype: str, shape: Sequence[int]) -> np.ndarray:
+def from_json(data: msgspec.Raw, datatype: str, shape: Sequence[int]) -> Iterator[np.ndarray]:
+    """`data` is flat, or nested just as `shape` is."""
+    dtype, nested = DTYPES[datatype], NestedList(bytes(data))
+    if nested.depth > max(len(shape), 1):
+        raise BadRequest(f"its data is nested {nested.depth} deep, but its shape is {list(shape)}")
+    if not nested.has_shape([nested.count] if nested.depth == 1 else shape[: nested.depth]):
+        raise BadRequest(f"its nested data does not have the shape {list(shape)}")
+    _require_count(nested.count, shape)
+    for text in nested.pieces():
+        try:
+            values = msgspec.json.decode(text, type=_JSON_TYPES.get(dtype.kind, list[float]))
+            with np.errstate(over="ignore"):
+                piece = np.array(values, dtype)
+            if dtype.kind not in _JSON_TYPES and np.isinf(piece).any():  # JSON has no infinity
+                raise OverflowError
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            cause = str(error).partition(" - at ")[0]  # the position is only within this piece
+            raise BadRequest(f"its data is not all {datatype}: {cause}") from None
+        except OverflowError:
+            raise BadRequest(f"its data has a number outside the range of {datatype}") from None
+        yield piece
+
+
+def from_binary(data: memoryview, datatype: str, shape: Sequence[int]) -> Iterator[np.ndarray]:
     dtype, count = DTYPES[datatype], math.prod(shape)
     if datatype == "BYTES":
-        return np.array(_split(data, shape), object).reshape(shape)
+        return _split(data, count)
     if len(data) != count * dtype.itemsize:
         raise BadRequest(
             f"it has {len(data)} bytes, but {count} elements of {datatype}, as in the shape "
@@ -87,20 +94,27 @@ def from_binary(data: memoryview, datatype: str, shape: Sequence[int]) -> np.nda
         )
     if datatype == "BOOL" and np.frombuffer(data, np.uint8).max(initial=0) > 1:
         raise BadRequest("its bytes must each be 0 or 1")
-    return np.frombuffer(data, dtype).reshape(shape).copy()  # aligned, and writable
+    return _pieces(np.frombuffer(data, dtype))
 
 
-def _split(data: memoryview, shape: Sequence[int]) -> list[bytes]:
-    elements: list[bytes] = []
-    end, count = 0, math.prod(shape)
-    while end + _LENGTH.size <= len(data) and len(elements) < count:
-        start = end + _LENGTH.size
-        end = start + _LENGTH.unpack_from(data, end)[0]
-        elements.append(bytes(data[start:end]))
+def _split(data: memoryview, count: int) -> Iterator[np.ndarray]:
+    complaint = f"its bytes are not {count} elements, each after its 4-byte length"
+    end = 0
+    for done in range(0, count, _PIECE_ELEMENTS):
+        piece = np.empty(min(count - done, _PIECE_ELEMENTS), object)
+        for i in range(len(piece)):
+            if (start := end + _LENGTH.size) > len(data):
+                raise BadRequest(complaint)
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            piece[i] = bytes(data[start:end])
+        yield piece
     if end != len(data):
-        raise BadRequest(f"its bytes are not {count} elements, each after its 4-byte length")
-    _require_count(len(elements), shape)
-    return elements
+        raise BadRequest(complaint)
+
+
+def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
+    flat = array.ravel()
+    return (flat[i : i + _PIECE_ELEMENTS] for i in range(0, flat.size, _PIECE_ELEMENTS))
 
 
 def _require_count(count: int, shape: Sequence[int]) -> None:
@@ -110,19 +124,30 @@ def _require_count(count: int, shape: Sequence[int]) -> None:
         )
 
 
-def to_json(array: np.ndarray) -> Any:
-    values = array.ravel().tolist()
-    if array.dtype == object:
+def to_json(array: np.ndarray, is_strict: bool) -> msgspec.Raw:
+    """JSON has no NaN or Infinity. They are written as strings if `is_strict`, and bare if not."""
+    lists = (msgspec.json.encode(_json_values(piece, is_strict)) for piece in _pieces(array))
+    return msgspec.Raw(b"[%b]" % b",".join(text[1:-1] for text in lists))
+
+
+def _json_values(piece: np.ndarray, is_strict: bool) -> list[Any]:
+    values: list[Any] = piece.tolist()
+    if piece.dtype == object:
         try:
             return [x if isinstance(x, str) else x.decode() for x in values]
         except UnicodeDecodeError:
             raise BadRequest("an output is not UTF-8, so ask for it as binary data") from None
-    # msgspec would write null. NaN and Infinity are not JSON, but lose nothing.
-    return values if np.isfinite(array).all() else msgspec.Raw(json.dumps(values))
+    for i in np.flatnonzero(~np.isfinite(piece)):  # msgspec would write null, and lose which it was
+        word = _NON_FINITE[str(values[i])]
+        values[i] = word if is_strict else msgspec.Raw(word)
+    return values
 
 
 def to_binary(array: np.ndarray) -> bytes:
     if array.dtype != object:
         return array.tobytes()
-    elements = (x.encode() if isinstance(x, str) else x for x in array.flat)
-    return b"".join(_LENGTH.pack(len(x)) + x for x in elements)
+    data = bytearray()
+    for element in array.flat:
+        encoded = element.encode() if isinstance(element, str) else element
+        data += _LENGTH.pack(len(encoded)) + encoded
+    return bytes(data)

@@ -1,0 +1,60 @@
+"""Measures and cuts JSON without parsing it, since Python objects take many times the text's size.
+
+Most of it works on an outline: the text with every string overwritten by quotes, so that each
+bracket and comma that is left belongs to the structure, and is where it was.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+_PIECE_BYTES = 2**16
+_QUOTE, _SPACE, _OPEN, _CLOSE = np.frombuffer(b'" []', np.uint8)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
+_STEPS = bytes.maketrans(b"[{]}", np.array([1, 1, -1, -1], np.int8).tobytes())
+
+
+def outline_of(text: bytes) -> bytes:
+    if b'"' not in text:
+        return text
+    codes = np.frombuffer(text.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
+    return np.where(np.logical_xor.accumulate(codes == _QUOTE), _QUOTE, codes).tobytes()
+
+
+def nesting(outline: bytes) -> int:
+    """How deep the lists and objects go, up to 32767."""
+    steps = np.frombuffer(outline.translate(_STEPS, _NOT_BRACKETS), np.int8)
+    return int(steps.cumsum(dtype=np.int16).max(initial=0))
+
+
+class NestedList:
+    """Valid JSON that should be values in nested lists, as a tensor's data is."""
+
+    def __init__(self, text: bytes) -> None:
+        self._text = text
+        self._outline = outline_of(text)
+        compact = self._outline.translate(None, b" \t\r\n")
+        self._punctuation = compact.translate(None, _NOT_PUNCTUATION)
+        self.depth = len(compact) - len(compact.lstrip(b"["))
+        self.count = 0 if compact == self._punctuation else compact.count(b",") + 1
+        self._has_gaps = self.count > 0 and b"[]" in compact
+
+    def has_shape(self, shape: Sequence[int]) -> bool:
+        expected = b""
+        for length in reversed(shape):
+            if (len(expected) + 1) * length > len(self._punctuation):
+                return False
+            expected = b"[%b]" % ((expected + b",") * length)[:-1]
+        return expected == self._punctuation and not self._has_gaps
+
+    def pieces(self) -> Iterator[bytes]:
+        """The values in order, as short flat lists."""
+        start = 0
+        while self.count and start < len(self._text):
+            end = self._outline.find(b",", start + _PIECE_BYTES)
+            end = len(self._text) if end < 0 else end
+            codes = np.frombuffer(self._text, np.uint8)[start:end]
+            marks = np.frombuffer(self._outline, np.uint8)[start:end]
+            yield b"[%b]" % np.where((marks == _OPEN) | (marks == _CLOSE), _SPACE, codes).tobytes()
+            start = end + 1
