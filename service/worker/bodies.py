@@ -3,45 +3,66 @@
 import asyncio
 import re
 import zlib
+from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
-from ..errors import BadRequest, Refusal, quoted
+from ..errors import BadRequest, ClientGone, Refusal, quoted
 from .settings import Settings
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+_PIECE_BYTES = 2**17
 
 
-async def read(request: Request, settings: Settings) -> bytes:
+async def read(request: Request, settings: Settings, charge: Callable[[int], None]) -> bytes:
+    """`charge` is told the bytes that are held, each time that they grow, and may refuse them."""
     limit = settings.max_body_bytes
     encoding = request.headers.get("Content-Encoding", "identity").strip().lower()
     if encoding not in ("identity", *_WINDOW_BITS):
         message = f"Content-Encoding is {quoted(encoding)}; use gzip, deflate or none"
         raise Refusal(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, message)
     _require_within(int(request.headers.get("Content-Length", 0)), limit)
+    chunks = _within(limit, request.stream(), "the body")
+    if encoding != "identity":
+        chunks = _within(limit, _decompressed(chunks, encoding), "the decompressed body")
     body = bytearray()
     try:
         async with asyncio.timeout(settings.max_queue_seconds):
-            async for chunk in request.stream():
+            async for chunk in chunks:
+                charge(len(body) + len(chunk))
                 body += chunk
-                _require_within(len(body), limit)
+        return bytes(body)
     except TimeoutError:
         message = f"the body took over {settings.max_queue_seconds:g} s (--max-queue-seconds)"
         raise Refusal(HTTPStatus.REQUEST_TIMEOUT, message) from None
-    return bytes(body) if encoding == "identity" else _decompressed(body, encoding, limit)
+    except ClientDisconnect:
+        raise ClientGone from None
+    finally:
+        body.clear()  # or a refusal's traceback would keep it, uncharged
 
 
-def _decompressed(body: bytearray, encoding: str, limit: int) -> bytes:
+async def _decompressed(chunks: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
     stream = zlib.decompressobj(_WINDOW_BITS[encoding])
     try:
-        plain = stream.decompress(body, limit + 1)
+        async for chunk in chunks:
+            yield (piece := stream.decompress(chunk, _PIECE_BYTES))
+            while len(piece) == _PIECE_BYTES and not stream.eof:
+                await asyncio.sleep(0)  # a chunk can grow a thousandfold, and others are waiting
+                yield (piece := stream.decompress(stream.unconsumed_tail, _PIECE_BYTES))
+            if stream.unused_data:
+                break
     except zlib.error as error:
         raise BadRequest(f"the body is not valid {encoding}: {error}") from None
-    _require_within(len(plain), limit, "the decompressed body")
     if not stream.eof or stream.unused_data:
         raise BadRequest(f"the body is not one whole {encoding} stream")
-    return plain
+
+
+async def _within(limit: int, chunks: AsyncIterator[bytes], what: str) -> AsyncIterator[bytes]:
+    length = 0
+    async for chunk in chunks:
+        _require_within(length := length + len(chunk), limit, what)
+        yield chunk
 
 
 def _require_within(length: int, limit: int, what: str = "the body") -> None:

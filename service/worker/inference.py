@@ -7,15 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import TypeVar
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from ..errors import ClientGone, Refusal
 from . import bodies, protocol
 from .failures import as_refusal
 from .hosted import Tensors
-from .runner import Runner
+from .runner import Job, Runner
 from .settings import Settings
+from .tensors import memory_of
 
 T = TypeVar("T")
 
@@ -24,18 +25,19 @@ _codec_thread = ThreadPoolExecutor(1, "codec")
 
 
 async def infer(request: Request, runner: Runner, settings: Settings) -> Response:
-    runner.require_room()  # before the body takes up memory
-    try:
-        body = await bodies.read(request, settings)
-    except ClientDisconnect:
-        raise ClientGone from None
     model, headers = runner.model, request.headers
-    decode = functools.partial(
-        protocol.decode, body, headers.get(protocol.HEADER_LENGTH), model, settings
-    )
-    inference = await _without_stalling(decode, len(body))
-    del body, decode
-    results = await _run(request, runner, inference.inputs, settings.max_queue_seconds)
+
+    def decode(body: bytes) -> tuple[protocol.Inference, int]:
+        inference = protocol.decode(body, headers.get(protocol.HEADER_LENGTH), model, settings)
+        return inference, sum(map(memory_of, inference.inputs.values()))
+
+    with runner.admit() as job:
+        body = await bodies.read(request, settings, functools.partial(runner.charge, job))
+        inference, size = await _without_stalling(functools.partial(decode, body), len(body))
+        del body
+        runner.charge(job, size)
+        runner.submit(job, inference.inputs)
+        results = await _outcome(request, runner, job, settings.max_queue_seconds)
 
     def respond() -> Response:
         try:
@@ -55,8 +57,7 @@ async def _without_stalling(work: Callable[[], T], size: int) -> T:
     return await asyncio.get_running_loop().run_in_executor(_codec_thread, work)
 
 
-async def _run(request: Request, runner: Runner, inputs: Tensors, patience: float) -> Tensors:
-    job = runner.submit(inputs)
+async def _outcome(request: Request, runner: Runner, job: Job, patience: float) -> Tensors:
     result = asyncio.wrap_future(job.result)
     gone = asyncio.ensure_future(request.receive())  # after the body, only a disconnect can come
     either: list[asyncio.Future[object]] = [result, gone]  # type: ignore[list-item]
@@ -68,10 +69,7 @@ async def _run(request: Request, runner: Runner, inputs: Tensors, patience: floa
             await asyncio.wait(either, return_when="FIRST_COMPLETED")
     finally:
         gone.cancel()
-        if not result.done():
-            job.is_abandoned = True
-            runner.withdraw(job)
-    if job.is_abandoned:
+    if not result.done():
         raise ClientGone
     if isinstance(outcome := result.result(), Refusal):
         raise outcome

@@ -32,7 +32,7 @@ _BATCH_SIZE = Histogram(
     ["model"],
     buckets=[2**power for power in range(9)],
 )
-_QUEUE_DEPTH = Gauge("shapebuckets_queue_depth", "Requests that are waiting.", ["model"])
+_QUEUE_DEPTH = Gauge("shapebuckets_queue_depth", "Requests arriving or waiting.", ["model"])
 _QUEUE_LIMIT = Gauge("shapebuckets_queue_limit", "The most requests that may wait.", ["model"])
 
 

@@ -1,8 +1,10 @@
 """One model's queue, and the thread that runs its requests in batches."""
 
 import collections
+import contextlib
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -16,41 +18,63 @@ from .settings import Settings
 
 @dataclass(eq=False)
 class Job:
-    inputs: Tensors
+    """One request, from the first byte of its body to its result."""
+
+    inputs: Tensors = field(default_factory=dict)
     result: Future[Tensors | Refusal] = field(default_factory=Future)
-    queued_at: float = field(default_factory=time.monotonic)
+    queued_at: float = 0.0
     is_abandoned: bool = False
 
 
 class Runner:
+    """Admits one model's requests within the limits, and runs them on a thread of its own."""
+
     def __init__(self, model: HostedModel, settings: Settings) -> None:
         self.model = model
         self._settings = settings
+        self._admitted: dict[Job, int] = {}
+        """The bytes held by each job that has not started: it is arriving, or is in `_queue`."""
         self._queue: collections.deque[Job] = collections.deque()
         self._changed = threading.Condition()
         self._is_closed = False
-        self.metrics = ModelMetrics(model.name, self._queue.__len__, settings.max_queue)
+        self.metrics = ModelMetrics(model.name, self._admitted.__len__, settings.max_queue)
         self._thread = threading.Thread(target=self._work, name=f"model-{model.name}", daemon=True)
         self._thread.start()
 
-    def require_room(self) -> None:
-        if len(self._queue) >= self._settings.max_queue:
-            raise Refusal(
-                HTTPStatus.TOO_MANY_REQUESTS,
-                f"the queue is full at {self._settings.max_queue} requests (--max-queue)",
-            )
-
-    def submit(self, inputs: Tensors) -> Job:
+    @contextlib.contextmanager
+    def admit(self) -> Iterator[Job]:
+        """Keep a place for a request whose body is yet to be read. Leaving abandons its work."""
+        job, most = Job(), self._settings.max_queue
         with self._changed:
-            self.require_room()
-            self._queue.append(job := Job(inputs))
+            if len(self._admitted) >= most:
+                raise _full(f"{most} requests (--max-queue)")
+            self._admitted[job] = 0
+        try:
+            yield job
+        finally:
+            job.is_abandoned = True
+            self.withdraw(job)
+
+    def charge(self, job: Job, size: int) -> None:
+        """Record that a job now holds `size` bytes. One that is alone may hold any number."""
+        most = self._settings.max_queue_bytes
+        with self._changed:
+            others = sum(self._admitted.values()) - self._admitted[job]
+            if others and others + size > most:
+                raise _full(f"{most} bytes (--max-queue-bytes)")
+            self._admitted[job] = size
+
+    def submit(self, job: Job, inputs: Tensors) -> None:
+        job.inputs, job.queued_at = inputs, time.monotonic()
+        with self._changed:
+            self._queue.append(job)
             self._changed.notify()
-        return job
 
     def withdraw(self, job: Job) -> bool:
-        """Take a job out of the queue, unless it has started."""
+        """Give up a job's place, unless it has started."""
         with self._changed:
-            if is_waiting := job in self._queue:
+            is_waiting = self._admitted.pop(job, None) is not None
+            if is_waiting and job in self._queue:
                 self._queue.remove(job)
         return is_waiting
 
@@ -75,6 +99,8 @@ class Runner:
                 left = queue[0].queued_at + self._settings.max_wait_ms / 1000 - time.monotonic()
                 self._changed.wait_for(lambda: len(queue) >= most or self._is_closed, left)
             jobs = [queue.popleft() for _ in range(min(len(queue), most))]
+            for job in jobs:
+                del self._admitted[job]
         return [job for job in jobs if job.result.set_running_or_notify_cancel()]
 
     def _run(self, batch: list[Job]) -> None:
@@ -94,3 +120,7 @@ class Runner:
             return
         for job in batch:  # so that a bad request fails alone
             self._run([job])
+
+
+def _full(limit: str) -> Refusal:
+    return Refusal(HTTPStatus.TOO_MANY_REQUESTS, f"the queue is full at {limit}")
