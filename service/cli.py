@@ -1,5 +1,8 @@
 """The command line. Each command imports what it needs, so that `--help` is quick."""
 
+import dataclasses
+import importlib.metadata
+import logging
 import os
 import sys
 from pathlib import Path
@@ -8,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from .errors import UserError
-from .worker.settings import Settings
+from .worker.settings import LogFormat, Settings
 
 app = typer.Typer(
     help="Run JAX functions with one compile per bucket of sizes.",
@@ -17,6 +20,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+# Each flag is also a variable: --max-queue is SHAPEBUCKETS_MAX_QUEUE.
+command = app.command(context_settings={"auto_envvar_prefix": "SHAPEBUCKETS"})
+
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")]
 
 
@@ -24,7 +30,29 @@ def _limit(text: str, least: float = 1, most: float | None = None) -> Any:
     return typer.Option(min=least, max=most, help=text, rich_help_panel="Limits")
 
 
-@app.command()
+def _seconds(text: str) -> Any:
+    return _limit(text, 0.001, 10**9)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print("shapebuckets", importlib.metadata.version("shapebuckets"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+@command
 def demo(
     text: Annotated[
         Path | None,
@@ -48,7 +76,7 @@ def demo(
         demo.run(lines, out)
 
 
-@app.command()
+@command
 def generate(
     prompt: str,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in the reply.")] = 200,
@@ -61,11 +89,14 @@ def generate(
     print()
 
 
-@app.command()
+@command
 def serve(
     models: Annotated[
         list[str] | None,
-        typer.Argument(help="FILE.py:NAME or MODULE:NAME. Default: the MiniLM embedder."),
+        typer.Argument(
+            envvar="SHAPEBUCKETS_MODELS",
+            help="FILE.py:NAME or MODULE:NAME. Default: the MiniLM embedder.",
+        ),
     ] = None,
     generate: Annotated[bool, typer.Option("--generate", help="Serve SmolLM2 too.")] = False,
     buckets: Annotated[
@@ -79,12 +110,35 @@ def serve(
     allow_fallback: Annotated[
         bool, typer.Option("--allow-fallback", help="Serve models that compile for each new size.")
     ] = False,
+    strict_json: Annotated[
+        bool, typer.Option("--strict-json", help="Write NaN and Infinity in answers as strings.")
+    ] = False,
+    access_log: Annotated[bool, typer.Option("--access-log", help="Log each request.")] = False,
+    log_format: Annotated[LogFormat, typer.Option(help="Of the log.")] = Settings.log_format,
     max_batch: Annotated[int, _limit("Requests in a batch; 1 is off.")] = Settings.max_batch,
     max_wait_ms: Annotated[float, _limit("Wait for a batch to fill.", 0)] = Settings.max_wait_ms,
-    max_queue: Annotated[int, _limit("Requests waiting for one model.")] = Settings.max_queue,
+    max_queue: Annotated[
+        int, _limit("Requests arriving or waiting for one model.")
+    ] = Settings.max_queue,
+    max_queue_bytes: Annotated[
+        int, _limit("Memory that those requests hold.")
+    ] = Settings.max_queue_bytes,
     max_queue_seconds: Annotated[
         float, _limit("Time in the queue, and to send a body.", 0.001)
     ] = Settings.max_queue_seconds,
+    max_run_seconds: Annotated[
+        float, _seconds("Time in one run, before the worker is unready.")
+    ] = Settings.max_run_seconds,
+    max_drain_seconds: Annotated[
+        float, _seconds("Time to finish the accepted requests, after a signal.")
+    ] = Settings.max_drain_seconds,
+    max_connections: Annotated[int, _limit("Open connections.")] = Settings.max_connections,
+    max_header_bytes: Annotated[
+        int, _limit("Size of a request's line and headers.", 1024)
+    ] = Settings.max_header_bytes,
+    max_header_seconds: Annotated[
+        float, _seconds("Time to send a request's headers.")
+    ] = Settings.max_header_seconds,
     max_body_bytes: Annotated[
         int, _limit("Size of a body, after decompression too.")
     ] = Settings.max_body_bytes,
@@ -95,37 +149,42 @@ def serve(
     ] = False,
     replicas: Annotated[int, typer.Option(min=1, help="With --ray.")] = 1,
     gpus_per_replica: Annotated[float, typer.Option(min=0, help="With --ray.")] = 0,
+    route_prefix: Annotated[
+        str | None,
+        typer.Option(help="With --ray: the path to serve under. Default: /, or else /2, /3..."),
+    ] = None,
 ) -> None:
     """Serve models over the Open Inference Protocol. Set SHAPEBUCKETS_TOKEN to require a token."""
+    flags = dict(locals())
+    settings = Settings(
+        **{f.name: flags[f.name] for f in dataclasses.fields(Settings) if f.name in flags}
+    )
+    if not ray and (replicas > 1 or gpus_per_replica or route_prefix):
+        raise UserError("--replicas, --gpus-per-replica and --route-prefix need --ray")
+
     from .worker import loading, server
 
     selection = loading.Selection(tuple(models or ()), generate, buckets)
-    settings = Settings(
-        max_batch=max_batch,
-        max_wait_ms=max_wait_ms,
-        max_queue=max_queue,
-        max_queue_seconds=max_queue_seconds,
-        max_body_bytes=max_body_bytes,
-        max_elements=max_elements,
-        max_nesting=max_nesting,
-        allow_fallback=allow_fallback,
-        cache_dir=cache_dir,
-    )
-    if ray:
-        # Ray reads these on import.
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        if not os.environ.get("RAY_ADDRESS"):  # despite its name, this keeps Ray on loopback
-            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-        from .worker.on_ray import serve_on_ray
+    try:
+        if ray:
+            # Ray reads these on import.
+            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+            if not os.environ.get("RAY_ADDRESS"):  # despite its name, this keeps Ray on loopback
+                os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+            from .worker.on_ray import Placement, serve_on_ray
 
-        serve_on_ray(selection, settings, host, port, replicas, gpus_per_replica)
-    elif replicas > 1 or gpus_per_replica:
-        raise UserError("--replicas and --gpus-per-replica need --ray")
-    else:
-        server.serve(selection, settings, host, port)
+            placement = Placement(host, port, route_prefix, replicas, gpus_per_replica)
+            serve_on_ray(selection, settings, placement)
+        else:
+            server.serve(selection, settings, host, port)
+    except UserError as error:
+        if log_format is LogFormat.TEXT:
+            raise
+        logging.getLogger(__name__).error("%s", error)
+        raise typer.Exit(1) from None
 
 
-@app.command()
+@command
 def tune(
     url: Annotated[str, typer.Argument(help="A worker, such as http://127.0.0.1:8000.")],
     rungs: Annotated[
@@ -142,6 +201,8 @@ def tune(
 
 
 def run() -> None:
+    if os.environ.get("SHAPEBUCKETS_PORT", "").startswith("tcp://"):
+        del os.environ["SHAPEBUCKETS_PORT"]  # Kubernetes sets it for a Service of that name
     try:
         app(prog_name="shapebuckets")
     except UserError as error:

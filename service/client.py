@@ -2,13 +2,12 @@
 
 import http.client
 import json
-import os
 import urllib.error
 import urllib.request
 from typing import Any
 
 from .errors import UserError
-from .worker.settings import TOKEN_VARIABLE
+from .worker.settings import TOKEN_VARIABLE, read_token
 
 
 def request_json(url: str, body: Any = None) -> Any:
@@ -16,7 +15,7 @@ def request_json(url: str, body: Any = None) -> Any:
         raise UserError(f"{url!r} is not a worker's address; write http://HOST:PORT")
     try:
         request = urllib.request.Request(url, None if body is None else json.dumps(body).encode())
-        if token := os.environ.get(TOKEN_VARIABLE, "").strip():
+        if token := read_token():
             request.add_unredirected_header("Authorization", f"Bearer {token}")
         with urllib.request.urlopen(request, timeout=120) as response:
             return json.load(response)

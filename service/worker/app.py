@@ -1,8 +1,8 @@
 """The worker's routes."""
 
+import asyncio
 import importlib.metadata
 import logging
-import os
 import time
 from collections.abc import Callable
 from http import HTTPStatus
@@ -15,27 +15,28 @@ from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from shapebuckets.hosting import Document
 
-from ..errors import Refusal, quoted
+from ..errors import ClientGone, Refusal, quoted
 from .auth import RequireToken
 from .inference import infer
 from .lifecycle import Worker
-from .metrics import REQUESTS, UNKNOWN_MODEL
+from .logs import LogRequests
 from .runner import Runner
-from .settings import TOKEN_VARIABLE
 
 _log = logging.getLogger(__name__)
 
 
-def application(routes: list[Route]) -> Starlette:
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    return Starlette(
+def application(routes: list[Route], worker: Worker, returns_ids: bool = True) -> ASGIApp:
+    token = worker.settings.token
+    app = Starlette(
         routes=routes,
-        middleware=[Middleware(RequireToken, token)] if token else [],
+        middleware=[Middleware(RequireToken, token, worker.unrouted.add)] if token else [],
         exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _error),
     )
+    return LogRequests(app, worker.settings.access_log, returns_ids)
 
 
 async def _error(_request: Request, error: Exception) -> Response:
@@ -60,7 +61,9 @@ def monitoring_routes(worker: Worker) -> list[Route]:
         return lambda _request: Response((page := make()).body, headers=page.headers)
 
     return [
+        # Relative, so that they work behind a proxy that strips a prefix.
         Route("/", lambda _request: RedirectResponse("dashboard")),
+        Route("/dashboard/", lambda _request: RedirectResponse("../dashboard")),
         Route("/metrics", metrics),
         *(Route(path, serving(make)) for path, make in worker.board.routes.items()),
     ]
@@ -94,14 +97,16 @@ class _Protocol:
         return JSONResponse({"live": True})
 
     async def ready(self, _request: Request) -> Response:
-        return self._readiness({"live": True})
+        return _readiness({"live": True}, self._worker.is_ready)
 
     async def model_ready(self, request: Request) -> Response:
-        return self._readiness({"name": self._runner(request).model.name})
+        runner = self._runner(request)
+        return _readiness({"name": runner.model.name}, not self._worker.why_unready(runner))
 
     async def model_metadata(self, request: Request) -> Response:
-        model = self._runner(request).model
-        self._require_ready()
+        runner = self._runner(request)
+        self._require_ready(runner)
+        model = runner.model
         return JSONResponse(
             {
                 "name": model.name,
@@ -116,11 +121,11 @@ class _Protocol:
         try:
             runner = self._runner(request)
         except Refusal as refusal:
-            REQUESTS.labels(UNKNOWN_MODEL, int(refusal.status)).inc()
+            self._worker.unrouted.add(refusal.status)
             raise
         start, status = time.monotonic(), 500
         try:
-            self._require_ready()
+            self._require_ready(runner)
             response = await infer(request, runner, self._worker.settings)
             status = response.status_code
             return response
@@ -128,11 +133,20 @@ class _Protocol:
             status = refusal.status
             _log.info("%s answered %d: %r", runner.model.name, status, str(refusal))
             raise
+        except asyncio.CancelledError:
+            if not self._worker.is_draining:  # this is how Ray says that the client has gone
+                status = ClientGone().status
+                raise
+            status = HTTPStatus.SERVICE_UNAVAILABLE
+            message = "the worker stopped before it could answer (--max-drain-seconds)"
+            raise Refusal(status, message) from None
         finally:
             runner.metrics.answered(status, time.monotonic() - start)
 
     def _runner(self, request: Request) -> Runner:
         name, version = request.path_params["name"], request.path_params.get("version")
+        if not self._worker.runners:
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the worker is still loading its models")
         runner = self._worker.runners.get(name)
         if runner is None:
             message = f"there is no model {quoted(name)} on this worker"
@@ -142,11 +156,11 @@ class _Protocol:
             raise Refusal(HTTPStatus.NOT_FOUND, message)
         return runner
 
-    def _readiness(self, body: dict[str, Any]) -> Response:
-        is_ready = self._worker.is_ready
-        status = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE
-        return JSONResponse({**body, "ready": is_ready}, status)
+    def _require_ready(self, runner: Runner) -> None:
+        if reason := self._worker.why_unready(runner):
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason)
 
-    def _require_ready(self) -> None:
-        if not self._worker.is_ready:
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the worker is still warming up")
+
+def _readiness(body: dict[str, Any], is_ready: bool) -> Response:
+    status = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE
+    return JSONResponse({**body, "ready": is_ready}, status)

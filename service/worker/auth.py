@@ -2,7 +2,9 @@
 
 import base64
 import hmac
+import os
 import re
+from collections.abc import Callable
 from http import HTTPStatus
 
 from starlette.datastructures import Headers
@@ -10,22 +12,26 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 _HEALTH = re.compile(r"/v2/(health/(live|ready)|models/[^/]+(/versions/[^/]+)?/ready)")
+_PAGES = re.compile(r"/?|/dashboard(/.*)?")
 _BASE64 = re.compile(rb"([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?")
 
 
 class RequireToken:
     """A browser cannot open a page with a bearer token, so the dashboard takes it as a password."""
 
-    def __init__(self, app: ASGIApp, token: str) -> None:
+    def __init__(self, app: ASGIApp, token: str, on_refusal: Callable[[int], None]) -> None:
         self._app = app
-        self._token = token.encode()
+        self._token = os.fsencode(token)
+        self._on_refusal = on_refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http":
             path = scope["path"].removeprefix(scope.get("root_path", ""))
-            is_page = path in ("/dashboard", "/dashboard/data")
+            is_page = bool(_PAGES.fullmatch(path))
             if not _HEALTH.fullmatch(path) and not self._is_allowed(Headers(scope=scope), is_page):
+                if not is_page:  # a browser always tries without the password first
+                    self._on_refusal(HTTPStatus.UNAUTHORIZED)
                 app = JSONResponse(
                     {"error": "this worker needs its token, as Authorization: Bearer TOKEN"},
                     HTTPStatus.UNAUTHORIZED,

@@ -23,15 +23,16 @@ class Selection:
     directory: Path = dataclasses.field(default_factory=Path.cwd)
 
     def load(self) -> list[Model]:
-        from ..models import served
-
         if self.targets and self.buckets:
             raise UserError("--buckets is for the built-in embedder; give yours to sb.bucketed")
         modules: dict[str, dict[str, object]] = {}
         models = [self._find(target, modules) for target in self.targets]
-        return (models or [served.embedder(self.buckets)]) + (
-            [served.generator()] if self.generate else []
-        )
+        if not models or self.generate:
+            from ..models import served
+
+            models = models or [served.embedder(self.buckets)]
+            models += [served.generator()] if self.generate else []
+        return models
 
     def _find(self, target: str, modules: dict[str, dict[str, object]]) -> Model:
         source, _, name = target.rpartition(":")

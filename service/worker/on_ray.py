@@ -1,16 +1,21 @@
 """The same worker as replicas on Ray Serve."""
 
 import asyncio
+import contextlib
 import dataclasses
+import itertools
 import logging
 import os
-import signal
+import re
 import threading
 import time
 from typing import Any
 
 import ray
 from ray import serve
+from ray.exceptions import ActorAlreadyExistsError
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -20,12 +25,35 @@ from ..errors import UserError
 from .app import application, monitoring_routes, protocol_routes
 from .lifecycle import Worker
 from .loading import Selection
-from .server import LOOPBACK, address, http_server, listen, log_to_stderr
-from .settings import TOKEN_VARIABLE, Settings
+from .logs import log_to_stderr
+from .server import LOOPBACK, HttpServer, address, listen, warn_if_open
+from .settings import Settings
+from .signals import stop_on_signal
 
 _log = logging.getLogger(__name__)
 _BEAT_SECONDS = 2
-_APPLICATION = "shapebuckets"
+_SECONDS_TO_DELETE = 60
+_NAME = "shapebuckets"
+_GPU_MEMORY_VARIABLES = (
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where on the cluster a worker is asked to answer, and on how much of it."""
+
+    host: str
+    port: int
+    route_prefix: str | None
+    replicas: int
+    gpus_per_replica: float
+
+    def __post_init__(self) -> None:
+        if self.route_prefix and not re.fullmatch(r"/|(/[\w-]+)+", self.route_prefix, re.ASCII):
+            raise UserError(f"--route-prefix is {self.route_prefix!r}; write a path such as /team")
 
 
 class Roster:
@@ -49,17 +77,23 @@ class Replica:
     async def __init__(  # type: ignore[misc]  # Ray awaits it
         self, selection: Selection, settings: Settings, host: str, roster: Any
     ) -> None:
-        log_to_stderr()
+        log_to_stderr(settings.log_format)
         self._worker = await asyncio.to_thread(_warm_worker, selection, settings)
         self._roster = roster
         listener = listen(host if host in LOOPBACK else ray.util.get_node_ip_address(), 0)
-        monitoring = http_server(application(monitoring_routes(self._worker)))
-        threading.Thread(target=monitoring.run, args=[[listener]], daemon=True).start()
+        monitoring = application(monitoring_routes(self._worker), self._worker)
+        HttpServer(monitoring, listener, settings).start()
         self._heart = asyncio.create_task(self._beat(address(*listener.getsockname()[:2])))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         routes = protocol_routes(self._worker) + monitoring_routes(self._worker)
-        return application([*routes, Route("/replicas", self._replicas)])
+        routes.append(Route("/replicas", self._replicas))
+        return application(routes, self._worker, returns_ids=False)  # Ray's proxy returns them
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica for which this keeps raising."""
+        if stuck := self._worker.stuck_models:
+            raise RuntimeError(f"{stuck[0]} is stuck: a run has lasted past --max-run-seconds")
 
     async def _replicas(self, _request: Request) -> Response:
         return JSONResponse(await self._roster.targets.remote())
@@ -82,52 +116,100 @@ def _warm_worker(selection: Selection, settings: Settings) -> Worker:
     return worker
 
 
-def _deployment(
-    selection: Selection, settings: Settings, host: str, replicas: int, gpus: float, roster: Any
-) -> Any:
+def gpu_memory_variables(gpus: float) -> dict[str, str]:
+    """JAX takes 75% of a GPU at the start, which leaves too little for a replica that shares it."""
+    if chosen := {name: os.environ[name] for name in _GPU_MEMORY_VARIABLES if name in os.environ}:
+        return chosen
+    if gpus == 0:  # no GPU is reserved, so any number of replicas may be using the same one
+        return {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    return {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{0.75 * gpus:g}"} if gpus < 1 else {}
+
+
+def _deployment(selection: Selection, settings: Settings, placement: Placement, roster: Any) -> Any:
     if settings.cache_dir:
         settings = dataclasses.replace(settings, cache_dir=settings.cache_dir.absolute())
-    token = {TOKEN_VARIABLE: os.environ.get(TOKEN_VARIABLE, "")}
+    gpus = placement.gpus_per_replica
     replica = serve.deployment(
         serve.ingress()(Replica),
-        num_replicas=replicas,
-        ray_actor_options={"num_gpus": gpus, "runtime_env": {"env_vars": token}},
+        num_replicas=placement.replicas,
+        ray_actor_options={
+            "num_gpus": gpus,
+            "runtime_env": {"env_vars": gpu_memory_variables(gpus)},
+        },
         # Room for the worker's own queue to fill, so that it is the worker that refuses.
         max_ongoing_requests=2 * (settings.max_queue + settings.max_batch),
         max_queued_requests=settings.max_queue,
         max_constructor_retry_count=1,
-        graceful_shutdown_timeout_s=2 * settings.max_queue_seconds,
+        graceful_shutdown_timeout_s=settings.max_drain_seconds,
         logging_config={"enable_access_log": False},
     )
-    return replica.bind(selection, settings, host, roster)
+    # The token goes in `settings`. Serve's details show a deployment's options, not its arguments.
+    return replica.bind(selection, settings, placement.host, roster)
 
 
-def serve_on_ray(
-    selection: Selection, settings: Settings, host: str, port: int, replicas: int, gpus: float
-) -> None:
-    """Join the cluster in `RAY_ADDRESS`, or else start one on this machine."""
-    log_to_stderr()
-    with listen(host, port) as probe:
+def _application_name(prefix: str) -> str:
+    return _NAME + prefix.rstrip("/").replace("/", ".")
+
+
+def _claim_prefix(wanted: str | None) -> tuple[str, Any]:
+    """A route prefix that no running worker has, and the roster whose name reserves it.
+
+    The roster dies with this process, so a worker that was killed is replaced by the next.
+    """
+    numbered = (f"/{n}" if n > 1 else "/" for n in itertools.count(1))
+    for prefix in [wanted] if wanted else numbered:
+        options = {"name": _application_name(prefix), "namespace": _NAME}
+        with contextlib.suppress(ActorAlreadyExistsError):
+            roster = ray.remote(Roster).options(num_cpus=0, max_restarts=-1, **options).remote()
+            return prefix, roster
+    raise UserError(f"another worker is serving {wanted} on this cluster; change --route-prefix")
+
+
+def _start_serve(placement: Placement) -> tuple[str, int]:
+    """The host and port of Serve's proxy. A cluster has only one, which may be running already."""
+    if client := _get_global_client(raise_if_no_controller_running=False):
+        host, port = str(client.http_config.host), client.http_config.port
+        if host != placement.host or placement.port not in (0, port):
+            _log.warning("Serve is already on this cluster, so --host and --port are ignored")
+        return host, port
+    with listen(placement.host, placement.port) as probe:
         port = probe.getsockname()[1]
-    if not os.environ.get("RAY_ADDRESS"):
-        cpus = max(replicas, os.cpu_count() or 1)
-        ray.init("local", num_cpus=cpus, include_dashboard=False)
-    stop = threading.Event()
-    roster = ray.remote(Roster).options(num_cpus=0, max_restarts=-1).remote()
+    serve.start(http_options={"host": placement.host, "port": port})
+    return placement.host, port
+
+
+def _deploy(app: Any, prefix: str) -> None:
     try:
-        serve.start(http_options={"host": host, "port": port})
-        _log.info("listening on http://%s", address(host, port))
-        try:
-            app = _deployment(selection, settings, host, replicas, gpus, roster)
-            serve.run(app, name=_APPLICATION)
-        except RuntimeError as error:
-            cause = str(error).strip().rpartition("\n")[2].rpartition("UserError: ")[2]
-            raise UserError(f"the replicas did not start: {cause}") from error
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: stop.set())
-        _log.info("ready with %d replicas; /replicas lists their own addresses", replicas)
+        serve.run(app, name=_application_name(prefix), route_prefix=prefix)
+    except RayServeException as error:
+        cause = str(error).strip().rpartition("\n")[2]
+        raise UserError(f"cannot serve {prefix}; try another --route-prefix ({cause})") from error
+    except RuntimeError as error:
+        cause = str(error).strip().rpartition("\n")[2].rpartition("UserError: ")[2]
+        raise UserError(f"the replicas did not start: {cause}") from error
+
+
+def serve_on_ray(selection: Selection, settings: Settings, placement: Placement) -> None:
+    """Join the cluster in `RAY_ADDRESS`, or else start one on this machine."""
+    log_to_stderr(settings.log_format)
+    with contextlib.ExitStack() as cleanup:
+        if os.environ.get("RAY_ADDRESS"):
+            ray.init()
+        else:
+            cpus = max(placement.replicas, os.cpu_count() or 1)
+            ray.init("local", num_cpus=cpus, include_dashboard=False)
+        cleanup.callback(ray.shutdown)
+        prefix, roster = _claim_prefix(placement.route_prefix)
+        if prefix != (placement.route_prefix or "/"):
+            _log.warning("another worker is serving / on this cluster, so this one has %s", prefix)
+        host, port = _start_serve(placement)
+        # It drains, and leaves a shared cluster's other work alone.
+        cleanup.callback(serve.delete, _application_name(prefix))
+        warn_if_open(host, settings)
+        _log.info("listening on http://%s%s", address(host, port), prefix.rstrip("/"))
+        _deploy(_deployment(selection, settings, placement, roster), prefix)
+        stop = threading.Event()
+        stop_on_signal(stop.set, settings.max_drain_seconds + _SECONDS_TO_DELETE)
+        _log.info("ready with %d replicas; /replicas lists their own addresses", placement.replicas)
         stop.wait()
-    finally:
-        serve.delete(_APPLICATION)  # it drains, and leaves a shared cluster's other work alone
-        ray.shutdown()
     _log.info("drained and stopped")

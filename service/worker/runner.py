@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 
 from ..errors import ClientGone, Refusal
+from . import logs
 from .failures import as_refusal
 from .hosted import HostedModel, Tensors
 from .metrics import ModelMetrics
@@ -24,6 +25,7 @@ class Job:
     result: Future[Tensors | Refusal] = field(default_factory=Future)
     queued_at: float = 0.0
     is_abandoned: bool = False
+    request_id: str | None = field(default_factory=logs.request_id.get)
 
 
 class Runner:
@@ -37,9 +39,21 @@ class Runner:
         self._queue: collections.deque[Job] = collections.deque()
         self._changed = threading.Condition()
         self._is_closed = False
+        self._running_since: float | None = None
         self.metrics = ModelMetrics(model.name, self._admitted.__len__, settings.max_queue)
+        self.metrics.stuck.set_function(lambda: self.is_stuck)
         self._thread = threading.Thread(target=self._work, name=f"model-{model.name}", daemon=True)
         self._thread.start()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._running_since is not None
+
+    @property
+    def is_stuck(self) -> bool:
+        """Nothing can interrupt a thread, so all that the worker can do is to say so."""
+        since = self._running_since
+        return since is not None and time.monotonic() - since > self._settings.max_run_seconds
 
     @contextlib.contextmanager
     def admit(self) -> Iterator[Job]:
@@ -78,12 +92,12 @@ class Runner:
                 self._queue.remove(job)
         return is_waiting
 
-    def close(self) -> None:
-        """Finish what is queued."""
+    def close(self, seconds: float) -> None:
+        """Finish what is queued, waiting no longer than `seconds` for it."""
         with self._changed:
             self._is_closed = True
             self._changed.notify()
-        self._thread.join()
+        self._thread.join(seconds)
 
     def _work(self) -> None:
         while self._queue or not self._is_closed:
@@ -104,22 +118,39 @@ class Runner:
         return [job for job in jobs if job.result.set_running_or_notify_cancel()]
 
     def _run(self, batch: list[Job]) -> None:
+        if len(batch) == 1:
+            (job,) = batch
+            job.result.set_result(self._run_alone(job))
+            return
+        try:
+            results = self._call(batch)
+        except BaseException:
+            results = None
+        for i, job in enumerate(batch):
+            if results:
+                job.result.set_result(results[i])
+            else:  # so that a bad request fails alone
+                self._run([job])
+
+    def _run_alone(self, job: Job) -> Tensors | Refusal:
+        token = logs.request_id.set(job.request_id)
+        try:
+            return self._call([job])[0]
+        except BaseException as error:  # not even a model's `sys.exit` may end this thread
+            return as_refusal(self.model.name, error, job.inputs)
+        finally:
+            logs.request_id.reset(token)
+
+    def _call(self, batch: list[Job]) -> list[Tensors]:
         def checkpoint() -> None:
             if all(job.is_abandoned for job in batch):
                 raise ClientGone
 
+        self._running_since = time.monotonic()
         try:
-            results = self.model.run([job.inputs for job in batch], checkpoint)
-        except BaseException as error:  # not even a model's `sys.exit` may end this thread
-            if len(batch) == 1:
-                batch[0].result.set_result(as_refusal(self.model.name, error, batch[0].inputs))
-                return
-        else:
-            for job, result in zip(batch, results, strict=True):
-                job.result.set_result(result)
-            return
-        for job in batch:  # so that a bad request fails alone
-            self._run([job])
+            return self.model.run([job.inputs for job in batch], checkpoint)
+        finally:
+            self._running_since = None
 
 
 def _full(limit: str) -> Refusal:

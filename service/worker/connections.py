@@ -1,0 +1,111 @@
+"""Limits on what a client can hold before it has sent a whole request header, and so a token.
+
+Uvicorn has no option for the time that a header takes, nor, with its fast parser, for the size.
+Its limit on connections answers 503 to health checks, and keeps the connections that have stalled.
+"""
+
+import asyncio
+import json
+import time
+from http import HTTPStatus
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from .metrics import DROPPED_FOR_HEADER_SIZE, DROPPED_FOR_HEADER_TIME, DROPPED_FOR_ROOM
+from .settings import Settings
+
+
+class LimitedConnection(HttpToolsProtocol):
+    """Uvicorn's HTTP connection, within the `--max-header-*` and `--max-connections` limits."""
+
+    def __init__(self, settings: Settings, **options: Any) -> None:
+        super().__init__(**options)
+        self._settings = settings
+        self._header_bytes_left = settings.max_header_bytes
+        self._header_timer: asyncio.TimerHandle | None = None
+        self._is_in_header = False
+        self._used_at = time.monotonic()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._start_timer()
+        if len(self.connections) > self._settings.max_connections:
+            self._make_room()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        # No more is parsed at once than a header may still take. The callbacks renew the allowance.
+        while data and not self.transport.is_closing():
+            if not self._header_bytes_left:
+                DROPPED_FOR_HEADER_SIZE.inc()
+                return self._refuse(
+                    HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE,
+                    f"the header is over {self._settings.max_header_bytes} bytes "
+                    "(--max-header-bytes)",
+                )
+            piece, data = data[: self._header_bytes_left], data[self._header_bytes_left :]
+            self._header_bytes_left -= len(piece)
+            super().data_received(piece)
+        if self._is_idle:  # also after a refusal, while the rest of its body is thrown away
+            self._start_timer()
+
+    def on_message_begin(self) -> None:
+        self._is_in_header = True
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._is_in_header, self._used_at = False, time.monotonic()
+        self._header_bytes_left = self._settings.max_header_bytes
+        self._stop_timer()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes_left = self._settings.max_header_bytes
+        super().on_body(body)
+
+    @property
+    def _is_idle(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+    def _make_room(self) -> None:
+        """Close the idle connection that was used longest ago. At worst that is this one."""
+        still_open = [
+            each
+            for each in self.connections
+            if isinstance(each, LimitedConnection) and not each.transport.is_closing()
+        ]
+        if len(still_open) > self._settings.max_connections:
+            DROPPED_FOR_ROOM.inc()
+            idle = (each for each in still_open if each._is_idle)
+            min(idle, key=lambda each: each._used_at).transport.abort()
+
+    def _start_timer(self) -> None:
+        if self._header_timer is None:
+            seconds = self._settings.max_header_seconds
+            self._header_timer = self.loop.call_later(seconds, self._time_out)
+
+    def _stop_timer(self) -> None:
+        if self._header_timer:
+            self._header_timer.cancel()
+            self._header_timer = None
+
+    def _time_out(self) -> None:
+        if self._is_in_header and not self.transport.is_closing():
+            DROPPED_FOR_HEADER_TIME.inc()
+            seconds = self._settings.max_header_seconds
+            message = f"the header took over {seconds:g} s (--max-header-seconds)"
+            self._refuse(HTTPStatus.REQUEST_TIMEOUT, message)
+        self.transport.close()
+
+    def _refuse(self, status: HTTPStatus, message: str) -> None:
+        if self._is_idle:  # or it would be taken for the answer to an earlier request
+            body = json.dumps({"error": message})
+            self.transport.write(
+                f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\n"
+                f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n{body}".encode()
+            )
+        self.transport.close()
