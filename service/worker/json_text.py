@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-_PIECE_BYTES = 2**16
+_PIECE_BYTES = 2**15
 _QUOTE, _SPACE, _OPEN, _CLOSE = np.frombuffer(b'" []', np.uint8)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))

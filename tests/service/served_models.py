@@ -1,5 +1,6 @@
 """Small models for the tests to serve."""
 
+import os
 import time
 from pathlib import Path
 
@@ -129,3 +130,34 @@ sometimes = Model(
     max_sizes={"n": 8},
 )
 largest = Model("largest", lambda x: x.max(), VECTOR)
+
+
+@sb.bucketed({"x": "n"}, returns="numpy")
+def total(x, floor=0.0):
+    return jnp.maximum(x, floor).sum()
+
+
+def add_up(ints, floats, stamp):
+    """It gives JAX 64-bit arrays and a Python int, and keeps one number to itself."""
+    sums = total.map(sb.each([ints])), total(floats, np.float64(-1e300)), total(ints, int(stamp[1]))
+    return {"ints": sums[0][0], "floats": sums[1], "stamp": stamp[0]}
+
+
+wide_inputs = {"ints": [1], "floats": [1.0], "stamp": [0, 0]}
+wide = Model("wide", add_up, wide_inputs, max_sizes={"n": 8}, optional=list(wide_inputs))
+doubles = Model("doubles", total, {"x": [1.0]}, max_sizes={"n": 8})
+
+
+def sleep_until(file):
+    """Unlike `wait_for`, it makes no bucketed call, so the worker cannot stop it."""
+    gate = Path(file.item())
+    if gate.name:
+        gate.with_suffix(".started").touch()
+    deadline = time.monotonic() + 120
+    while not gate.exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return "done"
+
+
+hanging = Model("hanging", sleep_until, example={"file": "."})
+environment = Model("environment", lambda name: os.environ.get(name.item(), ""), {"name": ""})

@@ -59,15 +59,9 @@ def test_overload_departures_and_draining(tmp_path):
         accepted = pool.submit(worker.infer, "gated", file=".")
         wait_for_depth(1)
         worker.process.terminate()
-        eventually(lambda: not is_listening(worker))
+        eventually(lambda: not worker.is_listening())
         c.touch()
         assert (busy.result()[0], accepted.result()[0], worker.process.wait(30)) == (200, 200, 0)
-
-
-def is_listening(worker):
-    with contextlib.suppress(OSError):
-        return worker.request("/v2/health/live")[0] == 200
-    return False
 
 
 def test_it_is_live_but_not_ready_while_it_warms_and_stops_then_too():

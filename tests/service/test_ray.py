@@ -1,12 +1,16 @@
-"""Two replicas on a real local Ray."""
+"""Replicas and workers on a real local Ray."""
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from workers import (
     Endpoint,
+    command,
     eventually,
     is_right_for_pool,
     pool_inputs,
@@ -61,3 +65,54 @@ def test_a_replica_that_is_killed_under_load_comes_back_from_the_disk_cache(tmp_
         assert outcomes.count(None) <= 2 * CLIENTS  # those that were on it when it died
         assert newcomer.metric("disk_hits_total") == newcomer.metric("compiles_total") == 8
         assert proxy.stop() == 0
+
+
+CLUSTER = """
+import json, sys, ray
+from ray.serve.context import _get_global_client
+
+context = ray.init("local", num_cpus=4, num_gpus=1, include_dashboard=False, log_to_driver=False)
+print(context.address_info["address"], flush=True)
+for _ in sys.stdin:
+    print(json.dumps(_get_global_client().get_serve_details(), default=str), flush=True)
+"""
+
+
+@pytest.fixture
+def cluster():
+    """It prints its address, and then Serve's details for each line that it is sent."""
+    on_loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    arguments = [sys.executable, "-c", CLUSTER]
+    with subprocess.Popen(arguments, env=os.environ | on_loopback, **pipes) as process:
+        process.variables = on_loopback | {"RAY_ADDRESS": process.stdout.readline().strip()}
+        yield process
+
+
+def test_workers_share_a_cluster_and_restart_on_it(cluster):
+    def worker(*names, gpus=0, **options):
+        flags = "--ray", "--gpus-per-replica", gpus
+        return running(*targets(*names), *flags, env=cluster.variables, **options)
+
+    def variable(worker, name):
+        return worker.infer("environment", name=name)[1]["outputs"][0]["data"][0]
+
+    with worker("environment", gpus=0.5, token="s3cret") as first:
+        port = first.address.split(":")[1]
+        with worker("environment", "echo", port=port) as second:
+            assert second.url == f"{first.url}/2"
+            assert variable(first, "XLA_PYTHON_CLIENT_MEM_FRACTION") == "0.375"
+            assert variable(second, "XLA_PYTHON_CLIENT_PREALLOCATE") == "false"
+            assert (first.infer("echo")[0], second.infer("echo")[0]) == (404, 200)
+            taken = command("serve", "--ray", "--route-prefix", "/2", env=cluster.variables)
+            assert "another worker is serving /2" in taken.stderr
+
+            cluster.stdin.write("\n")
+            details = cluster.stdout.readline()
+            assert ("MEM_FRACTION" in details, "s3cret" in details) == (True, False)
+            assert first.request("/v2", None, {})[0] == 401
+
+            assert first.stop() == 0
+            with worker("echo", port=port) as again:
+                assert again.url == first.url
+                assert (again.infer("echo")[0], second.infer("echo")[0]) == (200, 200)

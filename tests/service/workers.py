@@ -42,8 +42,8 @@ def eventually(condition, seconds=60):
 
 
 class Endpoint:
-    def __init__(self, address, token=None):
-        self.address, self.url = address, f"http://{address}"
+    def __init__(self, address, token=None, prefix=""):
+        self.address, self.prefix, self.url = address, prefix, f"http://{address}{prefix}"
         self.headers = {"Authorization": f"Bearer {token}"} if token else {}
 
     def connect(self):
@@ -54,7 +54,8 @@ class Endpoint:
         body = json.dumps(body) if isinstance(body, dict) else body
         with contextlib.closing(self.connect()) as connection:
             method = "GET" if body is None else "POST"
-            connection.request(method, path, body, self.headers if headers is None else headers)
+            headers = self.headers if headers is None else headers
+            connection.request(method, self.prefix + path, body, headers)
             response = connection.getresponse()
             is_json = response.getheader("Content-Type") == "application/json"
             return response.status, json.load(response) if is_json else response.read()
@@ -65,16 +66,24 @@ class Endpoint:
     def client(self, **options):
         return triton.InferenceServerClient(self.address, **options)
 
-    def metric(self, name, **labels):
-        """The sum over the series that have these labels."""
+    def is_listening(self):
+        with contextlib.suppress(OSError):
+            return self.request("/v2/health/live")[0] == 200
+        return False
+
+    def samples(self, name, **labels):
+        """The series that have these labels."""
         families = text_string_to_metric_families(self.request("/metrics")[1].decode())
-        return sum(
-            sample.value
+        return (
+            sample
             for family in families
             for sample in family.samples
             if sample.name in (name, f"shapebuckets_{name}")
             and labels.items() <= sample.labels.items()
         )
+
+    def metric(self, name, **labels):
+        return sum(sample.value for sample in self.samples(name, **labels))
 
     def compiles(self):
         return self.metric("compiles_total") + self.metric("unbucketed_compiles_total")
@@ -83,7 +92,8 @@ class Endpoint:
 class Worker(Endpoint):
     def __init__(self, process, log_file, token):
         self.process, self._log_file = process, log_file
-        super().__init__(self.wait_for_log(r"listening on http://([\w.:]+)")[1], token)
+        address, prefix = self.wait_for_log(r"listening on http://([\w.:]+)([\w/]*)").groups()
+        super().__init__(address, token, prefix)
 
     @property
     def log(self):
@@ -100,10 +110,10 @@ class Worker(Endpoint):
 
 
 @contextlib.contextmanager
-def running(*args, token=None, subcommand="serve", until="INFO ready"):
+def running(*args, token=None, subcommand="serve", until="INFO ready", env=None, port=0):
     with tempfile.NamedTemporaryFile() as log:
-        arguments = [*COMMAND, subcommand, *map(str, args), "--port", "0"]
-        environment = {**os.environ, "SHAPEBUCKETS_TOKEN": token or ""}
+        arguments = [*COMMAND, subcommand, *map(str, args), "--port", str(port)]
+        environment = {**os.environ, "SHAPEBUCKETS_TOKEN": token or "", **(env or {})}
         with subprocess.Popen(arguments, stdout=log, stderr=log, env=environment) as process:
             try:
                 worker = Worker(process, Path(log.name), token)
