@@ -12,7 +12,8 @@ from ._api import Bucketed
 from ._arguments.examples import Each, Examples, has_each
 from ._arguments.layout import InferredDims
 from ._errors import Fallback
-from ._jax.source import raised_at
+from ._jax.source import user_line
+from ._observe.compiles import unbucketed as unbucketed_compiles
 from ._observe.dashboard.board import Board, Document
 from ._observe.tally import Tally
 from ._observe.tuning import as_code, suggest
@@ -34,8 +35,9 @@ __all__ = [
     "Supervisor",
     "Tally",
     "as_code",
-    "raised_at",
     "suggest",
+    "unbucketed_compiles",
+    "user_line",
     "write_atomically",
 ]
 

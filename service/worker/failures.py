@@ -1,17 +1,38 @@
 """Turns a model's exception into a line for the log, and a message that is safe for a client."""
 
+import inspect
 import logging
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import shapebuckets as sb
-from shapebuckets.hosting import raised_at
+from shapebuckets.hosting import user_line
 
 from ..errors import BadRequest, Refusal
 
 _log = logging.getLogger(__name__)
+_WORKER = str(Path(__file__).parent)
+
+
+def raised_at(error: BaseException) -> str:
+    """The model's line, if it has one. The worker's own lines would only mislead."""
+    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    return user_line(frame for frame in reversed(frames) if not frame[0].startswith(_WORKER))
+
+
+def defined_at(function: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return user_line([(code.co_filename, code.co_firstlineno)] if code else [])
+
+
+def is_stray_compile(error: BaseException) -> bool:
+    """Whether `jax.no_tracing` stopped a compile outside the bucketed functions."""
+    return isinstance(error, RuntimeError) and "no_tracing" in str(error)
 
 
 def one_line(error: BaseException) -> str:
@@ -31,7 +52,7 @@ def as_refusal(model: str, error: BaseException, inputs: Mapping[str, np.ndarray
             "it is empty or makes a size 0, or the model rejects its shape or was not warmed for it"
         )
     _log.error("%s failed: %s", model, one_line(error))
-    if isinstance(error, RuntimeError) and "no_tracing" in str(error):
+    if is_stray_compile(error):
         return BadRequest(
             "this input would make the model compile outside its bucketed functions; "
             "the worker's log has the line"

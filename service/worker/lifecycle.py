@@ -12,7 +12,6 @@ from shapebuckets.hosting import Board, Inspector, Tally
 
 from ..errors import UserError
 from ..model import Model
-from .failures import one_line
 from .hosted import HostedModel
 from .metrics import READY, report_device_memory, unrouted_counts
 from .runner import Runner
@@ -91,8 +90,8 @@ class Worker:
             _log.info("warming %s", name)
             try:
                 runner.model.warm_up(self._found, self._progress)
-            except Exception as error:
-                reason = error if isinstance(error, UserError) else one_line(error)
+            except (Exception, SystemExit) as error:  # a model may raise anything
+                reason = runner.model.explain(error)
                 raise UserError(f"cannot serve {name!r}: {reason}") from error
         if pushed_out := [t.name for t, before in self._evictions.items() if t.evictions > before]:
             raise UserError(

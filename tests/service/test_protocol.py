@@ -22,8 +22,8 @@ LIMITS = "--max-body-bytes", 100_000, "--max-elements", 1000, "--max-batch", 8
 
 @pytest.fixture(scope="module")
 def worker():
-    models = targets("pool", "count", "echo", "letters", "sharded", "gradient", "largest")
-    with running(*models, *LIMITS) as worker:
+    names = "pool", "count", "echo", "letters", "sharded", "gradient", "largest", "wide", "doubles"
+    with running(*targets(*names), *LIMITS) as worker:
         compiles = worker.compiles()
         yield worker
         assert worker.compiles() == compiles
@@ -114,6 +114,15 @@ def test_a_transformed_function_with_a_nested_result(worker):
     }
 
 
+def test_plain_python_keeps_the_64_bits_that_it_does_not_give_to_jax(worker):
+    answer = worker.infer("wide", ints=[7], floats=[0.1], stamp=[2**60 + 1, 0])[1]
+    assert {output["name"]: output["data"] for output in answer["outputs"]} == {
+        "ints": [7],
+        "floats": [float(np.float32(0.1))],
+        "stamp": [2**60 + 1],
+    }
+
+
 def test_a_large_body(worker):
     text = "x" * 90_000
     outputs = worker.infer("echo", BYTES=[[text]])[1]["outputs"]
@@ -171,6 +180,10 @@ def test_a_bad_request_is_a_400_that_names_the_cause(worker, body, cause):
         ("count", {"start": 0, "count": 9}, 400, "limit of 8"),
         ("count", {"start": 0, "count": -1}, 400, "0 or more"),
         ("count", {"start": 2**40, "count": 1}, 400, "outside int32"),
+        ("doubles", {"x": [1e300]}, 400, "input 'x': 1e+300 is outside float32"),
+        ("wide", {"ints": [1, 2**32 + 1]}, 400, "4294967297 is outside int32"),
+        ("wide", {"floats": [1e300]}, 400, "outside float32"),
+        ("wide", {"stamp": [0, 2**31]}, 400, "outside int32"),
         ("letters", {"text": "x" * 17}, 400, "n is 17"),
         ("letters", {"text": ""}, 400, "it is empty"),
         ("letters", {"text": "refuse"}, 400, "not welcome"),

@@ -1,0 +1,67 @@
+"""Finds the common mistakes in a `Model` at the start, and words them for its author."""
+
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+
+from ..errors import UserError
+from ..model import Model
+from .interface import Input
+
+
+def wrong_name(model: Model) -> str | None:
+    """Ask only once the example has failed: a decorator may take other names than it shows."""
+    parameters = inspect.signature(model.function).parameters.values()
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    names = [p.name for p in named]
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    for where, given in (("example", model.example), ("bound", model.bound)):
+        if not takes_any and (unknown := [name for name in given if name not in names]):
+            return f"{where} has {unknown[0]!r}, but the function's parameters are {names}"
+    for p in named:
+        if p.default is p.empty and p.name not in {*model.example, *model.bound}:
+            return f"the function's parameter {p.name!r} is in neither example nor bound"
+    return None
+
+
+def require_max_sizes(
+    function: str, dimensions: Collection[str], max_sizes: Mapping[str, int]
+) -> None:
+    if missing := [name for name in dimensions if name not in max_sizes]:
+        raise UserError(
+            f"max_sizes has {list(max_sizes)}, but not {missing[0]!r}, a dimension of {function}; "
+            f"give a largest size for each of {list(dimensions)}"
+        )
+
+
+def other_shapes(
+    inputs: Mapping[str, Input], max_sizes: Mapping[str, int]
+) -> Iterator[dict[str, np.ndarray]]:
+    """For each dimension, the example made one longer along it, or one shorter at its limit."""
+    sizes = {
+        name: length
+        for each in inputs.values()
+        for name, length in zip(each.axes, each.example.shape, strict=True)
+        if name and length
+    }
+    for dimension, size in sizes.items():
+        if other := size - 1 if size == max_sizes.get(dimension) else size + 1:
+            yield {name: _resized(each, dimension, other) for name, each in inputs.items()}
+
+
+def _resized(given: Input, dimension: str, size: int) -> np.ndarray:
+    array = given.example
+    for axis, name in enumerate(given.axes):
+        if name == dimension:
+            array = array.take(np.arange(size), axis, mode="wrap")
+    return array
+
+
+def longer_texts(inputs: Mapping[str, Input]) -> Iterator[dict[str, np.ndarray]]:
+    """For each input of strings, the example with those said twice."""
+    example = {name: each.example for name, each in inputs.items()}
+    for name, array in example.items():
+        if array.dtype == object:
+            twice = [x + (" " if isinstance(x, str) else b" ") + x for x in array.flat]
+            yield example | {name: np.array(twice, object).reshape(array.shape)}
