@@ -42,7 +42,7 @@ class Worker:
         self._saver = threading.Thread(target=self._keep_saving, name="sizes", daemon=True)
         self._evictions: dict[Tally, int] = {}
         self._reported_at = time.monotonic()
-        self.board = Board(self._summaries)
+        self.board = Board(self._summaries, unrouted=self.unrouted.by_status)
         READY.set_function(lambda: self.is_ready)
         self.add(models)
 

@@ -48,7 +48,7 @@ class RequestCounts:
 
     def __init__(self, model: str, statuses: Sequence[int]) -> None:
         self._model = model
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._counts = collections.Counter({str(status): 0 for status in statuses})
         for status in statuses:
             _REQUESTS.labels(model, status)
 

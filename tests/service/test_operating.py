@@ -193,3 +193,4 @@ def test_requests_that_reach_no_model_are_counted_from_zero_under_one_label(work
         assert worker.request(f"/v2/models/{name}/infer", body_of(), {})[0] == 401
     assert series("(unknown)") == {"401": 2, "404": 3, "503": 0}
     assert series("a") == {}
+    assert worker.request("/dashboard/data")[1]["unrouted"] == series("(unknown)")
