@@ -2,8 +2,9 @@ import dataclasses
 import re
 
 import typer
+import yaml
 from helpers import ROOT, run_python, snippets
-from workers import running
+from workers import running, targets
 
 from shapebuckets_service import cli
 from shapebuckets_service.worker.settings import Settings
@@ -22,9 +23,22 @@ def test_the_model_and_the_client_run_and_the_metrics_are_all_documented(tmp_pat
     assert [n for n in names if f"`{n}`" not in documented and not n.endswith("_created")] == []
 
 
+def test_the_kubernetes_manifests_command_starts_and_its_probes_pass_with_no_token():
+    (manifest,) = snippets(PAGE, "yaml")
+    pod = yaml.safe_load(manifest)["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    flags = [flag.replace("0.0.0.0", "127.0.0.1") for flag in container["command"][2:]]
+    with running(*targets("echo"), *flags, token="s3cret", until="ready after") as worker:
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            assert worker.request(container[probe]["httpGet"]["path"], None, {})[0] == 200
+    pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert pod["terminationGracePeriodSeconds"] > pause + Settings.max_drain_seconds
+
+
 def test_the_documented_flags_are_the_real_ones_with_their_defaults():
-    commands = typer.main.get_command(cli.app).commands
-    real = {flag for name in ("serve", "tune") for p in commands[name].params for flag in p.opts}
+    root = typer.main.get_command(cli.app)
+    commands = root, root.commands["serve"], root.commands["tune"]
+    real = {flag for command in commands for p in command.params for flag in p.opts}
     documented = set(re.findall(r"--[a-z][a-z-]+", PAGE.read_text()))
     assert documented == {flag for flag in real if flag.startswith("--")}
     for name, default in dataclasses.asdict(Settings()).items():
