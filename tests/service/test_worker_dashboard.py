@@ -1,5 +1,10 @@
 """A worker's page in a real browser: directly, behind a path prefix, and on Ray."""
 
+import contextlib
+import http.server
+import re
+import threading
+
 import numpy as np
 import pytest
 from browser import chromium, figure, needs, new_page
@@ -70,3 +75,68 @@ def test_the_pages_numbers_equal_the_metrics_and_move_with_traffic(worker, page)
     page.set_viewport_size({"width": 340, "height": 700})
     assert (len(backgrounds), page.evaluate("document.documentElement.scrollWidth")) == (2, 340)
     assert all(url.startswith(worker.url) for url in requested)
+
+
+def test_failures_are_on_the_first_screen_by_status(worker, page):
+    for _ in range(20):
+        assert worker.infer("letters", text="crash")[0] == 500
+    for _ in range(3):
+        assert worker.infer("no-such-model", x=1)[0] == 404
+    assert worker.request("/v2/models/pool/infer", {}, {"Authorization": "Bearer no"})[0] == 401
+    page.goto(f"{worker.url}/dashboard")
+    card = page.locator("[data-key=errors]")
+    expect(card).to_contain_text("20 × 500, 3 × 404, 1 × 401.")
+    expect(card).to_have_class(re.compile("bad"))
+    expect(card).to_be_in_viewport(ratio=1)
+    expect(page.locator(".advice")).to_contain_text("1 request got 401. Check the clients' token.")
+
+
+@contextlib.contextmanager
+def proxy_to(worker, prefix):
+    """Strips the prefix, as an ingress does, and rewrites nothing in the answer."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            if not self.path.startswith(f"{prefix}/"):
+                return self.send_error(404)
+            with contextlib.closing(worker.connect()) as connection:
+                connection.request("GET", self.path.removeprefix(prefix), None, self.headers)
+                response = connection.getresponse()
+                self.send_response_only(response.status)
+                for header in response.getheaders():
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(response.read())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}{prefix}"
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("path", ["/", "/dashboard", "/dashboard/"])
+def test_each_way_in_asks_for_the_password_and_works_behind_a_prefix(worker, page, path):
+    with proxy_to(worker, "/team/embed") as url:
+        page.goto(url + path)
+        expect(page.locator("#status")).to_have_text("Live")
+        expect(page.get_by_role("heading", name="project")).to_be_visible()
+        assert page.url.startswith(f"{url}/dashboard")
+        page.close()
+
+
+def test_on_ray_the_page_stays_with_one_replica(page):
+    pytest.importorskip("ray")
+    options = "--ray", "--replicas", 2, "--max-batch", 1
+    with running(*targets("count"), *options, token=TOKEN) as proxy:
+        page.goto(proxy.url)
+        process = page.locator("#process")
+        expect(process).to_contain_text("One replica of several")
+        first = process.inner_text()
+        for _ in range(8):
+            assert proxy.infer("count", start=1, count=2)[0] == 200
+            page.evaluate("askTheSameProcess().then(({ data }) => { shown = data; render(); })")
+            assert process.inner_text() == first
+        expect(page.locator("#status")).to_have_text("Live")
+        expect(page.get_by_role("heading", name="count_from")).to_be_visible()
