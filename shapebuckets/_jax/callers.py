@@ -7,12 +7,15 @@ never an answer. Code is recognised by where its file is, since anyone may choos
 """
 
 import abc
+import collections
+import dataclasses
 import dis
 import enum
 import functools
 import importlib.metadata
 import inspect
 import os
+import reprlib
 import sys
 import traceback
 from collections.abc import Iterator
@@ -69,6 +72,7 @@ _RELAY_FILES = (
     *("shapebuckets/_jax/arguments.py", "shapebuckets/_jax/callers.py"),
     *("shapebuckets/_tracing/session.py", "shapebuckets/_tracing/symbols.py"),
 )
+_STANDARD_RELAYS = tuple(each.__file__ for each in (abc, collections, dataclasses, reprlib))
 _RELAY_METHODS = ("__eq__", "__ne__", "__hash__", "__repr__", "__str__", "__format__")
 _RELAYS_IN_JAX = (*_RELAY_METHODS, "str_short", "str_short_aval", "_get_shape_sharding_str")
 
@@ -102,7 +106,7 @@ def _locate(file: str) -> tuple[_Owner, str]:
         if Path(file).is_relative_to(folder):
             path = f"{package}/{Path(file).relative_to(folder).as_posix()}"
             return _Owner.RELAY if path in _RELAY_FILES else owner, path
-    return _Owner.RELAY if file == abc.__file__ else _Owner.OTHER, ""
+    return _Owner.RELAY if file in _STANDARD_RELAYS else _Owner.OTHER, ""
 
 
 def _file(frame: FrameType) -> str:

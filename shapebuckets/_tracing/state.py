@@ -135,7 +135,8 @@ class _Walk:
         if kind is types.FunctionType:
             self._visit_function(value)
         elif issubclass(kind, types.ModuleType):
-            if self._is_users(namespace := _attributes(value)):
+            # Through its modules, an installed package soon leads to all of itself.
+            if self._is_users(namespace := _attributes(value)) and not _is_installed(namespace):
                 self._modules.append(namespace)
         elif issubclass(kind, type):
             if self._is_users(_attributes(sys.modules.get(value.__module__))):
@@ -203,7 +204,7 @@ class _Walk:
             return False
         if not isinstance(file, str):
             return package not in sys.stdlib_module_names
-        if "site-packages" in file or "dist-packages" in file:
+        if _is_installed(namespace):
             return package == self._home
         return not file.startswith(_STANDARD_LIBRARY)
 
@@ -222,6 +223,11 @@ def _home_package(function: object) -> str:
     return _package(
         (function if type(function) is types.FunctionType else type(function)).__module__
     )
+
+
+def _is_installed(namespace: Mapping[str, Any]) -> bool:
+    file = str(namespace.get("__file__"))
+    return "site-packages" in file or "dist-packages" in file
 
 
 def _package(module: object) -> str:

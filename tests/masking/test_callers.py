@@ -50,6 +50,9 @@ NAMED = {
     "flax vmap": lambda x: nn.vmap(Total, variable_axes={}, split_rngs={})().apply({}, x, x),
     "scan": lambda x: lax.scan(lambda c, pair: (c, pair[0] + pair[1]), 0.0, (x, x)),
     "vmap": lambda x: jax.vmap(jnp.add)(x, x),
+    "vmap over sizes that are equal from 2 up": lambda x: jax.vmap(jnp.add)(
+        jnp.concatenate([x[:1], x[1:-1]]), x[:-1]
+    ),
     "stack": lambda x: jnp.stack([x, x]),
     "lexsort": lambda x: jnp.lexsort([x, x]),
     "tile": lambda x: jnp.tile(jnp.ones(2), x.size),
