@@ -137,7 +137,8 @@ class Form:
         if len(set(names)) < len(names):
             raise TypeError(f"got multiple values for argument {max(names, key=names.count)!r}")
         rank = {name: i for i, name in enumerate(parameters.declared)}
-        ordered = sorted(names, key=lambda name: rank.get(parameters.group(name), len(rank)))
+        in_call_order = [*names[:count], *sorted(keywords)]
+        ordered = sorted(in_call_order, key=lambda n: rank.get(parameters.group(n), len(rank)))
         from_end = [names[count + i] for i in parameters.static_from_end if count + i >= 0]
         static = [name for name in ordered if name in parameters.static or name in from_end]
         dynamic = [name for name in ordered if name not in (*static, *parameters.sizes)]
@@ -176,7 +177,7 @@ class Form:
         values |= {name: each.value for name, each in zip(names, static, strict=False)}
         values |= {name: sizes[name] for name in self.slots.sizes}
         args = [values.pop(name) for name in self.names[: self._count]]
-        return args, {name: values[name] for name in (*self.names, *values) if name in values}
+        return args, {name: values[name] for name in sorted(values)}  # as under `jit`
 
     def require_hashable(self, static: Sequence[Static]) -> None:
         for name, each in zip(self.slots.static, static, strict=False):
