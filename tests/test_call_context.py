@@ -2,8 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from helpers import assert_same, masked, normal
+
+import shapebuckets as sb
 
 
 @pytest.mark.parametrize("order", ["zam", "maz"])
@@ -17,3 +20,17 @@ def test_keywords_arrive_in_the_order_that_jit_gives(order):
     assert_same(f(**call), jax.jit(joined, static_argnames="m")(**call))
     assert_same(f(**dict(reversed(call.items()))), f(**call))
     assert f.stats().compiles == 1
+
+
+def test_map_runs_each_instance_as_itself():
+    class Shifted:
+        def __init__(self, by):
+            self.by = by
+
+        @sb.bucketed({"x": "n"})
+        def peak(self, x):
+            return x.max() + self.by
+
+    one, two, x = Shifted(1), Shifted(20), np.arange(5)
+    assert Shifted.peak.map(sb.each([one, two, one, two]), x) == [5, 24, 5, 24]
+    assert Shifted.peak.map(sb.each([two, one, two]), sb.each([x, x[:3], x[:2]])) == [24, 3, 21]

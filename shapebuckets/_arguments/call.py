@@ -142,11 +142,11 @@ class Form:
         from_end = [names[count + i] for i in parameters.static_from_end if count + i >= 0]
         static = [name for name in ordered if name in parameters.static or name in from_end]
         dynamic = [name for name in ordered if name not in (*static, *parameters.sizes)]
-        self._has_receiver = parameters.is_method and parameters.at(0) in dynamic
+        self.has_receiver = parameters.is_method and parameters.at(0) in dynamic
         self.slots = Slots(tuple(dynamic), tuple(static), tuple(parameters.sizes))
         self._dynamic = [*map(names.index, dynamic)]
         self._static = [*map(names.index, static)]
-        self.is_plain = not (keywords or static or parameters.sizes or self._has_receiver)
+        self.is_plain = not (keywords or static or parameters.sizes or self.has_receiver)
         """Whether the positional arguments are the dynamic ones as they stand."""
 
     def split(
@@ -156,7 +156,7 @@ class Form:
         values = (*args, *kwargs.values())
         dynamic = tuple([values[i] for i in self._dynamic])
         static = tuple([Static(values[i]) for i in self._static])
-        if self._has_receiver and _is_opaque(dynamic[0]):
+        if self.has_receiver and _is_opaque(dynamic[0]):
             dynamic, static = (None, *dynamic[1:]), (*static, Static(dynamic[0], by_identity=True))
         if not self.slots.sizes:
             return dynamic, static, ()

@@ -46,7 +46,8 @@ class Examples:
         self._mapped = [i for i, name in enumerate(form.slots.dynamic) if name in counts]
         in_order = [form.names.index(form.slots.dynamic[i]) for i in self._mapped]
         self._columns = [self._varying[i] for i in in_order]
-        self._has_extras = bool(form.slots.sizes) or len(self._mapped) < len(counts)
+        has_static = (form.has_receiver and 0 in self._mapped) or len(self._mapped) < len(counts)
+        self._has_extras = has_static or bool(form.slots.sizes)
 
     def arguments(self, index: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
         values = self._values.copy()
@@ -73,8 +74,11 @@ class Examples:
         """For each example, a key and the leaves, of only what the examples do not share."""
         rows = zip(*self._columns, strict=True) if self._columns else [()] * self.count
         for index, row in enumerate(rows):
+            extras = None
+            if self._has_extras:  # a plain instance is static, and so is not among the leaves
+                dynamic, *parts = self._form.split(*self.arguments(index))
+                row, extras = tuple(dynamic[i] for i in self._mapped), tuple(parts)
             leaves, tree = flatten(row)
-            extras = self._form.split(*self.arguments(index))[1:] if self._has_extras else None
             yield (tree, extras, *fingerprints(leaves)), leaves
 
     def own_positions(self, call: Call) -> tuple[int, ...]:
