@@ -34,3 +34,24 @@ def test_map_runs_each_instance_as_itself():
     one, two, x = Shifted(1), Shifted(20), np.arange(5)
     assert Shifted.peak.map(sb.each([one, two, one, two]), x) == [5, 24, 5, 24]
     assert Shifted.peak.map(sb.each([two, one, two]), sb.each([x, x[:3], x[:2]])) == [24, 3, 21]
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "value"),
+    [
+        ("jax_enable_x64", jax.enable_x64, True),
+        ("jax_threefry_partitionable", jax.threefry_partitionable, False),
+    ],
+)
+def test_a_setting_that_was_global_and_is_now_a_context(name, context, value):
+    def function(x):
+        return jnp.arange(x.shape[0]).sum() + jax.random.randint(jax.random.key(0), (3,), 0, 999)
+
+    f = masked(function)
+    jax.config.update(name, value)
+    try:
+        f(normal(5))
+    finally:
+        jax.config.update(name, not value)
+    with context(value):
+        assert_same(f(normal(20)), jax.jit(function)(normal(20)))

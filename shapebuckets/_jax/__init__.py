@@ -104,18 +104,23 @@ def _splits_evenly(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> b
 
 
 def captured_contexts() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """This thread's JAX contexts, as a context manager for another thread to enter."""
+    """The settings now in force, as a context manager for later, or for another thread."""
     holders = [*config.config._value_holders.values(), core.axis_env_state]
     holders += [member for module in (config, layout, mesh) for member in vars(module).values()]
     settings = {id(each): each for each in holders if isinstance(each, config.config_ext.Config)}
-    local = [(setting, setting.get_local()) for setting in settings.values()]
-    local = [pair for pair in local if pair[0] is not config.no_tracing]  # it shapes no program
+    del settings[id(config.no_tracing)]  # it shapes no program
+    captured = [(setting, setting.get_local(), setting.value) for setting in settings.values()]
 
     @contextlib.contextmanager
     def enter() -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for setting, value in local:
-                stack.callback(setting.set_local, setting.swap_local(value))
+            for setting, local, value in captured:
+                stack.callback(setting.set_local, setting.swap_local(local))
+                if setting.value is not value:  # the global value has changed since
+                    before = trace_context()
+                    setting.set_local(value)
+                    if trace_context() == before:  # such as logging, which should follow the global
+                        setting.set_local(local)
             yield
 
     return enter
