@@ -22,7 +22,7 @@ from shapebuckets._masking.poison import poisoned
 from shapebuckets._masking.size import Sizes
 from shapebuckets._sizes.expr import Var
 from shapebuckets._sizes.region import Region
-from shapebuckets._tracing.session import Candour, Session
+from shapebuckets._tracing.session import Session, Specialization
 from shapebuckets._tracing.symbols import SymbolicInt
 
 LENGTHS = [
@@ -48,7 +48,7 @@ class Unrelated:
 
     def __init__(self, varies, lengths=LENGTHS):
         self.varies, self.lengths = varies, lengths
-        self.session = Session({}, Candour.GENERAL, ())
+        self.session = Session({}, Specialization.NONE, ())
         self.session.close()
         self.ranges, self.spare = {}, itertools.cycle([1, 3, 0, 2, 5])
 
