@@ -146,6 +146,13 @@ def test_a_small_length_varies(name):
     assert_right(function, [normal(5, 3)], Unrelated(lambda value: value == size))
 
 
+def test_a_length_of_1_varies_in_only_some_operands_of_a_select():
+    every_other = itertools.cycle([False, True])
+    assert_right(
+        lambda x: lax.select(x > 0, x, -x), [normal(1)], Unrelated(lambda _: next(every_other))
+    )
+
+
 def test_an_axis_varies_where_the_transform_of_it_does_not():
     assert_right(jnp.fft.fft2, [normal(5, 6)], Unrelated(varying_once(5)))
 
