@@ -34,7 +34,10 @@ _NAMES = {
     "it is internal to JAX, or has no axis that could vary": """
         after_all create_token custom_lin from_edtype platform_index tie to_edtype
     """,
-    _BY_HAND: "cholesky_update geqp3 scaled_dot select_and_scatter symmetric_product",
+    _BY_HAND: """
+        cholesky_update dot_general_ext dynamic_update_slice_async_done
+        dynamic_update_slice_async_start geqp3 scaled_dot select_and_scatter symmetric_product
+    """,
 }
 UNSUPPORTED = {way: tuple(names.split()) for way, names in _NAMES.items()}
 
