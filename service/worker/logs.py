@@ -77,13 +77,12 @@ class LogRequests:
                     MutableHeaders(scope=message).append(_HEADER, identity)
             await send(message)
 
-        token = request_id.set(identity)
+        request_id.set(identity)  # for the rest of this task, so the server's own errors have it too
         try:
             await self._app(scope, receive, send_with_id)
         finally:
             if self._access_log:
                 _log_access(scope, status, time.monotonic() - start)
-            request_id.reset(token)
 
 
 def _log_access(scope: Scope, status: int, seconds: float) -> None:

@@ -118,6 +118,8 @@ def _warm_and_serve(worker: Worker, server: HttpServer, when_ready: Callable[[],
         time.sleep(0.1)  # a `join` could miss a signal that another thread was given
     if failures:
         raise failures[0]
+    if not worker.is_draining:
+        raise UserError("the HTTP server failed; its error is above")
     worker.close()
     if unfinished := worker.busy_models:
         _log.error("stopped with %s still running (--max-drain-seconds)", ", ".join(unfinished))
