@@ -77,7 +77,9 @@ class LogRequests:
                     MutableHeaders(scope=message).append(_HEADER, identity)
             await send(message)
 
-        request_id.set(identity)  # for the rest of this task, so the server's own errors have it too
+        request_id.set(
+            identity
+        )  # for the rest of this task, so the server's own errors have it too
         try:
             await self._app(scope, receive, send_with_id)
         finally:

@@ -7,6 +7,7 @@ import itertools
 import logging
 import os
 import re
+import sys
 import threading
 import time
 from typing import Any
@@ -192,13 +193,15 @@ def _deploy(app: Any, prefix: str) -> None:
 def serve_on_ray(selection: Selection, settings: Settings, placement: Placement) -> None:
     """Join the cluster in `RAY_ADDRESS`, or else start one on this machine."""
     log_to_stderr(settings.log_format)
-    with contextlib.ExitStack() as cleanup:
+    with contextlib.suppress(SystemExit), contextlib.ExitStack() as cleanup:
         if os.environ.get("RAY_ADDRESS"):
             ray.init()
         else:
             cpus = max(placement.replicas, os.cpu_count() or 1)
             ray.init("local", num_cpus=cpus, include_dashboard=False)
         cleanup.callback(ray.shutdown)
+        # In place of Ray's handler, which aborts the process before a drain can finish.
+        stop_on_signal(sys.exit, settings.max_drain_seconds + _SECONDS_TO_DELETE)
         prefix, roster = _claim_prefix(placement.route_prefix)
         if prefix != (placement.route_prefix or "/"):
             _log.warning("another worker is serving / on this cluster, so this one has %s", prefix)
@@ -208,8 +211,6 @@ def serve_on_ray(selection: Selection, settings: Settings, placement: Placement)
         warn_if_open(host, settings)
         _log.info("listening on http://%s%s", address(host, port), prefix.rstrip("/"))
         _deploy(_deployment(selection, settings, placement, roster), prefix)
-        stop = threading.Event()
-        stop_on_signal(stop.set, settings.max_drain_seconds + _SECONDS_TO_DELETE)
         _log.info("ready with %d replicas; /replicas lists their own addresses", placement.replicas)
-        stop.wait()
+        threading.Event().wait()
     _log.info("drained and stopped")

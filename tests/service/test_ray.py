@@ -116,3 +116,6 @@ def test_workers_share_a_cluster_and_restart_on_it(cluster):
             with worker("echo", port=port) as again:
                 assert again.url == first.url
                 assert (again.infer("echo")[0], second.infer("echo")[0]) == (200, 200)
+
+        with worker("echo", until="warming") as starting:
+            assert starting.stop() == 0
