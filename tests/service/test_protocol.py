@@ -12,6 +12,7 @@ import pytest
 import tritonclient.http as triton
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
+from tritonclient.utils import np_to_triton_dtype
 from workers import body_of, is_right_for_pool, pool_inputs, running, targets, triton_inputs
 
 from shapebuckets_service.worker.tensors import DTYPES
@@ -83,8 +84,9 @@ def test_every_datatype_comes_back_unchanged(client, binary):
         return {"b": [True, False], "O": ["東京\0".encode(), b""]}.get(dtype.kind, [0.1, -3e4])
 
     inputs = {name: np.array([extremes(dtype)], dtype) for name, dtype in DTYPES.items()}
-    if not binary:
-        del inputs["BF16"]  # the client will not send it as JSON
+    # The client will not send it as JSON, and an older one does not know its NumPy dtype.
+    if not (binary and np_to_triton_dtype(DTYPES["BF16"])):
+        del inputs["BF16"]
     outputs = [triton.InferRequestedOutput(name, binary_data=binary) for name in inputs]
     result = client.infer("echo", triton_inputs(binary, **inputs), outputs=outputs)
     for name, array in inputs.items():
