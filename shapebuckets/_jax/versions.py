@@ -12,23 +12,26 @@ PRIVATE_NAMES = {
     "jax._src.compilation_cache": "_cache _cache_initialized reset_cache",
     "jax._src.config": "config config_ext disable_jit no_tracing trace_context",
     "jax._src.core": """
-        ShapedArray axis_env_state pytype_aval_mappings trace_ctx update_aval_with_sharding
-        valid_jaxtype
+        ShapedArray ShardingTypeError axis_env_state closed_call_p pytype_aval_mappings trace_ctx
+        update_aval_with_sharding valid_jaxtype
     """,
     "jax._src.dtypes": """
         python_scalar_types python_scalar_types_to_dtypes register_canonicalize_value_handler
         register_weak_scalar_type
     """,
+    "jax._src.interpreters.mlir": "_lowerings _platform_specific_lowerings lower_fun",
     "jax._src.interpreters.partial_eval": "lower_jaxpr2",
     "jax._src.interpreters.pxla": "shard_arg_handlers shard_args",
     "jax._src.lax.convolution": "",
+    "jax._src.lax.lax": "_const convert_element_type",
     "jax._src.layout": "",
     "jax._src.mesh": "",
     "jax._src.numpy.einsum": "_poly_einsum_handlers",
     "jax._src.numpy.fft": "",
     "jax._src.numpy.indexing": "",
     "jax._src.pjit": "",
-    "jax._src.source_info_util": "user_frames",
+    "jax._src.source_info_util": "user_context user_frames",
+    "jax._src.xla_bridge": "backends canonicalize_platform",
     "jaxlib.xla_client": "ArrayImpl batched_device_put",
 }
 
