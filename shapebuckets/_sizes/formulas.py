@@ -1,0 +1,70 @@
+"""Guesses the formula behind a few samples of an integer. A guess must be checked at each use."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from .expr import Term, Var
+
+Samples = tuple[int, ...]
+
+
+class Formulas:
+    """Writes integers in terms of the dimensions, such as `2*n + 1`, `b*n` or `n - k`.
+
+    An integer that has no such formula, such as `int(0.8 * n)`, becomes a variable of its own, and
+    later formulas may use it.
+    """
+
+    def __init__(self, dimensions: Mapping[str, Samples]) -> None:
+        self.free: dict[str, Samples] = {}
+        self._variables = {Var(name): each for name, each in dimensions.items() if _varies(each)}
+        self._known: dict[Samples, Term] = {}
+
+    def of(self, samples: Samples) -> Term:
+        """The same for equal samples, so that axes which always matched get one size."""
+        if not _varies(samples):
+            return samples[0]
+        if samples not in self._known:
+            self._known[samples] = next(self._fitting(samples), None) or self._new(samples)
+        return self._known[samples]
+
+    def _new(self, samples: Samples) -> Var:
+        name = f"${len(self.free)}"  # not an identifier, so never a user's name
+        self.free[name] = self._variables[Var(name)] = samples
+        return Var(name)
+
+    def _fitting(self, samples: Samples) -> Iterator[Term]:
+        """Formulas that give these samples, the simplest first."""
+        for term, values in self._simple_terms():
+            if values == samples:
+                yield term
+        for term, values in self._simple_terms():
+            if _varies(values):
+                other = next(i for i, value in enumerate(values) if value != values[0])
+                scale = (samples[other] - samples[0]) // (values[other] - values[0])
+                offsets = {s - scale * value for s, value in zip(samples, values, strict=True)}
+                # A line passes through any two points, so those must show more than that.
+                is_likely = len({*values}) > 2 or max(map(abs, offsets)) <= 1
+                if len(offsets) == 1 and is_likely:
+                    yield term * scale + offsets.pop()
+
+    def _simple_terms(self) -> Iterator[tuple[Term, Samples]]:
+        yield from (variables := self._variables.items())
+        for (a, xs), (b, ys) in itertools.combinations(variables, 2):
+            yield a + b, _each(sum, xs, ys)
+            yield a - b, _each(sum, xs, [-y for y in ys])
+        for degree in (2, 3):
+            for factors in itertools.combinations_with_replacement(variables, degree):
+                names, columns = zip(*factors, strict=True)
+                if sum(name.text in self.free for name in names) < 2:
+                    yield math.prod(names), _each(math.prod, *columns)
+
+
+def _varies(samples: Samples) -> bool:
+    return len(set(samples)) > 1
+
+
+def _each(combine: Any, *columns: Sequence[int]) -> Samples:
+    return tuple(map(combine, zip(*columns, strict=True)))
