@@ -247,7 +247,11 @@ def equation_source(equation: Equation) -> contextlib.AbstractContextManager[Any
 
 def equation_frames(equation: Equation) -> list[tuple[str, int]]:
     """File and line of each caller of an equation that is outside JAX, innermost first."""
-    frames = source_info_util.user_frames(equation.source_info.traceback)
+    return frames_of(equation.source_info)
+
+
+def frames_of(source_info: Any) -> list[tuple[str, int]]:
+    frames = source_info_util.user_frames(source_info.traceback)
     return [(frame.file_name, frame.start_line) for frame in frames]
 
 

@@ -1,7 +1,7 @@
 """Python that runs on the host. The padding is cut off there, so that it sees true shapes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -54,9 +54,31 @@ def _padded(array: Any, shape: tuple[int, ...], padded_shape: tuple[int, ...]) -
 
 @rule("debug_print", limit="`partitioned=True`, or a varying array of keys")
 def debug_print(step: Step, *operands: Operand, **params: Any) -> list[Any]:
-    if params["partitioned"]:
-        raise Unmaskable("a shard has no true shape once it is padded; drop `partitioned=True`")
+    _require_whole(params)
     require_fixed(parameter_leaves(params), "what is printed, other than arrays and numbers,")
     on_host, arrays = at_true_shapes(functools.partial(step.primitive.impl, **params), operands)
     jax.debug.callback(on_host, *arrays, ordered=params["ordered"])
     return []
+
+
+@rule(
+    "debug_callback io_callback pure_callback",
+    limit="`partitioned=True`, or a varying array of keys",
+)
+def callback(step: Step, *operands: Operand, callback: Callable[..., Any], **params: Any) -> Any:
+    _require_whole(params)
+
+    def with_jax_arrays(*arrays: Any) -> Any:
+        return callback(*jax.device_put(arrays)) or ()
+
+    on_host, arrays = at_true_shapes(with_jax_arrays, operands, step.shapes)
+    if "result_avals" not in params:
+        return step.bind(*arrays, callback=on_host)
+    pairs = zip(params["result_avals"], step.shapes, strict=True)
+    results = tuple(aval.update(shape=capacities(shape)) for aval, shape in pairs)
+    return step.bind(*arrays, callback=on_host, result_avals=results)
+
+
+def _require_whole(params: Mapping[str, Any]) -> None:
+    if params.get("partitioned"):
+        raise Unmaskable("a shard has no true shape once it is padded; drop `partitioned=True`")

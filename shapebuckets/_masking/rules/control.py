@@ -1,6 +1,7 @@
 """Calls and branches: primitives that hold programs of their own, which are masked in turn."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -19,8 +20,11 @@ from ..table import Step, rule
 @rule("call closed_call composite custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr jit")
 def inline(step: Step, *operands: Operand, **params: Any) -> list[Operand]:
     """Differentiation is over by now, so a custom derivative has nothing left to do."""
-    jaxpr = next(params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in params)
-    return step.call(jaxpr, operands, scoped=False)
+    return step.call(body_of(params), operands, scoped=False)
+
+
+def body_of(params: Mapping[str, Any]) -> _jax.Jaxpr:
+    return next(params[name] for name in ("jaxpr", "call_jaxpr", "call") if name in params)
 
 
 @rule("remat2")
@@ -38,9 +42,13 @@ def checkpoint(
 
 @rule("custom_linear_solve")
 def linear_solve(step: Step, *operands: Operand, const_lengths: Any, jaxprs: Any) -> list[Operand]:
+    return step.call(jaxprs.solve, solver_operands(operands, const_lengths))
+
+
+def solver_operands(operands: Sequence[Any], const_lengths: Any) -> list[Any]:
+    """Those of `solve`. The other three functions are only for derivatives."""
     start = const_lengths.matvec + const_lengths.vecmat
-    consts = operands[start : start + const_lengths.solve]
-    return step.call(jaxprs.solve, [*consts, *operands[sum(const_lengths) :]])
+    return [*operands[start : start + const_lengths.solve], *operands[sum(const_lengths) :]]
 
 
 @rule("cond")

@@ -1,0 +1,338 @@
+"""Splits a concrete trace into a skeleton and the values that may differ from size to size.
+
+For `x.sum() / len(x)` at 12, the jaxpr and its parts are:
+
+    a:f32[12]                     a:f32[numbers[0]]                numbers   = [12]
+    b:f32[] = reduce_sum a        b:f32[] = reduce_sum a           constants = [12.0]
+    c:f32[] = div b 12.0          c:f32[] = div b constants[0]
+
+`fill` builds a jaxpr from the skeleton alone, so two traces with equal skeletons can differ in
+nothing but their numbers and constants.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core as jex
+import numpy as np
+
+from .. import _jax
+from .._masking import table
+from .._masking.rules import callbacks, control
+from .._sizes.expr import Call, Polynomial, Term
+from .._sizes.region import Guard
+from .._tracing.session import Session
+from .._tracing.symbols import Symbol, is_symbol, wrap
+from .._tracing.trace import ArrayType, Trace
+from .host_calls import made_indirect
+
+# The parameters in which an int is a length. Any other int, such as an axis or an exponent, is
+# part of the skeleton.
+_LENGTHS = frozenset([
+    *("shape", "new_sizes", "sizes", "reps", "length", "unroll", "k", "permutation_size"),
+    *("start_indices", "limit_indices", "strides", "slice_sizes", "padding_config", "fft_lengths"),
+    *("padding", "window_dimensions", "window_strides", "feature_group_count", "batch_group_count"),
+])  # fmt: skip
+
+
+class _Number(NamedTuple):
+    position: int
+
+
+class _Constant(NamedTuple):
+    position: int
+    type: Any
+
+
+class _Built(NamedTuple):
+    """`make(*parts)`: a type, a tuple, or an expression over a size that depends on data."""
+
+    make: Callable[..., Any]
+    parts: tuple[Any, ...]
+
+
+class _Symbol(NamedTuple):
+    kind: type[Symbol]
+    expr: Any
+
+
+@dataclass(frozen=True, slots=True)
+class _Kept:
+    """A value that is compared by `key`, since its own `==` will not do."""
+
+    value: Any = field(compare=False)
+    key: Any = None
+
+
+class _Equation(NamedTuple):
+    primitive: jex.Primitive
+    inputs: tuple[int | _Constant, ...]
+    """A variable is known by the order in which its block defines it."""
+    outputs: tuple[Any, ...]
+    params: tuple[tuple[str, Any], ...]
+    stretched: tuple[tuple[int, int], ...]
+    effects: Any
+    context: Any
+    source: _Kept
+
+
+class _Block(NamedTuple):
+    constants: tuple[_Constant | _Kept, ...]
+    inputs: tuple[Any, ...]
+    """The types of the constants and then of the arguments."""
+    equations: tuple[_Equation, ...]
+    outputs: tuple[int | _Constant, ...]
+    effects: Any
+    is_closed: bool
+    names: _Kept
+
+
+class Skeleton(NamedTuple):
+    """A trace with holes for its lengths and its constants."""
+
+    block: _Block
+    ceilings: tuple[tuple[str, Any], ...]
+    assumptions: tuple[tuple[Any, Callable[..., Any], _Kept], ...]
+
+
+class Parts:
+    """A concrete trace, taken apart."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.numbers: list[int] = []
+        self.constants: list[Any] = []
+        self.handles: list[object] = []
+        """They keep this trace's callbacks alive."""
+        self.out_tree = trace.out_tree
+        self._types: dict[Any, Any] = {}
+        self.skeleton = Skeleton(
+            self._block(trace.jaxpr),
+            tuple((name, self._term(term)) for name, term in trace.data_sizes.items()),
+            tuple((self._term(g.expr), g.relation, _Kept(g.source)) for g in trace.assumptions),
+        )
+
+    def _block(self, closed: _jax.Jaxpr) -> _Block:
+        jaxpr, consts = _jax.open_jaxpr(_jax.to_base_primitives(closed))
+        order = {variable: i for i, variable in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+        inputs = tuple([self._type(variable.aval) for variable in order])
+
+        def read(atom: Any) -> Any:
+            return self._constant(atom.val, atom.aval) if type(atom) is jex.Literal else order[atom]
+
+        constants = [self._constant(c, v.aval) for c, v in zip(consts, order, strict=False)]
+        equations = []
+        for equation in map(self._without_closures, jaxpr.eqns):
+            params = equation.params.items()
+            equations.append(
+                _Equation(
+                    equation.primitive,
+                    tuple(map(read, equation.invars)),
+                    tuple([self._type(variable.aval) for variable in equation.outvars]),
+                    tuple([(name, self._parameter(v, name in _LENGTHS)) for name, v in params]),
+                    _stretched(equation),
+                    equation.effects,
+                    equation.ctx,
+                    _Kept(equation.source_info),
+                )
+            )
+            order.update((v, i) for i, v in enumerate(equation.outvars, len(order)))
+        outputs = tuple(map(read, jaxpr.outvars))
+        is_closed = isinstance(closed, jex.ClosedJaxpr)
+        names = _Kept(jaxpr.debug_info)
+        return _Block(
+            tuple(constants), inputs, tuple(equations), outputs, jaxpr.effects, is_closed, names
+        )
+
+    def _without_closures(self, equation: _jax.Equation) -> _jax.Equation:
+        """Python functions are new in each trace. Most are for derivatives, which are over."""
+        rule, params = table.find(equation.primitive), equation.params
+        if rule is control.inline:
+            return _jax.as_call(equation, control.body_of(params))
+        if rule is control.linear_solve:
+            operands = control.solver_operands(equation.invars, params["const_lengths"])
+            return _jax.as_call(equation.replace(invars=operands), params["jaxprs"].solve)
+        if rule is control.checkpoint:
+            return equation.replace(params={**params, "policy": None})
+        if rule in (callbacks.callback, callbacks.debug_print):
+            equation, handle = made_indirect(equation)
+            self.handles.append(handle)
+        return equation
+
+    def _constant(self, value: Any, aval: _jax.Aval) -> Any:
+        if not isinstance(aval, _jax.ShapedArray):  # a mutable reference
+            return _Kept(value, id(value))
+        if aval.shape and not isinstance(value, jax.Array):
+            value = np.array(value, aval.dtype)  # the function may write to it again
+        self.constants.append(value)
+        return _Constant(len(self.constants) - 1, self._type(aval))
+
+    def _type(self, aval: _jax.Aval) -> Any:
+        if not isinstance(aval, _jax.ShapedArray):
+            return aval
+        if aval not in self._types:
+            self._types[aval] = _ShapeSetter(aval.update(shape=(0,) * aval.ndim))
+        return _Built(self._types[aval], tuple(map(self._length, aval.shape)))
+
+    def _length(self, length: Any) -> Any:
+        if is_symbol(length):
+            return _Symbol(type(length), self._term(length.expr))
+        self.numbers.append(int(length))
+        return _Number(len(self.numbers) - 1)
+
+    def _term(self, term: Any) -> Any:
+        if isinstance(term, Polynomial):
+            products = ((factor, *atoms) for atoms, factor in term.terms.items())
+            parts = (_Built(_product, tuple(map(self._term, each))) for each in products)
+            return _Built(_sum, tuple(parts))
+        if isinstance(term, Call):
+            return _Built(_applied, (term.function, *map(self._term, term.args)))
+        return self._length(term) if type(term) is int else term
+
+    def _parameter(self, value: Any, is_length: bool) -> Any:
+        kind = type(value)
+        if is_symbol(value) or (is_length and issubclass(kind, int | np.integer)):
+            return value if kind is bool else self._length(value)
+        if _jax.is_jaxpr(value):
+            return self._block(value)
+        if issubclass(kind, tuple | list):
+            items = [self._parameter(item, is_length) for item in value]
+            return _Built(_collection, (kind, *items))
+        if issubclass(kind, float | complex | np.generic | np.ndarray):  # for NaN and -0.0
+            return _Kept(value, (kind, np.shape(value), np.asarray(value).tobytes()))
+        return self._type(value) if kind is _jax.ShapedArray else value
+
+
+def _stretched(equation: _jax.Equation) -> tuple[tuple[int, int], ...]:
+    """The operand axes of length 1 that may be broadcast. One that varies must never be."""
+    result = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
+    places = equation.params.get("broadcast_dimensions", range(len(result)))
+    return tuple(
+        (i, axis)
+        for i, operand in enumerate(equation.invars)
+        if len(shape := getattr(operand.aval, "shape", ())) == len(places)
+        for axis, place in enumerate(places)
+        if _is_one(shape[axis]) and not _is_one(result[place])
+    )
+
+
+def _is_one(length: Any) -> bool:
+    return type(length) is int and length == 1
+
+
+class _ShapeSetter(NamedTuple):
+    aval: _jax.Aval
+
+    def __call__(self, *shape: Any) -> _jax.Aval:
+        return self.aval.update(shape=shape)
+
+
+def _sum(*terms: Term) -> Term:
+    return sum(terms)
+
+
+def _product(*terms: Term) -> Term:
+    return math.prod(terms)
+
+
+def _applied(function: Callable[..., Any], *args: Any) -> Any:
+    is_operator = function in (operator.floordiv, operator.mod)
+    return function(*args) if is_operator else Call(function, *args)
+
+
+def _collection(kind: Any, *items: Any) -> Any:
+    return getattr(kind, "_make", kind)(items)
+
+
+class Filler:
+    """Builds a skeleton's jaxpr, with an expression for each number.
+
+    A constant that is not in `fixed` becomes a placeholder: its `ArrayType`, listed in `arguments`.
+    """
+
+    def __init__(self, terms: Sequence[Term], fixed: Mapping[int, Any], session: Session) -> None:
+        self.arguments: dict[int, ArrayType] = {}
+        self._terms = terms
+        self._fixed = fixed
+        self._session = session
+
+    def jaxpr(self, block: _Block) -> _jax.Jaxpr:
+        variables = [jex.Var(self._value(each)) for each in block.inputs]
+        count = len(block.constants)
+        constants = dict(zip(variables, map(self._constant, block.constants), strict=False))
+        inputs = variables[count:]
+
+        def read(atom: int | _Constant) -> Any:
+            if isinstance(atom, int):
+                return variables[atom]
+            if atom.position in self._fixed:
+                return jex.Literal(self._fixed[atom.position], self._value(atom.type))
+            constants[variable := jex.Var(self._value(atom.type))] = self._constant(atom)
+            return variable
+
+        equations = []
+        for each in block.equations:
+            operands = [*map(read, each.inputs)]
+            variables += (results := [jex.Var(self._value(output)) for output in each.outputs])
+            params = {name: self._value(value) for name, value in each.params}
+            rest = params, each.effects, each.source.value, each.context
+            equations.append(jex.JaxprEqn(operands, results, each.primitive, *rest))
+        outputs = [*map(read, block.outputs)]
+        names = block.names.value.with_unknown_names()
+        jaxpr = jex.Jaxpr([*constants], inputs, outputs, equations, block.effects, names)
+        is_closed = block.is_closed or constants
+        return jex.ClosedJaxpr(jaxpr, [*constants.values()]) if is_closed else jaxpr
+
+    def ceilings(self, skeleton: Skeleton) -> dict[str, Term]:
+        return {name: self._term(term) for name, term in skeleton.ceilings}
+
+    def assumptions(self, skeleton: Skeleton) -> tuple[Guard, ...]:
+        return tuple(Guard(self._term(e), how, at.value) for e, how, at in skeleton.assumptions)
+
+    def _constant(self, constant: _Constant | _Kept) -> Any:
+        if isinstance(constant, _Kept):
+            return constant.value
+        if constant.position in self._fixed:
+            return self._fixed[constant.position]
+        self.arguments[constant.position] = ArrayType.of(self._value(constant.type))
+        return self.arguments[constant.position]
+
+    def _value(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is _Number:
+            return wrap(self._terms[value.position], self._session)
+        if kind is _Symbol:
+            return value.kind(self._term(value.expr), self._session)
+        if kind is _Built:
+            return value.make(*map(self._value, value.parts))
+        if kind is _Block:
+            return self.jaxpr(value)
+        return value.value if kind is _Kept else value
+
+    def _term(self, value: Any) -> Any:
+        if type(value) is _Built:
+            return value.make(*map(self._term, value.parts))
+        return self._terms[value.position] if type(value) is _Number else value
+
+
+def first_difference(a: Skeleton, b: Skeleton) -> list[tuple[str, int]]:
+    """The callers of the first equation at which two skeletons part, innermost first."""
+    for one, other in zip(*(_flattened(each.block, []) for each in (a, b)), strict=False):
+        if one[0] != other[0]:
+            return [frame for source in one[1] for frame in _jax.frames_of(source)]
+    return []
+
+
+def _flattened(block: _Block, outer: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
+    for equation in block.equations:
+        sources, plain = [equation.source.value, *outer], []
+        for _, value in equation.params:
+            inner = value.parts if type(value) is _Built else [value]
+            blocks = [each for each in inner if type(each) is _Block]
+            plain += [] if blocks else [value]
+            for each in blocks:
+                yield from _flattened(each, sources)
+        yield (equation.primitive, equation.inputs, plain), sources
