@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shapebuckets._masking.rules.unsupported import UNSUPPORTED
 from shapebuckets._masking.table import BUILT_IN
-from shapebuckets._tracing.idioms import REWRITES
+from shapebuckets._tracing.idioms import FALL_BACK, NEED_A_TEMPLATE
 
 PAGE = Path(__file__).with_name("supported.md")
 TEMPLATE = """\
@@ -31,7 +31,8 @@ These uses of them fall back:
 
 A few need a note:
 
-- `debug_print` prints arrays at their true shapes, as often as under `jit`.
+- Callbacks and prints see arrays at their true shapes, and run as often as under `jit`. So
+  `eqx.error_if` and `checkify` look only at the data. `f.map` runs such a function one example at a time.
 - `cond` includes `lax.platform_dependent`. Only the branch for the platform in use must be maskable.
 - A `scan` over a varying axis runs only its true steps, in groups of `unroll`; `unroll=True` gives
   groups of 8. On a GPU such a loop would wait for the host at each step. There it runs as many steps
@@ -44,6 +45,14 @@ A few need a note:
 A primitive that is lowered with `mlir.lower_fun(f)` is masked through `f`, and needs no rule. Those
 of Equinox, lineax and diffrax are of this kind. One that is lowered by hand, or to a custom kernel,
 falls back until it has a rule: see [`sb.register_rule`](architecture.md#adding-a-rule).
+
+## Python that uses a template
+
+These need a size as a real int. They are bucketed with no warning, through a
+[template](masking.md#templates), which runs the function's Python once for each new size.
+`f.explain(...).why_template` gives the reason and the line.
+
+{templates}
 
 ## Functions that fall back
 
@@ -90,7 +99,10 @@ def page() -> str:
         limits=table(
             ["Primitives", "With"], ([listed(v), k] for k, v in sorted(limits.items()) if k)
         ),
-        idioms=table(["Reason", "Way out"], ([f"`{k}`", v] for k, v in REWRITES.items())),
+        idioms=table(["Reason", "Way out"], ([f"`{k}`", v] for k, v in FALL_BACK.items())),
+        templates=table(
+            ["Reason", "To save the traces"], ([f"`{k}`", v] for k, v in NEED_A_TEMPLATE.items())
+        ),
         unsupported=table(
             ["Primitives", "Way out"], ([listed(v), k] for k, v in UNSUPPORTED.items())
         ),

@@ -25,6 +25,7 @@ from ._methods import Method
 from ._methods.exact import Exact
 from ._methods.manual import Manual
 from ._methods.symbolic import Symbolic
+from ._methods.template import Templates
 from ._observe.stats import Stats, snapshot
 from ._runtime.cache import SHARED, Cache
 from ._runtime.compiler import Compiler, OnMiss, OnUnsupported
@@ -39,7 +40,7 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 
-_MASKING_METHODS = (Symbolic(), Exact())
+_MASKING_METHODS = (Symbolic(), Templates(), Exact())
 
 
 class Bucketed(Generic[P, R]):

@@ -58,3 +58,8 @@ def run_python(code, *args, timeout=180):
 
 def snippets(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def count_rows(x):
+    """A Python loop over a varying axis, so it falls back."""
+    return sum(1 for _ in x)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import jax
 import numpy as np
 import pytest
-from helpers import masked, metric, normal
+from helpers import count_rows, masked, metric, normal
 
 import shapebuckets as sb
 from shapebuckets._runtime.executable import Source
@@ -47,7 +47,7 @@ def live_executables():
 
 
 @pytest.mark.filterwarnings("ignore::shapebuckets.FallbackWarning")
-@pytest.mark.parametrize("function", [mean, lambda x: x.sum() / len(x)])
+@pytest.mark.parametrize("function", [mean, lambda x: x.sum() / len(x), count_rows])
 def test_eviction_frees_the_executable(function):
     f = sb.bucketed({"x": "n"}, cache=sb.Cache(1, max_fallbacks=1))(function)
     f(normal(9))
@@ -59,7 +59,7 @@ def test_eviction_frees_the_executable(function):
 
 def test_fallbacks_are_bounded_and_push_no_bucket_out():
     cache = sb.Cache(maxsize=1, max_fallbacks=2)
-    warm, exact = masked(mean, cache=cache), sb.bucketed({"x": "n"}, cache=cache)(lambda x: len(x))
+    warm, exact = masked(mean, cache=cache), sb.bucketed({"x": "n"}, cache=cache)(count_rows)
     warm(normal(5))
     with pytest.warns(sb.FallbackWarning):
         assert [exact(normal(n)) for n in range(10, 15)] == list(range(10, 15))
@@ -103,7 +103,7 @@ def test_signatures_and_plans_are_bounded():
             lambda k: (normal(3), k),
             "w keeps changing",
         ),
-        (lambda x: len(x), {}, lambda k: (normal(k),), "size of x keeps changing, and it cannot"),
+        (count_rows, {}, lambda k: (normal(k),), "size of x keeps changing, and it cannot"),
         (mean, {"cache": sb.Cache(1)}, lambda k: (normal(8 + k % 2),), "size of x spans more"),
     ],
 )

@@ -52,11 +52,22 @@ def test_they_work_on_concrete_arrays():
     np.testing.assert_array_equal(sb.compress(np.array([True, False, True]), x, 1), x[:, ::2])
 
 
+def test_they_work_in_a_template():
+    def shares(x):
+        kept = sb.compress(x > 0, x)
+        return kept / len(x), jnp.zeros(len(x) - kept.shape[0])
+
+    f = masked(shares)
+    for n in (11, 14, 16):
+        assert_same(f(normal(n)), shares(jnp.asarray(normal(n))))
+    assert f.stats().compiles == 1
+
+
 def test_they_work_in_a_fallback():
-    f = sb.bucketed({"x": "n"})(lambda x: sb.compress(x > 0, x) / len(x))
-    with pytest.warns(sb.FallbackWarning, match="len"):
+    f = sb.bucketed({"x": "n"})(lambda x: sb.compress(x > 0, x) / sum(x))
+    with pytest.warns(sb.FallbackWarning, match="iteration"):
         result = f(normal(11))
-    np.testing.assert_allclose(result, normal(11)[normal(11) > 0] / 11, rtol=1e-6)
+    np.testing.assert_allclose(result, normal(11)[normal(11) > 0] / normal(11).sum(), rtol=1e-5)
 
 
 def test_rows_that_are_left_out_stay_out_of_the_gradient():

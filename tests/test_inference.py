@@ -45,7 +45,7 @@ def test_broadcasting_ranks_and_errors_are_as_under_jit():
 
 
 def test_a_function_that_cannot_be_bucketed_still_answers():
-    f = sb.bucketed(lambda x: x.sum() / len(x))
+    f = sb.bucketed(lambda x: sum(x) / len(x))
     assert f(np.ones(3)) == 1
     with pytest.warns(sb.FallbackWarning):
         assert f(np.ones(4)) == 1

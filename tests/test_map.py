@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, masked, normal
+from helpers import assert_same, count_rows, masked, normal
 from jax import lax
 
 import shapebuckets as sb
@@ -58,7 +58,7 @@ def test_branches_data_sizes_and_fallbacks_are_per_example():
     for function in (lambda x: x if x.shape[0] % 2 else -x[1:], lambda x: sb.compress(x > 0, x)):
         assert_same(masked(function).map(sb.each(xs)), [function(jnp.asarray(x)) for x in xs])
     with pytest.warns(sb.FallbackWarning):
-        lengths = sb.bucketed({"x": "n"})(lambda x: len(x)).map(sb.each(xs))
+        lengths = sb.bucketed({"x": "n"})(count_rows).map(sb.each(xs))
     assert lengths == [9, 10, 11, 12]
 
 

@@ -3,7 +3,7 @@ import urllib.request
 
 import jax
 import pytest
-from helpers import masked, metric, normal
+from helpers import count_rows, masked, metric, normal
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -26,10 +26,10 @@ def test_counts_reach_the_default_registry():
 
 
 def test_no_exact_size_becomes_a_label():
-    f = sb.bucketed({"x": "n"}, name="exactly")(lambda x: len(x))
+    f = sb.bucketed({"x": "n"}, name="exactly")(count_rows)
     with pytest.warns(sb.FallbackWarning):
         [f(normal(n)) for n in (11, 12, 12)]
-    assert metric("fallbacks_total", function="exactly", reason="len(x)") == 3
+    assert metric("fallbacks_total", function="exactly", reason="iteration") == 3
     assert [row.bucket for row in f.stats().buckets] == ["exact"]
 
 

@@ -35,8 +35,7 @@ def test_outputs_are_trimmed_by_out(transform, n):
 def test_it_runs_inside_a_bucketed_function():
     inner = sb.pad_to_bucket({"x": "n"}, out="n")(lambda x: x + len(x))
     outer = sb.bucketed({"x": "n"})(lambda x: inner(x).mean())
-    with pytest.warns(sb.FallbackWarning):
-        assert [float(outer(np.zeros(n))) for n in (5, 9)] == [8, 16]
+    assert [float(outer(np.zeros(n))) for n in (5, 9, 16, 12)] == [8, 16, 16, 16]
 
 
 def test_a_pallas_kernel():

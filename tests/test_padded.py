@@ -100,7 +100,7 @@ def test_it_enters_a_function_with_other_buckets_or_none():
 
 
 def test_a_fallback_takes_and_returns_it():
-    f = sb.bucketed({"x": "n"}, returns="padded")(lambda x: x / len(x))
+    f = sb.bucketed({"x": "n"}, returns="padded")(lambda x: x / sum(jnp.ones_like(x)))
     with pytest.warns(sb.FallbackWarning):
         result = f(sb.Padded(normal(5), "n"))
     assert type(result) is sb.Padded

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import masked, normal
+from helpers import count_rows, masked, normal
 
 import shapebuckets as sb
 
@@ -63,8 +63,8 @@ def test_a_grid_larger_than_the_cache_is_refused_with_its_count(compiles):
 
 
 def test_a_function_that_falls_back_says_so():
-    with pytest.raises(sb.UnsupportedError, match="len"):
-        masked(lambda x: len(x)).warmup(normal(3), max_sizes={"n": 16})
+    with pytest.raises(sb.UnsupportedError, match="iteration"):
+        masked(count_rows).warmup(normal(3), max_sizes={"n": 16})
 
 
 def test_an_array_warms_the_padded_values_that_grow_from_it():

@@ -17,7 +17,7 @@ from .._tracing.symbols import SymbolicInt, is_symbol, size_value_p, term_of
 from . import table
 from .moves import fit
 from .operand import Operand
-from .rules.unsupported import NEEDS_EXACT_SHAPES, advice
+from .rules.unsupported import advice
 from .size import Shape, Size, Sizes, Unmaskable, capacities
 
 
@@ -116,7 +116,7 @@ class Evaluator:
         return tuple(dim if isinstance(dim, Size) else max(dim, 0) for dim in dims)
 
     def _involves_sizes(self, equation: _jax.Equation) -> bool:
-        if equation.primitive is define_size_p or equation.primitive.name in NEEDS_EXACT_SHAPES:
+        if equation.primitive is define_size_p:
             return True
         return any(map(_is_symbolic, [*equation.invars, *equation.outvars])) or any(
             self._jaxpr_has_sizes(leaf) if _jax.is_jaxpr(leaf) else is_symbol(leaf)

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from .. import _jax
+from .. import _host, _jax
 from .._errors import CannotMask, Fallback
 from .._sizes.bounds import fits
 from .._sizes.expr import Expr, Term, Var, evaluate, variables
@@ -25,6 +26,7 @@ from .size import Sizes, Unmaskable
 
 # XLA folds smaller constants to good effect. Larger ones cost seconds in each bucket's compile.
 _HOISTED_FROM = 4096
+_PACKED = (np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.float32))
 
 
 def hoist_constants(trace: Trace) -> dict[int, jax.Array]:
@@ -33,37 +35,68 @@ def hoist_constants(trace: Trace) -> dict[int, jax.Array]:
     return {
         key: const if isinstance(const, jax.Array) else jax.device_put(np.array(const))
         for key, const in consts.items()
-        if isinstance(jax.typeof(const), _jax.ShapedArray) and np.size(const) >= _HOISTED_FROM
+        if not isinstance(const, ArrayType)
+        and isinstance(jax.typeof(const), _jax.ShapedArray)
+        and np.size(const) >= _HOISTED_FROM
     }
 
 
 @dataclass(frozen=True)
 class SizeArguments:
-    """How a program is told the true sizes: one vector, then what only Python computes right."""
+    """The arguments that depend on a call's sizes alone.
+
+    Each argument costs microseconds, so the sizes share one int32 vector with the bits of every
+    other scalar of that width.
+    """
 
     names: tuple[str, ...]
     scalars: tuple[tuple[Expr, Any], ...] = ()
+    """Numbers that only Python computes right, with their dtypes."""
+    constants: tuple[jax.ShapeDtypeStruct, ...] = ()
+    """The padded types of a template's constants that differ from size to size."""
 
-    @property
-    def count(self) -> int:
-        return bool(self.names) + len(self.scalars)
+    @functools.cached_property
+    def _others(self) -> list[tuple[jax.ShapeDtypeStruct, bool]]:
+        """The type of each scalar and constant, and whether it goes in the vector."""
+        types = [*(jax.ShapeDtypeStruct((), dtype) for _, dtype in self.scalars), *self.constants]
+        return [(each, not each.shape and each.dtype in _PACKED) for each in types]
 
     def structs(self) -> list[jax.ShapeDtypeStruct]:
-        vector = [jax.ShapeDtypeStruct((len(self.names),), np.int32)] if self.names else []
-        return [*vector, *(jax.ShapeDtypeStruct((), dtype) for _, dtype in self.scalars)]
+        count = len(self.names) + sum(is_packed for _, is_packed in self._others)
+        vector = [jax.ShapeDtypeStruct((count,), np.int32)] if count else []
+        return [*vector, *(each for each, is_packed in self._others if not is_packed)]
 
-    def unpack(self, arguments: Sequence[jax.Array]) -> dict[str, jax.Array]:
-        values = [*arguments[0], *arguments[1:]] if self.names else []
-        return dict(zip([*self.names, *(e.text for e, _ in self.scalars)], values, strict=True))
+    def unpack(
+        self, arguments: Sequence[jax.Array]
+    ) -> tuple[dict[str, jax.Array], list[jax.Array]]:
+        """The sizes and scalars by the text of their expressions, and the constants."""
+        apart = [*arguments]
+        has_vector = self.names or any(is_packed for _, is_packed in self._others)
+        vector = [*apart.pop(0)] if has_vector else []
+        values = [vector.pop(0) for _ in self.names] + [
+            lax.bitcast_convert_type(vector.pop(0), each.dtype) if is_packed else apart.pop(0)
+            for each, is_packed in self._others
+        ]
+        texts = [*self.names, *(expr.text for expr, _ in self.scalars)]
+        return dict(zip(texts, values, strict=False)), values[len(texts) :]
 
-    def __call__(self, sizes: Mapping[str, int]) -> list[np.ndarray]:
-        arguments = [np.array([sizes[name] for name in self.names], np.int32)] if self.names else []
-        for expr, dtype in self.scalars:
-            value = evaluate(expr, sizes)
-            if type(value) is int:  # if it is out of range, a guard shows that it is not used
-                value = min(max(value, np.iinfo(dtype).min), np.iinfo(dtype).max)
-            arguments.append(np.asarray(value).astype(dtype))
-        return arguments
+    def __call__(self, sizes: Mapping[str, int], constants: Sequence[Any] = ()) -> list[Any]:
+        vector, apart = [sizes[name] for name in self.names], []
+        if self._others:
+            values = [*(_scalar(expr, dtype, sizes) for expr, dtype in self.scalars), *constants]
+            for value, (each, is_packed) in zip(values, self._others, strict=True):
+                if is_packed:
+                    vector.append(np.asarray(value, each.dtype).view(np.int32).item())
+                else:
+                    apart.append(_host.padder(np.shape(value), each.shape, each.dtype)(value))
+        return [np.array(vector, np.int32), *apart] if vector else apart
+
+
+def _scalar(expr: Expr, dtype: Any, sizes: Mapping[str, int]) -> np.ndarray:
+    value = evaluate(expr, sizes)
+    if type(value) is int:  # if it is out of range, a guard shows that it is not used
+        value = min(max(value, np.iinfo(dtype).min), np.iinfo(dtype).max)
+    return np.asarray(value).astype(dtype)
 
 
 class Program(abc.ABC):
@@ -94,7 +127,7 @@ class MaskedProgram(Program):
 
     def __init__(self, trace: Trace, hoisted: Mapping[int, jax.Array], bucket: Bucket) -> None:
         self._trace = trace
-        self._hoisted = list(hoisted)
+        self._hoisted = [*hoisted, *map(id, trace.arguments)]
         self.constants = list(hoisted.values())
         self.out_tree = trace.out_tree
         self.outputs = trace.outputs
@@ -106,6 +139,7 @@ class MaskedProgram(Program):
         ]
         self._rungs = {name: rung for name, rung in bucket.rungs if rung}
         ranges = {name: (min(rung, 1), rung) for name, rung in bucket.rungs}
+        ranges |= {name: (0, capacity) for name, capacity in bucket.capacities}
         guards = (*trace.guards, *bucket.growth)
         for name, ceiling in trace.data_sizes.items():
             ranges[name] = 0, int(Region(ranges, guards).extent(ceiling)[1])
@@ -113,13 +147,18 @@ class MaskedProgram(Program):
         growing = {name for guard in bucket.growth for name in guard.expr.variables}
         self._growing: dict[Term, int] = {Var(name): self._rungs[name] for name in growing}
         self.size_arguments = SizeArguments(
-            tuple(self._rungs),
+            (*self._rungs, *(name for name, _ in bucket.capacities)),
             tuple(
                 (expr, dtype)
                 for expr, dtype in trace.scalars.items()
                 if expr.variables <= self._rungs.keys() and not fits(expr, ranges, bits=32)
             ),
+            tuple(map(self._padded_type, trace.arguments)),
         )
+
+    def _padded_type(self, constant: ArrayType) -> jax.ShapeDtypeStruct:
+        shape = [max(int(self._region.extent(length)[1]), 0) for length in constant.shape]
+        return jax.ShapeDtypeStruct(shape, constant.dtype)
 
     def __call__(
         self,
@@ -129,9 +168,11 @@ class MaskedProgram(Program):
         poison: jax.Array | None,
         /,
     ) -> list[jax.Array]:
-        sizes = Sizes(self._region, self._growing, self.size_arguments.unpack(size_arguments))
+        values, varying = self.size_arguments.unpack(size_arguments)
+        sizes = Sizes(self._region, self._growing, values)
+        by_id = dict(zip(self._hoisted, [*constants, *varying], strict=True))
         spoil = None if poison is None else functools.partial(poisoned, poison)
-        evaluator = Evaluator(sizes, dict(zip(self._hoisted, constants, strict=True)), spoil)
+        evaluator = Evaluator(sizes, by_id, spoil)
         inputs = [Operand(leaf, (), zero_padded=poison is None) for leaf in leaves]
         try:
             results = evaluator.call(self._trace.jaxpr, inputs, scoped=False)

@@ -8,7 +8,8 @@ import jax
 import jax.extend.core as jex
 
 from .. import _jax
-from .._tracing.jaxprs import map_parameters, parameter_leaves
+from .._tracing.foreign import expand_foreign
+from .._tracing.jaxprs import map_parameters, nested, parameter_leaves
 from .._tracing.symbols import is_symbol
 from .operand import Operand
 from .size import Shape, Size, Unmaskable
@@ -78,8 +79,15 @@ def find(primitive: jex.Primitive) -> Rule | None:
     return None
 
 
+def prepare(jaxpr: _jax.Jaxpr) -> _jax.Jaxpr:
+    """Expand other libraries' primitives, and make the comparisons that the rules depend on."""
+    jaxpr = expand_foreign(jaxpr, find)
+    add_guards(jaxpr)
+    return jaxpr
+
+
 def add_guards(jaxpr: _jax.Jaxpr) -> None:
-    for equation in jaxpr.eqns:
+    for equation in (equation for each in nested(jaxpr) for equation in each.eqns):
         if equation.primitive.name in GUARDS and find(equation.primitive):
             GUARDS[equation.primitive.name](equation)
 

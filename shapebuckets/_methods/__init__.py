@@ -2,13 +2,16 @@
 
 import abc
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from .._masking.program import Program
+from .._masking.table import prepare
 from .._sizes.expr import Expr
 from .._sizes.region import Bucket, Guard
-from .._tracing.trace import ArrayType, FlatFunction, Refusal
+from .._tracing.state import Snapshot
+from .._tracing.trace import ArrayType, FlatFunction, Refusal, Trace, concrete_trace
 
 _serials = itertools.count()
 
@@ -21,6 +24,19 @@ class Subject:
     inputs: Sequence[ArrayType]
     arguments: Sequence[str]
     """The name of the argument that holds each leaf."""
+
+    def concrete_trace(self, sizes: Mapping[str, int]) -> Trace:
+        return concrete_trace(self.function, self.inputs, sizes, prepare)
+
+    def probe(self, sizes: Mapping[str, int]) -> Trace | None:
+        """Trace at sizes that nobody passed, and undo whatever that changes in Python's state."""
+        snapshot = Snapshot(self.function)
+        try:
+            return self.concrete_trace(sizes)
+        except Exception:  # the function need not accept these sizes
+            return None
+        finally:
+            snapshot.restore(snapshot.changes())
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +52,53 @@ class Variant:
     can_batch: bool = False
     knows_varying_axes: bool = True
     """False if a size was traced as a constant, so that an output's axis may vary unnoticed."""
+    template: Any = None
+    """For the method of that name: what the trace of each size must agree with."""
     serial: int = field(default_factory=_serials.__next__)
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    """A template's variant at one size, with what the trace of that size found."""
+
+    variant: Variant
+    free_sizes: Mapping[str, int]
+    """The lengths that have no formula, such as `int(0.8 * n)`."""
+    largest: Mapping[str, int]
+    """How large those are likely to get in this bucket."""
+    constants: Sequence[Any]
+    out_tree: Any
+    callbacks: Sequence[object]
+
+
+@dataclass
+class Request:
+    """A call that no earlier trace serves. The methods pass it on from one to the next."""
+
+    subject: Subject
+    sizes: Mapping[str, int]
+    ranges: Mapping[str, tuple[int, int]]
+    """The least and the greatest size of each dimension in the call's bucket."""
+    served: Collection[Variant]
+    """The variants that other sizes of that bucket have taken."""
+    refusals: Sequence[Refusal]
+    """Those of the methods so far."""
+    _concrete: Trace | Exception | None = field(default=None, init=False)
+
+    @property
+    def concrete(self) -> Trace | Exception:
+        """The trace that `jit` would make, or the function's error. It is made only once."""
+        if self._concrete is None:
+            try:
+                self._concrete = self.subject.concrete_trace(self.sizes)
+            except Exception as error:  # running it at its exact shape raises this as `jit` does
+                self._concrete = error
+        return self._concrete
+
+    def undo(self) -> None:
+        """Take back what the concrete trace changed in Python's state."""
+        if isinstance(self._concrete, Trace):
+            Snapshot.restore(self._concrete.changes)
 
 
 class Method(abc.ABC):
@@ -47,7 +109,11 @@ class Method(abc.ABC):
     """Whether its programs take a bucket's shapes, and not the call's own."""
     shows_padding = False
     """Whether the function sees the padding, and so cannot run without it."""
+    traces_each_size = False
+    """Whether it gives an `Instance` for one size, and not a `Variant` that guards delimit."""
 
     @abc.abstractmethod
-    def trace(self, subject: Subject, sizes: Mapping[str, int]) -> Variant | Refusal:
-        """The variant that serves these sizes, or the reason that this method has none."""
+    def trace(
+        self, request: Request, known: Sequence[Variant]
+    ) -> Variant | Instance | Refusal | None:
+        """What serves a call, or why nothing does. `known` is what this method gave before."""

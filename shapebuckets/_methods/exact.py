@@ -12,15 +12,15 @@ from .._masking.program import Program
 from .._padded import unpadded
 from .._sizes.region import Bucket
 from .._tracing.trace import ArrayType, FlatFunction
-from . import Method, Subject, Variant
+from . import Method, Request, Variant
 
 
 class Exact(Method):
     name = "exact"
     pads = False
 
-    def trace(self, subject: Subject, sizes: Mapping[str, int]) -> Variant:
-        program = functools.partial(_ExactProgram, subject.function)
+    def trace(self, request: Request, known: Sequence[Variant]) -> Variant:
+        program = functools.partial(_ExactProgram, request.subject.function)
         return Variant(self, program, knows_varying_axes=False)
 
 

@@ -18,7 +18,7 @@ from .._masking.program import Program, SizeArguments
 from .._sizes.expr import Var
 from .._sizes.region import Bucket
 from .._tracing.trace import ArrayType
-from . import Method, Subject, Variant
+from . import Method, Request, Subject, Variant
 
 _current: contextvars.ContextVar[Mapping[str, tuple[jax.Array, int]]]
 _current = contextvars.ContextVar("true size and capacity of each dimension")
@@ -58,8 +58,8 @@ class Manual(Method):
     """The result's tree of specs."""
     fill: Any
 
-    def trace(self, subject: Subject, sizes: Mapping[str, int]) -> Variant:
-        return Variant(self, functools.partial(_ManualProgram, self, subject))
+    def trace(self, request: Request, known: Sequence[Variant]) -> Variant:
+        return Variant(self, functools.partial(_ManualProgram, self, request.subject))
 
     def fill_of(self, argument: str) -> Any:
         return self.fill.get(argument, 0) if isinstance(self.fill, Mapping) else self.fill
@@ -73,7 +73,7 @@ class _ManualProgram(Program):
         self.size_arguments = SizeArguments(tuple(self._rungs))
 
     def __call__(self, sizes: Any, _constants: Any, leaves: Any, _poison: Any, /) -> list[Any]:
-        true_sizes = self.size_arguments.unpack(sizes)
+        true_sizes, _ = self.size_arguments.unpack(sizes)
         token = _current.set({name: (true_sizes[name], rung) for name, rung in self._rungs.items()})
         try:
             subject = self._subject

@@ -119,8 +119,8 @@ class Tally:
         return self.fallbacks.setdefault(reason, (fallback, Count()))[1]
 
     def method_count(self, method: str) -> Count:
-        """The calls that one of `METHODS` has served."""
-        return self.methods[method]
+        """The calls that a method has served. Those in `METHODS` are reported from the start."""
+        return self.methods.get(method) or self.methods.setdefault(method, Count())
 
     def rungs(self, dimension: str) -> list[int]:
         """Those of the buckets that have been used."""

@@ -26,17 +26,18 @@ from .._jax import (
     outside_any_trace,
     trace_context,
 )
-from .._methods import Method, Variant
+from .._jax.source import standing_for
+from .._methods import Instance, Method, Request, Variant
 from .._methods.exact import run_eagerly
 from .._observe import compiles
 from .._observe.advice import Advisor
-from .._observe.tally import label, new_tally
+from .._observe.tally import EXACT, Rungs, Tally, label, new_tally
 from .._padded import Padded
-from .._sizes.ladders import Ladders
+from .._sizes.ladders import DEFAULT, Ladders
 from .._sizes.region import Bucket, all_hold
 from .._tracing import idioms
 from .._tracing.datasize import NeedsData
-from .._tracing.trace import Refusal
+from .._tracing.trace import FlatFunction, Refusal
 from .background import Background
 from .cache import Cache
 from .executable import Batch, Executable, Source
@@ -49,12 +50,14 @@ from .transformed import call_padded, plain_caller
 
 OnMiss: TypeAlias = Literal["compile", "borrow", "raise"]
 OnUnsupported: TypeAlias = Literal["exact", "raise"]
+Found: TypeAlias = Variant | Instance | Refusal | None
 
 _ARRAYS = frozenset([np.ndarray, ArrayImpl, Padded])
 _MOST_STRUCTURES = 256
 _MOST_SHAPES = 4096
 _MOST_FINGERPRINTS = 2**18  # over all warm calls, so that a large tree of weights gets fewer
 _MOST_SHARED_ARGUMENTS = 16
+_MOST_KEPT_BYTES = 2**27
 # Past these, Python is taking a path of its own for nearly every size.
 _MOST_VARIANTS_IN_A_BUCKET = 12
 _MOST_VARIANTS = 256
@@ -97,6 +100,8 @@ class Compiler:
         self._signatures_by_fingerprint: dict[Hashable, Signature] = {}
         self._warm_calls: dict[Hashable, WarmCall] = {}
         self._example_routes: dict[Hashable, dict[Hashable, Route]] = {}
+        self._instances: dict[Hashable, Instance] = {}
+        self._kept_bytes = 0
 
     # Serving calls
 
@@ -147,6 +152,7 @@ class Compiler:
             self._keep_to_budget(route.sizes)
         plan = Plan(route, executable, leaves, self.transfers)
         if (slot := self.cache._slot(route.key)) and slot.use():
+            self._make_room(plan.nbytes if route.instance else 0)
             most = min(_MOST_SHAPES, _MOST_FINGERPRINTS // len(key))
             _remember(
                 self._warm_calls, key, WarmCall(plan, slot, leaves, call.form.slots.sizes), most
@@ -192,7 +198,8 @@ class Compiler:
         self.accept(fallback)
         outputs, tree = flatten(run_eagerly(signature.subject.function, leaves, sizes))
         self.tally.row(()).misses += 1
-        for count in (self.tally.fallback_count(fallback), *self.tally.size_counts(sizes)):
+        counts = self.tally.fallback_count(fallback), self.tally.method_count(EXACT)
+        for count in (*counts, *self.tally.size_counts(sizes)):
             count.value += 1
         varying = self.returns == "padded" and signature.varying_axes(sizes)
         for i, output in enumerate(outputs):
@@ -248,7 +255,12 @@ class Compiler:
                 if len(self._signatures) >= most:
                     self._drop_unused_signatures()
                 new = Signature(
-                    self.function, call, layout, axes, self.parameters.donated, description
+                    _counting(call.flat_function(self.function), self.tally),
+                    call,
+                    layout,
+                    axes,
+                    self.parameters.donated,
+                    description,
                 )
                 weakref.finalize(new, self.cache._forget, new.serial).atexit = False
                 self._signatures[identity] = new
@@ -260,6 +272,7 @@ class Compiler:
         used = {key.signature for key in self.cache._keys()}
         self._signatures = {k: each for k, each in self._signatures.items() if each.serial in used}
         self._signatures_by_fingerprint.clear()
+        self._instances.clear()
 
     def route_of(self, call: Call) -> Route:
         return self.route(*self.identify(call), call.leaves)
@@ -274,19 +287,21 @@ class Compiler:
         """The first method that can serve these sizes, with its variant and its bucket."""
         has_no_padding = not (any(sizes.values()) or signature.needs_data)
         refusals: list[Refusal] = []
+        request = None
         for method in self.methods[-1:] if has_no_padding else self.methods:
-            found = signature.recall(method, sizes)
+            found = self._recall(signature, method, sizes)
             if found is None:
-                if not may_trace:
-                    self._require_compiles_allowed(sizes)
-                found = self._trace(signature, method, sizes)
-            if isinstance(found, Variant):
-                bucket = self._bucket(signature, found, sizes, leaves)
-                fallback = signature.unmaskable.get((found, bucket))
+                request = request or self._request(signature, sizes, refusals)
+                found = self._trace(signature, method, request, may_trace)
+            if isinstance(found, Variant | Instance):
+                route = self._place(signature, sizes, found, leaves, tuple(refusals))
+                fallback = signature.unmaskable.get((route.variant, route.bucket))
                 if fallback is None:
-                    return Route(signature, sizes, found, bucket, tuple(refusals))
-                found = Refusal(fallback, found.guards)
-            refusals.append(found)
+                    if request and route.is_exact:  # compiling it runs the Python once more
+                        request.undo()
+                    return route
+                found = Refusal(fallback, () if route.instance else route.variant.guards)
+            refusals += [found] if found else []
         raise AssertionError("the last method refuses nothing")
 
     def route_examples(self, examples: Examples) -> Iterator[tuple[Route, list[Any]]]:
@@ -311,36 +326,83 @@ class Compiler:
         # Where a compile is forbidden, so is the stall of a trace that could only lead to one.
         return self.route(signature, sizes, call.leaves, may_trace=self.on_miss != "raise")
 
+    def _recall(self, signature: Signature, method: Method, sizes: Mapping[str, int]) -> Found:
+        instance = self._instances.get((signature, method, *sizes.values()))
+        return instance or signature.recall(method, sizes)
+
+    def _request(
+        self, signature: Signature, sizes: Mapping[str, int], refusals: Sequence[Refusal]
+    ) -> Request:
+        ranges = {name: self.ladders.span(name, size) for name, size in sizes.items()}
+        served = signature.capacities[signature.rungs(self.ladders, sizes)]
+        return Request(signature.subject, sizes, ranges, served, refusals)
+
     def _trace(
-        self, signature: Signature, method: Method, sizes: Mapping[str, int]
-    ) -> Variant | Refusal:
+        self, signature: Signature, method: Method, request: Request, may_trace: bool
+    ) -> Found:
+        sizes = request.sizes
         with signature.lock:
-            if found := signature.recall(method, sizes):
+            if found := self._recall(signature, method, sizes):
                 return found
             known, place = signature.traced[method], (method, signature.rungs(self.ladders, sizes))
             is_crowded = signature.traces_in[place] >= _MOST_VARIANTS_IN_A_BUCKET
             if is_crowded or len(known) >= _MOST_VARIANTS:
-                return Refusal(idioms.fallback("branches", known[-1].guards[-1].source), ())
-            with compiles.tracing(self.tally):
-                found = method.trace(signature.subject, sizes)
-            # A refusal with no guards overrules the earlier traces: they read state that is gone.
-            is_total = isinstance(found, Refusal) and not found.guards
-            signature.traced[method] = [found] if is_total else [*known, found]
-            signature.traces_in[place] += 1
+                source = next((guard.source for guard in known[-1].guards[-1:]), "")
+                return Refusal(idioms.fallback("branches", source), ())
+            if not (may_trace or (method.traces_each_size and known)):
+                self._require_compiles_allowed(sizes)
+            with compiles.tracing(self.tally), jax.no_tracing(False):
+                found = method.trace(request, [v for v in known if isinstance(v, Variant)])
+            learned = found.variant if isinstance(found, Instance) else found
+            if learned and learned not in known:
+                signature.traces_in[place] += 1
+                # A refusal with no guards overrules the earlier traces: their state is gone.
+                is_total = isinstance(learned, Refusal) and not learned.guards
+                signature.traced[method] = [learned] if is_total else [*known, learned]
+            if isinstance(found, Instance):
+                self._make_room(sum(getattr(each, "nbytes", 0) for each in found.constants))
+                self._instances[signature, method, *sizes.values()] = found
+                self._fit_free_sizes(signature.capacities[place[1]], found)
             return found
 
-    def _bucket(
+    def _make_room(self, nbytes: int) -> None:
+        """What templates keep for each size is bounded in count and in bytes."""
+        self._kept_bytes += nbytes
+        if self._kept_bytes > _MOST_KEPT_BYTES or len(self._instances) >= _MOST_SHAPES:
+            self._kept_bytes = nbytes
+            for table in (self._instances, self._warm_calls, self._example_routes):
+                table.clear()
+
+    @staticmethod
+    def _fit_free_sizes(capacities: dict[Variant, Rungs], instance: Instance) -> Rungs:
+        """A free size has the capacity that seemed enough, or twice a size that outgrew that."""
+        known = dict(capacities.get(instance.variant, ()))
+        for name, size in instance.free_sizes.items():
+            if size > known.setdefault(name, max(instance.largest[name], size, DEFAULT.min)):
+                known[name] = 2 * size
+        capacities[instance.variant] = tuple(known.items())
+        return capacities[instance.variant]
+
+    def _place(
         self,
         signature: Signature,
-        variant: Variant,
         sizes: Mapping[str, int],
+        found: Variant | Instance,
         leaves: Sequence[Any],
-    ) -> Bucket:
+        refusals: tuple[Refusal, ...],
+    ) -> Route:
+        """Choose the bucket."""
+        variant, instance = (found.variant, found) if isinstance(found, Instance) else (found, None)
         if not variant.method.pads:
-            return Bucket(tuple(sizes.items()))
-        if self.returns == "padded":
-            return signature.growing_bucket(self.ladders, variant, sizes, leaves)
-        return Bucket(signature.rungs(self.ladders, sizes))
+            bucket = Bucket(tuple(sizes.items()))
+        elif self.returns == "padded":
+            bucket = signature.growing_bucket(self.ladders, variant, sizes, leaves)
+        else:
+            bucket = Bucket(signature.rungs(self.ladders, sizes))
+        if instance:
+            capacities = self._fit_free_sizes(signature.capacities[bucket.rungs], instance)
+            bucket = dataclasses.replace(bucket, capacities=capacities)
+        return Route(signature, sizes, variant, bucket, refusals, instance)
 
     def compiled_routes(self, signature: Signature) -> Iterator[tuple[Route, Executable]]:
         """Each executable of a signature, with its route at the largest sizes of its bucket."""
@@ -358,7 +420,7 @@ class Compiler:
             for other, executable in self.compiled_routes(route.signature)
             if (other.variant, other.batch) == (route.variant, None)
             and not route.is_exact
-            and all(route.sizes[name] <= rung for name, rung in other.rungs)
+            and all(route.all_sizes[name] <= n for name, n in other.rungs + other.bucket.capacities)
             and all_hold(other.bucket.growth, route.sizes)
         ]
         return min(valid, key=lambda v: math.prod(r or 1 for _, r in v[0].rungs), default=None)
@@ -376,7 +438,7 @@ class Compiler:
         """Compile, changing the route if it must. No executable means running eagerly."""
         signature = route.signature
         if route.fallback and self.on_unsupported == "raise":
-            signature.concrete_trace(route.sizes)  # the function's own error goes first
+            signature.subject.concrete_trace(route.sizes)  # the function's own error goes first
             self.accept(route.fallback)
         if route.fallback and signature.needs_data:
             return route, None
@@ -503,6 +565,7 @@ class Compiler:
         if best:
             for route in best.routes:  # all compiled first, so that no call waits for the new rung
                 self._compile(route)
+                route.signature.capacities[route.rungs][route.variant] = route.bucket.capacities
             self._learn([*self.ladders.learned, (best.name, best.rung)])
             self._keep_to_budget({})
 
@@ -522,6 +585,14 @@ class Compiler:
     def _buckets(self) -> list[Route]:
         every = map(self.compiled_routes, list(self._signatures.values()))
         return [route for routes in every for route, _ in routes if not route.is_exact]
+
+
+def _counting(function: FlatFunction, tally: Tally) -> FlatFunction:
+    def counted(leaves: Sequence[Any], sizes: Mapping[str, Any]) -> Any:
+        tally.traces += 1
+        return function(leaves, sizes)
+
+    return standing_for(function, counted)
 
 
 def _remember(table: dict[Any, Any], key: Hashable, value: Any, most: int) -> None:

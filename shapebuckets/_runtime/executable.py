@@ -59,7 +59,7 @@ class Source:
     def function(self) -> Callable[..., list[Any]]:
         """A fresh closure: JAX keeps what it compiles for as long as the function object lives."""
         program, batch = self.program, self.batch
-        first_constant = program.size_arguments.count
+        first_constant = len(program.size_arguments.structs())
         last_constant = first_constant + len(program.constants)
         first_leaf = last_constant + self.is_poisoned
 

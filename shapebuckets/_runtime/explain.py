@@ -28,6 +28,10 @@ class Explanation:
     """What the function's own Python found out about the sizes. Others get another executable."""
     fallback: Fallback | None
     is_compiled: bool
+    method: str = "symbolic"
+    """`"symbolic"`, `"template"` or `"exact"`; `"manual"` for `pad_to_bucket`."""
+    why_template: Fallback | None = None
+    """For a template: what in the function needs a real int, and how to write it without."""
 
     def __str__(self) -> str:
         def listed(values: Mapping[str, object], template: str = "{}={}") -> str:
@@ -37,6 +41,8 @@ class Explanation:
             "spec": listed(self.spec, '{}: "{}"'),
             "sizes": listed(self.sizes),
             "bucket": listed(self.bucket) if self.bucket else "none: it runs at its exact shape",
+            "method": self.method,
+            "because": str(self.why_template or ""),
             "padding": f"{self.waste:.0%}",
             "guards": "; ".join(self.guards),
             "fallback": str(self.fallback or ""),
@@ -51,7 +57,7 @@ def explain(compiler: Compiler, call: Call) -> Explanation:
     useful = signature.elements(route.sizes)
     is_compiled = compiler.is_compiled(route)
     if route.is_exact:  # an error of the function's own is not a fallback
-        signature.concrete_trace(route.sizes)
+        signature.subject.concrete_trace(route.sizes)
     elif not is_compiled:
         try:
             source = compiler.source(route)
@@ -68,4 +74,6 @@ def explain(compiler: Compiler, call: Call) -> Explanation:
         guards=tuple(f"{g} at {g.source}" for g in route.variant.guards if g.source),
         fallback=route.fallback,
         is_compiled=is_compiled,
+        why_template=route.refusals[-1].fallback if route.instance else None,
+        method=route.variant.method.name,
     )

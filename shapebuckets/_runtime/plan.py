@@ -43,7 +43,10 @@ class Plan:
         self.route = route
         self.examples = examples or (route,)
         self._transfers = transfers
-        self._true_sizes = self._size_arguments(executable)
+        # A template's result may have the size in its metadata, so each example has its own tree.
+        self._trees = [(each.instance or executable).out_tree for each in self.examples]
+        self._has_callbacks = bool(route.instance and route.instance.callbacks)
+        self._true_sizes = self._plan_sizes(executable)
         is_placed = any(route.signature.placements)
         self._runs_left_on_host = -1 if is_placed else _RUNS_PER_DEVICE_PUT
         self._stagers = self._plan_staging(executable, leaves)
@@ -52,6 +55,10 @@ class Plan:
         self._row: Row | None = None
         slots = route.batch.slots if route.batch else 1
         self._all_elements = slots * route.signature.elements(dict(route.bucket.rungs))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self._true_sizes)
 
     def run(self, executable: Executable, leaves: list[Any]) -> Any:
         self._runs_left_on_host -= 1
@@ -65,15 +72,17 @@ class Plan:
         except _jax.DebugNansError as error:
             raise _jax.as_public_error(error) from None
 
+        if self._has_callbacks:  # they live only as long as this plan's route
+            jax.block_until_ready(outputs or jax.effects_barrier())
         finishers = self._finishers
         if finishers is None:
             finishers = self._plan_finishing(executable, outputs)
         for i, finish in finishers:
             outputs[i] = finish(outputs[i])
         if self.route.batch is None:
-            return executable.out_tree.unflatten(outputs)
+            return self._trees[0].unflatten(outputs)
         rows = zip(*outputs, strict=True) if outputs else [()] * len(self.examples)
-        return [*map(executable.out_tree.unflatten, rows)]
+        return [tree.unflatten(row) for tree, row in zip(self._trees, rows, strict=True)]
 
     def count(self, tally: Tally, is_hit: bool) -> None:
         calls, useful, counts = self._charge or self._work_out_charge(tally)
@@ -97,11 +106,11 @@ class Plan:
         plan._true_sizes = executable.size_arguments(sizes)
         return plan
 
-    def _size_arguments(self, executable: Executable) -> list[Any]:
+    def _plan_sizes(self, executable: Executable) -> list[Any]:
         batch, examples = self.route.batch, self.examples
         if batch is None:
-            return executable.size_arguments(self.route.sizes)
-        of = {route: executable.size_arguments(route.sizes) for route in set(examples)}
+            return _size_arguments(self.route, executable)
+        of = {route: _size_arguments(route, executable) for route in set(examples)}
         # Spare slots repeat a real example, since garbage could keep a loop running.
         slots = [*examples, *[examples[0]] * (batch.slots - len(examples))]
         return [*map(np.array, zip(*map(of.__getitem__, slots), strict=True))]
@@ -122,7 +131,7 @@ class Plan:
 
     def _plan_finishing(self, executable: Executable, outputs: list[Any]) -> list[tuple[int, Move]]:
         """Only after the first run, since an output's placement shows in the output itself."""
-        sizes = [example.sizes for example in self.examples]
+        sizes = [example.all_sizes for example in self.examples]
         if executable.reported:
             found = np.asarray(outputs.pop()).reshape(-1, len(executable.reported)).tolist()
             sizes = [
@@ -156,6 +165,11 @@ class Plan:
         return self._charge
 
 
+def _size_arguments(route: Route, executable: Executable) -> list[Any]:
+    constants = route.instance.constants if route.instance else ()
+    return executable.size_arguments(route.all_sizes, constants)
+
+
 def invalidate(donated: Any) -> None:
     """A donated array is gone at every size, whether or not XLA got to reuse its memory."""
     for leaf in donated if type(donated) is list else [donated]:
@@ -180,7 +194,7 @@ class WarmCall:
         route, axes = plan.route, plan.route.signature.axes
         padded = {i: leaf for i, leaf in enumerate(leaves) if type(leaf) is Padded}
         lengths = dict(route.bucket.rungs)
-        may_change = not route.is_exact and all(
+        may_change = not (route.is_exact or route.instance) and all(
             leaf.capacity == route.signature.inputs[i].shape_at(lengths)
             for i, leaf in padded.items()
         )

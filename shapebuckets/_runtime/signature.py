@@ -6,7 +6,7 @@ import math
 import operator
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -17,14 +17,14 @@ from .._arguments import leaves as leaf_facts
 from .._arguments.call import Call
 from .._arguments.layout import Layout
 from .._errors import Fallback
-from .._methods import Method, Subject, Variant
+from .._methods import Instance, Method, Subject, Variant
 from .._observe.tally import Count, Rungs, Tally
 from .._padded import Padded
 from .._sizes.expr import Expr, Var, evaluate
 from .._sizes.ladders import Ladders
 from .._sizes.region import Bucket, Guard, all_hold
 from .._sizes.spec import Axes
-from .._tracing.trace import ArrayType, Refusal, Trace, concrete_trace
+from .._tracing.trace import ArrayType, FlatFunction, Refusal
 from .cache import Key
 from .executable import Batch
 
@@ -49,7 +49,7 @@ class Signature:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: FlatFunction,
         call: Call,
         layout: Layout,
         axes: Mapping[int, Axes],
@@ -62,7 +62,7 @@ class Signature:
         self.description = description
         avals = map(leaf_facts.aval, call.leaves, layout.paths)
         self.inputs = [_with_names(aval, axes.get(i, ())) for i, aval in enumerate(avals)]
-        self.subject = Subject(call.flat_function(function), self.inputs, layout.arguments)
+        self.subject = Subject(function, self.inputs, layout.arguments)
         self.placements = [*map(leaf_facts.placement, call.leaves)]
         self.donated = [i for i, argument in enumerate(layout.arguments) if argument in donated]
         self.contexts = _jax.captured_contexts()
@@ -79,6 +79,8 @@ class Signature:
         self.traced: defaultdict[Method, list[Variant | Refusal]] = defaultdict(list)
         self.traces_in: Counter[tuple[Method, Rungs]] = Counter()
         self.unmaskable: dict[tuple[Variant, Bucket], Fallback] = {}
+        self.capacities: defaultdict[Rungs, dict[Variant, Rungs]] = defaultdict(dict)
+        """In each bucket, the padded lengths of the free sizes of each template that serves it."""
         self.unbatchable: set[Variant] = set()
         self.needs_data = False
         """Whether a size depends on data, so that `jit` cannot run the function."""
@@ -86,12 +88,10 @@ class Signature:
     def recall(self, method: Method, sizes: Mapping[str, int]) -> Variant | Refusal | None:
         """What an earlier trace found that holds for these sizes too."""
         for found in self.traced[method]:
-            if all_hold(found.guards, sizes):
+            is_for_many = isinstance(found, Refusal) or not method.traces_each_size
+            if is_for_many and all_hold(found.guards, sizes):
                 return found
         return None
-
-    def concrete_trace(self, sizes: Mapping[str, int]) -> Trace:
-        return concrete_trace(self.subject.function, self.inputs, sizes)
 
     def elements(self, lengths: Mapping[str, int]) -> int:
         """The number of elements in the arguments that vary."""
@@ -129,18 +129,13 @@ class Signature:
     def varying_axes(self, sizes: Mapping[str, int]) -> list[tuple[int, ...]] | None:
         """Which output axes vary, found by comparing the shapes at two sizes."""
         larger = {name: 2 * size or 8 for name, size in sizes.items()}
-        try:
-            here, there = map(self.concrete_trace, (sizes, larger))
-            return [
-                tuple(
-                    axis
-                    for axis, (a, b) in enumerate(zip(x.shape, y.shape, strict=True))
-                    if a != b or isinstance(a, Expr)
-                )
-                for x, y in zip(here.outputs, there.outputs, strict=True)
-            ]
-        except Exception:  # the function may raise anything at a size that nobody passed
+        here, there = map(self.subject.probe, (sizes, larger))
+        if not (here and there) or [*map(_rank, here.outputs)] != [*map(_rank, there.outputs)]:
             return None
+        return [
+            tuple(i for i, a in enumerate(x.shape) if a != y.shape[i] or isinstance(a, Expr))
+            for x, y in zip(here.outputs, there.outputs, strict=True)
+        ]
 
 
 @dataclass(eq=False, slots=True)
@@ -153,6 +148,8 @@ class Route:
     bucket: Bucket
     refusals: tuple[Refusal, ...] = ()
     """Why the methods before this variant's own could not serve."""
+    instance: Instance | None = None
+    """For a template: what the trace at these sizes found."""
     batch: Batch | None = None
     _charge: tuple[int, list[Count]] | None = field(default=None, init=False)
 
@@ -174,10 +171,14 @@ class Route:
         return () if self.is_exact else self.bucket.rungs
 
     @property
+    def all_sizes(self) -> Mapping[str, int]:
+        return {**self.sizes, **self.instance.free_sizes} if self.instance else self.sizes
+
+    @property
     def guards(self) -> list[Guard]:
-        """Other sizes in the bucket take this route if they pass these."""
+        """Other sizes in the bucket take this route if they pass these, or else a template's."""
         refused = (guard for refusal in self.refusals for guard in refusal.guards)
-        return [*refused, *self.variant.guards, *self.bucket.growth]
+        return [*refused, *(() if self.instance else self.variant.guards), *self.bucket.growth]
 
     @property
     def can_batch(self) -> bool:
@@ -188,7 +189,7 @@ class Route:
     def charge(self, tally: Tally) -> tuple[int, list[Count]]:
         """A call's elements of data, and the counts besides its bucket's that it adds one to."""
         if self._charge is None:
-            counts = tally.size_counts(self.sizes)
+            counts = [*tally.size_counts(self.sizes), tally.method_count(self.variant.method.name)]
             if self.refusals and (fallback := self.fallback):
                 counts.append(tally.fallback_count(fallback))
             self._charge = self.signature.elements(self.sizes), counts
@@ -205,6 +206,10 @@ class Route:
 @functools.lru_cache(maxsize=256)
 def _at_most(size: Expr, rung: int) -> Guard:
     return Guard(cast(Expr, rung - size), operator.ge)
+
+
+def _rank(array: ArrayType) -> int:
+    return len(array.shape)
 
 
 def _with_names(aval: Any, axes: Axes) -> ArrayType:

@@ -30,6 +30,9 @@ Progress: TypeAlias = Callable[[int, int], object]
 
 # In a bucket with more sizes than this, guards are tried near its edges only.
 _MOST_POINTS = 2**20
+# A template is traced at every size if there are this few, and else at a few in each bucket.
+_MOST_TEMPLATE_SIZES = 1024
+_SAMPLED_SIZES = 16
 
 
 def warm_up(
@@ -112,20 +115,21 @@ def _routes(
     leaves: Sequence[Any],
 ) -> list[Route]:
     routes: dict[Key, Route] = {}
-    errors = []
+    error = None
     spans = (
         [(low + 1, high) for low, high in itertools.pairwise([0, *r])] for r in ladders.values()
     )
+    is_small = math.prod(rungs[-1] for rungs in ladders.values()) <= _MOST_TEMPLATE_SIZES
     for box in itertools.product(*spans):
-        for route in _cover(compiler, signature, dict(zip(ladders, box, strict=True)), leaves):
-            try:
-                if route.fallback:  # perhaps only because the function rejects these sizes
-                    signature.concrete_trace(route.sizes)
-                routes.setdefault(route.key, route)
-            except Exception as error:
-                errors.append(error)
-    if not routes:
-        raise errors[-1]
+        ranges = dict(zip(ladders, box, strict=True))
+        found = _cover(compiler, signature, ranges, leaves, None if is_small else _SAMPLED_SIZES)
+        for each in found:
+            if isinstance(each, Route):
+                routes.setdefault(each.key, each)
+            else:
+                error = each
+    if error and not routes:
+        raise error
     return list(routes.values())
 
 
@@ -134,11 +138,29 @@ def _cover(
     signature: Signature,
     box: Mapping[str, tuple[int, int]],
     leaves: Sequence[Any],
-) -> Iterator[Route]:
-    """A route for each path that Python takes within one bucket."""
+    most_samples: int | None,
+) -> Iterator[Route | Exception]:
+    """A route for each path that Python takes in one bucket, or the error that it raises there."""
+    points = _points(box)
     if not box:
-        yield compiler.route(signature, {}, leaves)
-        return
+        yield _checked(compiler.route(signature, {}, leaves))
+    while box and len(points[next(iter(box))]):
+        route = compiler.route(signature, _sizes_at(points, 0), leaves)
+        alike = passing(route.guards, points, box)
+        yield (first := _checked(route))
+        # Guards say nothing of a template's sizes, so those are tried one by one.
+        if route.instance or isinstance(first, Exception):
+            (indices,) = np.nonzero(alike)
+            count = min(most_samples or len(indices), len(indices))
+            for i in indices[np.linspace(0, len(indices) - 1, count).astype(int)][1:].tolist():
+                other = _checked(compiler.route(signature, _sizes_at(points, i), leaves))
+                yield other
+                if isinstance(other, Route) and other.fallback:
+                    break
+        points = {name: column[~alike] for name, column in points.items()}
+
+
+def _points(box: Mapping[str, tuple[int, int]]) -> dict[str, np.ndarray]:
     everything = math.prod(high - low + 1 for low, high in box.values()) <= _MOST_POINTS
     edge = _MOST_POINTS if everything else int(_MOST_POINTS ** (1 / len(box))) // 2
     axes = {
@@ -147,13 +169,21 @@ def _cover(
         )
         for name, (low, high) in box.items()
     }
-    points = grid(axes)
-    while len(points[next(iter(box))]):
-        sizes = {name: int(column[0]) for name, column in points.items()}
-        route = compiler.route(signature, sizes, leaves)
-        yield route
-        left = ~passing(route.guards, points, box)
-        points = {name: column[left] for name, column in points.items()}
+    return grid(axes)
+
+
+def _sizes_at(points: Mapping[str, np.ndarray], index: int) -> dict[str, int]:
+    return {name: int(column[index]) for name, column in points.items()}
+
+
+def _checked(route: Route) -> Route | Exception:
+    """A route may fall back only because the function rejects its sizes."""
+    try:
+        if route.fallback:
+            route.signature.subject.concrete_trace(route.sizes)
+    except Exception as error:  # the function's own, and so of any type
+        return error
+    return route
 
 
 def _warm(compiler: Compiler, route: Route, example: Sequence[Any]) -> None:

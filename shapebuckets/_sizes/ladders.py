@@ -151,6 +151,11 @@ class Ladders:
         rung = self[name].rung(size)
         return min([rung, *(each for of, each in self.learned if of == name and each >= size)])
 
+    def span(self, name: str, size: int) -> tuple[int, int]:
+        """The least and the greatest size that share a rung with `size`."""
+        rung = self.rung(name, size)
+        return bisect.bisect_left(range(size), rung, key=lambda each: self.rung(name, each)), rung
+
     def rungs(self, name: str, largest: int) -> list[int]:
         """The rungs that serve the sizes from 1 to `largest`."""
         rungs = [0]

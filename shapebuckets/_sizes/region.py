@@ -42,6 +42,8 @@ class Bucket:
     rungs: tuple[tuple[str, int], ...]
     growth: tuple[Guard, ...] = ()
     """For a growing `Padded`: its next size fits the same rung, so it can grow in place."""
+    capacities: tuple[tuple[str, int], ...] = ()
+    """The padded length of each size that no formula bounds, such as `int(0.8 * n)`."""
 
 
 def all_hold(guards: Iterable[Guard], sizes: Mapping[str, int]) -> bool:

@@ -9,10 +9,9 @@ from types import CodeType
 from .._errors import Fallback
 from .._jax.source import user_line
 
-REWRITES = {
+# A template serves these, at the price of a trace for each new size.
+NEED_A_TEMPLATE = {
     "len(x)": "write `x.shape[0]` for `len(x)`",
-    "range(n)": "write `jnp.arange(n)`, or loop with `lax.scan` or `lax.fori_loop`",
-    "iteration": "loop over a varying axis with `lax.scan` or `jax.vmap`",
     "scan(length=n)": "scan over `jnp.arange(n)` instead of giving a `length`",
     "int(n)": "keep the size as it is; write `math.floor(0.8 * n)` for `int(0.8 * n)`",
     "float(n)": "write `n ** 0.5`, `np.sqrt(n)` or `jnp.sqrt(n)` for `math.sqrt(n)`, "
@@ -31,13 +30,24 @@ REWRITES = {
     "test shapes with `if` instead of `try`",
     "concrete size": "this needs one concrete size; rewrite it, or mask by hand with "
     "`sb.pad_to_bucket`",
+    "size-dependent type": "the result's tree, shapes or types differ from those under `jit`; "
+    "keep sizes out of static fields, and do not test `type(n)`",
+}
+FALL_BACK = {
+    "range(n)": "write `jnp.arange(n)`, or loop with `lax.scan` or `lax.fori_loop`",
+    "iteration": "loop over a varying axis with `lax.scan` or `jax.vmap`",
+    "changing program": "the operations differ from size to size, and not only their shapes and "
+    "numbers; loop with `lax.scan`, write `x ** float(n)` for `x ** n`, or mask by hand with "
+    "`sb.pad_to_bucket`",
     "branches": "Python takes a different path for almost every size; "
     "use `jnp.where`, `lax.cond` or `lax.fori_loop`",
     "data-dependent size": "Python branched on a size that depends on the data; "
     "use `jnp.where` or `lax.cond`",
-    "size-dependent type": "the result's tree, shapes or types differ from those under `jit`; "
-    "keep sizes out of static fields, and do not test `type(n)`",
+    "kept data size": "a size that depends on the data is kept in Python state, a callback or the "
+    "result's metadata; return it as an array",
 }
+REWRITES = NEED_A_TEMPLATE | FALL_BACK
+LOOPS = ("range(n)", "iteration")
 
 # `len`, `range` and the rest all arrive as `__index__`, so the code tells them apart.
 _SPELLED = {"len(x)": r"\blen\(", "range(n)": r"\brange\("}

@@ -47,6 +47,8 @@ class ArrayType:
 
 FlatFunction = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 """Takes the argument leaves and the sizes by name, and returns a pytree."""
+Prepare = Callable[[_jax.Jaxpr], _jax.Jaxpr]
+"""Makes a jaxpr ready for masking, while comparing its sizes still adds guards."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +70,21 @@ class Trace:
     """Whether some dimension was traced as a constant, being zero or tiny."""
     changes: tuple[Change, ...] = ()
     """What this run of the Python changed in the state that it can reach."""
+    arguments: tuple[ArrayType, ...] = ()
+    """In a template, these stand among the jaxpr's constants for those that differ by size."""
+    keeps_a_data_size: bool = False
+
+    def fallback_for_data_sizes(self) -> Fallback | None:
+        """Why only running it operation by operation gives Python its data sizes."""
+        if self.assumptions and self.has_effects:  # a wrong assumption would run them twice
+            return idioms.fallback("data-dependent size", self.assumptions[0].source)
+        return idioms.fallback("kept data size", "") if self.keeps_a_data_size else None
+
+    @property
+    def has_effects(self) -> bool:
+        """JAX does not count a `pure_callback`, but whoever wrote one can count its calls."""
+        equations = (equation for each in nested(self.jaxpr) for equation in each.eqns)
+        return bool(self.jaxpr.effects) or any("callback" in each.params for each in equations)
 
     @property
     def can_batch(self) -> bool:
@@ -75,7 +92,7 @@ class Trace:
         variables = (v for each in nested(self.jaxpr) for e in each.eqns for v in e.invars)
         dtypes = {getattr(variable.aval, "dtype", np.dtype(bool)) for variable in variables}
         keys = (dtype for dtype in dtypes if not isinstance(dtype, np.dtype))
-        return not self.jaxpr.effects and all(map(_jax.is_threefry, keys))
+        return not self.has_effects and all(map(_jax.is_threefry, keys))
 
 
 @dataclass(frozen=True)
@@ -98,20 +115,20 @@ def trace(
     function: FlatFunction,
     inputs: Sequence[ArrayType],
     sizes: Mapping[str, int],
-    inspect: Callable[[_jax.Jaxpr], None],
+    prepare: Prepare,
     concrete: Trace | Exception,
 ) -> Trace | Refusal:
     """Trace for `sizes`, and for as many other sizes as take the same path.
 
-    `inspect` sees each jaxpr while comparing its sizes still adds guards. `concrete` is the
-    `concrete_trace` at these sizes. It comes first, so that Python that keeps a size gets an int.
-    If it raised, pass the error: the refusal's guards then say which sizes take the same path.
+    `concrete` is the `concrete_trace` at these sizes. It comes first, so that Python that keeps a
+    size gets an int. If it raised, pass the error: the refusal's guards then say which sizes take
+    the same path.
     """
     # Empty arrays take paths of their own through JAX, so zero is never symbolic.
     fixed = {name for name, size in sizes.items() if not size}
-    result = _trace_most_general(function, inputs, sizes, fixed, inspect, concrete)
+    result = _trace_most_general(function, inputs, sizes, fixed, prepare, concrete)
     if isinstance(result, Refusal) and (tiny := _only_tiny(result.guards)):
-        return _trace_most_general(function, inputs, sizes, fixed | tiny, inspect, concrete)
+        return _trace_most_general(function, inputs, sizes, fixed | tiny, prepare, concrete)
     return result
 
 
@@ -134,7 +151,7 @@ def _trace_most_general(
     inputs: Sequence[ArrayType],
     sizes: Mapping[str, int],
     fixed: set[str],
-    inspect: Callable[[_jax.Jaxpr], None],
+    prepare: Prepare,
     concrete: Trace | Exception,
 ) -> Trace | Refusal:
     """Try each level of specialization in turn, until one traces or a retry cannot help."""
@@ -147,7 +164,7 @@ def _trace_most_general(
             # The session keeps stack frames, whose tracers would be reported as leaks. A real leak
             # shows in the concrete trace.
             with jax.check_tracer_leaks(False):
-                outcome = _trace(function, inputs, terms, session, inspect)
+                outcome = _trace(function, inputs, terms, session, prepare)
             may_retry = False
         except Exception as error:  # the function's own, and so of any type
             outcome = _describe(error)
@@ -185,16 +202,20 @@ def _exact_type_test(snapshot: Snapshot) -> Fallback | None:
 
 
 def concrete_trace(
-    function: FlatFunction, inputs: Sequence[ArrayType], sizes: Mapping[str, int]
+    function: FlatFunction, inputs: Sequence[ArrayType], sizes: Mapping[str, int], prepare: Prepare
 ) -> Trace:
     """The trace that `jit` would make, except that data sizes are allowed."""
     session, snapshot = Session({}, Specialization.EQUALITY, ()), Snapshot(function)
     try:
-        traced = _trace(function, inputs, sizes, session, lambda _jaxpr: None)
+        traced = _trace(function, inputs, sizes, session, prepare)
     finally:
-        if session.ceilings:  # a data size is a symbol even here
-            Snapshot.restore(escapes.with_symbols(snapshot.changes()))
-    return replace(traced, changes=snapshot.changes())
+        # A data size is a symbol even here.
+        kept = escapes.with_symbols(snapshot.changes()) if session.ceilings else []
+        Snapshot.restore(kept)
+    escaped = bool(session.ceilings) and (
+        bool(kept) or escapes.in_a_callback(traced.jaxpr) or escapes.holds_a_symbol(traced.out_tree)
+    )
+    return replace(traced, changes=snapshot.changes(), keeps_a_data_size=escaped)
 
 
 def _trace(
@@ -202,7 +223,7 @@ def _trace(
     inputs: Sequence[ArrayType],
     terms: Mapping[str, Term],
     session: Session,
-    inspect: Callable[[_jax.Jaxpr], None],
+    prepare: Prepare,
 ) -> Trace:
     sizes = {name: wrap(term, session) for name, term in terms.items()}
     structs = [
@@ -215,10 +236,9 @@ def _trace(
         jaxpr, result = jax.make_jaxpr(flat, return_shape=True)(*structs)
         if session.caught_a_jax_error():
             raise _CaughtError
-        jaxpr = _jax.to_base_primitives(jaxpr)
+        jaxpr = prepare(_jax.to_base_primitives(jaxpr))
         for each in nested(jaxpr):
             guard_values(each)
-            inspect(each)
     finally:
         session.close()
         datasize.current.reset(token)
@@ -240,8 +260,8 @@ def _split_guards(session: Session) -> tuple[tuple[Guard, ...], tuple[Guard, ...
 
 def _cross_check(traced: Trace, concrete: Trace, sizes: Mapping[str, int]) -> Fallback | None:
     """Catch what no symbol can see, such as being put in a callback or the result's metadata."""
-    if traced.assumptions and traced.jaxpr.effects:  # a wrong guess would run them twice
-        return idioms.fallback("data-dependent size", traced.assumptions[0].source)
+    if fallback := traced.fallback_for_data_sizes():
+        return fallback
     if escapes.in_a_callback(traced.jaxpr):
         return idioms.fallback("size in a callback", "")
 

@@ -62,11 +62,10 @@ def test_stays_bucketed(name):
         assert_same(f(normal(n)), jax.jit(BUCKETED[name])(normal(n)))
 
 
-FALLING_BACK = [
+NEEDING_A_TEMPLATE = [
     ("caught error", attempt(lambda x: jnp.hamming(x.size), jnp.negative)),
     ("caught error", attempt(lambda x: x[:, None].squeeze(), jnp.negative)),
     ("concrete size", attempt(lambda x: x * x.size.real, jnp.negative)),
-    ("concrete size", lambda x: (x * 9).astype(int) ** (13 * x.size)),
     ("NumPy array", lambda x: (small_integers(x) * 3 * np.prod(x.shape)).astype(float)),
     ("overflow 32 bits", lambda x: jnp.arange(2 ** (8 * x.size) % 7)),
     ("overflow 32 bits", lambda x: jnp.arange(math.floor(2e4 * x.size) ** 2 // 10**9)),
@@ -74,10 +73,20 @@ FALLING_BACK = [
 ]
 
 
-@pytest.mark.parametrize(("reason", "function"), FALLING_BACK)
-def test_falls_back(reason, function):
-    with pytest.warns(sb.FallbackWarning, match=reason):
-        assert_same(sb.bucketed({"x": "n"})(function)(normal(5)), jax.jit(function)(normal(5)))
+@pytest.mark.parametrize(("reason", "function"), NEEDING_A_TEMPLATE)
+def test_goes_to_a_template(reason, function):
+    f = masked(function)
+    for n in (5, 6):
+        assert_same(f(normal(n)), jax.jit(function)(normal(n)))
+    assert reason in str(f.explain(normal(5)).why_template)
+
+
+def test_a_large_integer_power_falls_back():
+    def power(x):
+        return (x * 9).astype(int) ** (13 * x.size)
+
+    with pytest.warns(sb.FallbackWarning, match="changing program"):
+        assert_same(sb.bucketed({"x": "n"})(power)(normal(5)), jax.jit(power)(normal(5)))
 
 
 def test_a_size_at_which_python_raises_leaves_the_others_bucketed():

@@ -105,15 +105,14 @@ def test_a_rule_that_must_move_data_along_an_explicitly_sharded_axis_falls_back(
         assert_same(sb.bucketed({"x": "n"})(twice)(x), jax.jit(twice)(x))
 
 
-def test_a_data_size_that_is_too_small_for_the_traced_branch_falls_back():
+def test_a_data_size_that_is_too_small_for_the_traced_branch_takes_the_other():
     def late_peak(x):
         kept = sb.compress(x > 0, x)
         return kept[20:].argmax() if kept.size > 20 else jnp.int32(-1)
 
     f = sb.bucketed({"x": "n"})(late_peak)
     assert_same(f(normal(100)), late_peak(normal(100)))
-    with pytest.warns(sb.FallbackWarning, match="argmax"):
-        assert f(normal(5)) == -1
+    assert f(normal(5)) == -1
 
 
 def test_values_that_have_no_order_or_no_bits_fall_back():

@@ -4,6 +4,7 @@ import functools
 import math
 import numbers
 import operator
+import re
 import warnings
 
 import equinox as eqx
@@ -113,11 +114,9 @@ def cached_scale(n):
     return 1 / n
 
 
-FALLING_BACK = [
+NEEDING_A_TEMPLATE = [
     ("len(x)", "x.shape[0]", lambda x: x.sum() / len(x)),
     ("len(x)", "x.shape[0]", swallows_len),
-    ("range(n)", "jnp.arange", lambda x: sum(x[i] for i in range(x.shape[0]))),
-    ("iteration", "lax.scan", lambda x: sum(x)),
     ("scan(length=n)", "jnp.arange", lambda x: lax.scan(lambda c, _: (c, c), 0, length=x.size)),
     ("int(n)", "math.floor", lambda x: x[: int(0.8 * x.shape[0])]),
     ("float(n)", "n ** 0.5", lambda x: x / math.sqrt(x.shape[0])),
@@ -138,8 +137,25 @@ FALLING_BACK = [
     ("type(n)", "isinstance", lambda x: x * (2 if type(x.size) in (int, np.int64) else 3)),
     ("size-dependent type", "static fields", lambda x: Labelled(x, x.shape[0])),
     ("size-dependent type", "type(n)", lambda x: x if type(x.shape[0]) is int else x[0]),
-    ("concrete size", "pad_to_bucket", lambda x: lax.associative_scan(jnp.add, x)),
     ("concrete size", "pad_to_bucket", lambda x: x[:, None].squeeze()),
+]
+
+
+@pytest.mark.parametrize(("reason", "way_out", "function"), NEEDING_A_TEMPLATE)
+def test_what_needs_a_real_int_gets_a_template(reason, way_out, function):
+    f = masked(function)
+    for n in (12, 10):
+        assert_same(f(normal(n)), jax.jit(function)(normal(n)))
+    explained = f.explain(normal(12))
+    assert (explained.method, explained.why_template.reason) == ("template", reason)
+    assert reason == "size-dependent type" or explained.why_template.source.startswith(__file__)
+    assert way_out in str(explained)
+
+
+FALLING_BACK = [
+    ("range(n)", "jnp.arange", lambda x: sum(x[i] for i in range(x.shape[0]))),
+    ("iteration", "lax.scan", lambda x: sum(x)),
+    ("changing program", "pad_to_bucket", lambda x: lax.associative_scan(jnp.add, x)),
     ("eigh", "size of the matrix", lambda x: jnp.linalg.eigvalsh(jnp.diag(x))),
     ("random_bits", "threefry", lambda x: jax.random.bits(jax.random.key(0, impl="rbg"), x.shape)),
 ]
@@ -159,7 +175,7 @@ def test_the_rest_falls_back_with_one_warning(reason, way_out, function):
 
     fallback = f.explain(normal(11)).fallback
     assert fallback.reason == reason
-    assert reason == "size-dependent type" or fallback.source.startswith(__file__)
+    assert fallback.source.startswith(__file__)
     with pytest.raises(sb.UnsupportedError, match="cannot be bucketed"):
         masked(function)(normal(12))
 
@@ -168,9 +184,10 @@ def test_a_path_for_every_size_stops_being_a_hidden_compile():
     def count(x):
         return next(k for k in range(100) if k == x.shape[0])
 
-    f = sb.bucketed({"x": "n"}, buckets=[64])(count)
-    with pytest.warns(sb.FallbackWarning, match="branches at .*k == x.shape"):
-        assert [f(normal(n)) for n in range(20, 34)] == list(range(20, 34))
+    f = masked(count, buckets=[64])
+    assert [f(normal(n)) for n in range(20, 40)] == list(range(20, 40))
+    assert f.stats().compiles == 13
+    assert re.search("branches at .*k == x.shape", str(f.explain(normal(39)).why_template))
 
 
 def test_a_tiny_size_that_will_not_trace_runs_quietly():

@@ -109,8 +109,7 @@ def test_callbacks_never_see_padding():
         jax.debug.callback(lambda total: seen.append(x.shape[0]), x.sum())
         return jax.pure_callback(lambda v: v - v.min(), jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
-    with pytest.warns(sb.FallbackWarning, match="callback"):
-        np.testing.assert_array_equal(sb.bucketed({"x": "n"})(report)(np.arange(1, 4)), [0, 1, 2])
+    np.testing.assert_array_equal(masked(report)(np.arange(1, 4)), [0, 1, 2])
     jax.effects_barrier()
     assert seen == [3]
 
@@ -133,7 +132,8 @@ def test_a_bucket_too_large_to_enumerate():
 def primitive(name):
     total_p = jex.Primitive(name)
     total_p.def_abstract_eval(lambda x: jax.core.ShapedArray(x.shape, x.dtype))
-    mlir.register_lowering(total_p, mlir.lower_fun(lambda x: x / x.sum(), multiple_results=False))
+    lower = mlir.lower_fun(lambda x: x / x.sum(), multiple_results=False)
+    mlir.register_lowering(total_p, lambda *args: lower(*args))  # as opaque as a custom kernel
     return total_p
 
 

@@ -86,11 +86,11 @@ gated = Model("gated", wait_for, example={"file": "."}, max_sizes={"n": 8})
 
 
 @sb.bucketed({"x": "n"}, name="<img src=x onerror=console.error(1)>")
-def uses_len(x):
-    return x.sum() / len(x)  # <b>bold</b>
+def loops(x):
+    return sum(x) / len(x)  # <b>bold</b>
 
 
-exact = Model("exact", uses_len, VECTOR, max_sizes={"n": 16})
+exact = Model("exact", loops, VECTOR, max_sizes={"n": 16})
 inferred = Model("inferred", sb.bucketed(lambda x: x), VECTOR)
 unlimited = Model("unlimited", sb.bucketed({"x": "n"})(lambda x: x), VECTOR)
 crowded = Model(

@@ -132,7 +132,7 @@ def test_a_damaged_sizes_file_is_kept_aside_and_a_newer_one_is_refused(tmp_path)
 def test_a_model_that_would_fall_back_is_refused_in_one_line():
     refused = command("serve", *targets("exact"), "--port", 0)
     assert refused.returncode == 1
-    for part in ("cannot serve 'exact'", "len(x)", "served_models.py:", "--allow-fallback"):
+    for part in ("cannot serve 'exact'", "iteration", "served_models.py:", "--allow-fallback"):
         assert part in refused.stderr.splitlines()[-1]
 
 

@@ -2,13 +2,7 @@
 
 _BY_HAND = "keep the varying axis out of it, or mask it by hand with `sb.pad_to_bucket`"
 
-# Their Python function may hold a size in its closure, where no trace can see it.
-NEEDS_EXACT_SHAPES = frozenset(["pure_callback", "io_callback", "debug_callback"])
-
 _NAMES = {
-    "a callback must see true shapes and sizes; call it outside the bucketed function": " ".join(
-        sorted(NEEDS_EXACT_SHAPES)
-    ),
     "its bits depend on the whole shape; use `jax.random` with the default threefry keys": """
         rng_bit_generator rng_uniform
     """,
