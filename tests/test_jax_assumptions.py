@@ -11,6 +11,7 @@ from jax import lax
 
 from shapebuckets import _jax
 from shapebuckets._arguments.leaves import fingerprints
+from shapebuckets._jax import transforms
 from shapebuckets._sizes.expr import Var
 from shapebuckets._tracing.jaxprs import nested
 from shapebuckets._tracing.session import Session, Specialization
@@ -143,3 +144,20 @@ def test_threefry_is_recognised():
         _jax.is_threefry(jax.random.key(0, impl=impl).dtype) for impl in ("threefry2x32", "rbg")
     ]
     assert kinds == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("transform", "is_eager"),
+    [(jax.vmap, True), (jax.hessian, True), (lambda f: jax.jit(jax.vmap(f)), False)],
+)
+def test_transformations_can_be_taken_off_a_value_and_put_back(transform, is_eager):
+    def rewrapped(x):
+        transformation = transforms.Transformation()
+        (value, constant), (tag, no_tag) = transformation.unwrap([x, 1.0])
+        assert (transforms.is_eager(), constant, no_tag) == (is_eager, 1.0, None)
+        assert (transforms.is_live_tracer(x), transforms.has_named_axes()) == (True, False)
+        with transforms.untransformed():
+            assert _jax.outside_any_trace()
+        return jnp.sin(transformation.wrap(value, tag))
+
+    np.testing.assert_allclose(transform(rewrapped)(normal(2)), transform(jnp.sin)(normal(2)))

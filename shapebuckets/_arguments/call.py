@@ -35,7 +35,7 @@ class Parameters:
         static: tuple[Names, Numbers],
         donated: tuple[Names, Numbers],
     ) -> None:
-        self.declared = inspect.signature(function).parameters
+        self.declared: Mapping[str, _Kind] = inspect.signature(function).parameters
         kinds = {parameter.kind: name for name, parameter in self.declared.items()}
         self._star_args = kinds.get(_Kind.VAR_POSITIONAL)
         self._star_kwargs = kinds.get(_Kind.VAR_KEYWORD)
@@ -58,6 +58,15 @@ class Parameters:
             self.require(inputs, f"the function that computes {name!r}")
         if both := self.static & {*self.donated, *self.sizes}:
             raise ValueError(f"{min(both)!r} is static, so it cannot be donated or a size as well")
+
+    @classmethod
+    def of_leaves(cls, paths: Sequence[str], sizes: Sequence[str]) -> "Parameters":
+        """For a function of `*leaves, **sizes`, whose messages call each leaf by its path."""
+        parameters = cls(lambda *_leaves, **_sizes: None, sizes, (None, None), (None, None))
+        parameters._positional = list(paths)
+        required = _Kind("leaf", _Kind.POSITIONAL_OR_KEYWORD)
+        parameters.declared = dict.fromkeys([*paths, *sizes], required)
+        return parameters
 
     def mark_as_method(self) -> None:
         self.is_method = True

@@ -10,6 +10,8 @@ from .. import _jax
 from .._padded import Padded, held_array
 from .._sizes.spec import Axes
 
+_WIDE = frozenset(map(np.dtype, [np.float64, np.int64, np.uint64, np.complex128]))
+
 
 def fingerprints(leaves: Iterable[Any]) -> list[Any]:
     """Equal for leaves that are handled alike."""
@@ -53,6 +55,9 @@ def named_shape(shape: tuple[int, ...], axes: Axes | None) -> tuple[str | int, .
 
 
 def aval(leaf: Any, owner: str) -> _jax.Aval:
+    if is_too_wide(leaf):
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        return _jax.ShapedArray(leaf.shape, dtype, held_array(leaf).weak_type)
     if isinstance(leaf, Padded):
         return leaf._aval()
     try:
@@ -60,8 +65,19 @@ def aval(leaf: Any, owner: str) -> _jax.Aval:
     except TypeError as error:
         raise TypeError(
             f"{owner} is a {type(leaf).__name__}, which JAX cannot take as an array; "
-            "pass a numeric array or scalar, or list the argument in static_argnames"
+            "pass a numeric array or scalar, or list the argument in static_argnames. For a tree "
+            "that mixes arrays with other values, such as an Equinox model, use sb.filter_bucketed"
         ) from error
+
+
+def struct(aval: _jax.Aval) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def is_too_wide(leaf: Any) -> bool:
+    """Whether it is a 64-bit JAX array while x64 is off. An executable will not narrow it."""
+    array = held_array(leaf)
+    return type(array) is _jax.ArrayImpl and array.dtype in _WIDE and not jax.enable_x64.value
 
 
 def placement(leaf: Any) -> jax.sharding.Sharding | None:

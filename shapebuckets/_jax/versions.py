@@ -12,13 +12,17 @@ PRIVATE_NAMES = {
     "jax._src.compilation_cache": "_cache _cache_initialized reset_cache",
     "jax._src.config": "config config_ext disable_jit no_tracing trace_context",
     "jax._src.core": """
-        ShapedArray ShardingTypeError axis_env_state closed_call_p pytype_aval_mappings trace_ctx
-        update_aval_with_sharding valid_jaxtype
+        ShapedArray ShardingTypeError axis_env_state closed_call_p eval_trace pytype_aval_mappings
+        set_current_trace top_axis_env trace_ctx update_aval_with_sharding valid_jaxtype
     """,
     "jax._src.dtypes": """
         python_scalar_types python_scalar_types_to_dtypes register_canonicalize_value_handler
         register_weak_scalar_type
     """,
+    "jax._src.interpreters.ad": """
+        JVPTrace JVPTracer LinearizeTrace LinearizeTracer primitive_transposes
+    """,
+    "jax._src.interpreters.batching": "BatchTrace BatchTracer",
     "jax._src.interpreters.mlir": "_lowerings _platform_specific_lowerings lower_fun",
     "jax._src.interpreters.partial_eval": "lower_jaxpr2",
     "jax._src.interpreters.pxla": "shard_arg_handlers shard_args",

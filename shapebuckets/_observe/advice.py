@@ -37,6 +37,13 @@ class Advisor:
         )
         self._warn_once(fallback.reason, FallbackWarning(message))
 
+    def compiled_when_forbidden(self) -> None:
+        message = (
+            f'{self._tally.name} compiled although on_miss is "raise", because it was called under '
+            "grad, jvp or vmap; to forbid that, bucket the transformed function and warm it up"
+        )
+        self._warn_once("forbidden", CacheWarning(message))
+
     def compiled(
         self, description: Mapping[str, Hashable], varying: Iterable[str], is_fallback: bool
     ) -> None:

@@ -1,11 +1,12 @@
 """The bounded store of executables, which is their only owner."""
 
 import collections
+import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Final, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, Final, NamedTuple
 
 from .._observe.tally import Occupancy, Tally
 from .._sizes.ladders import positive
@@ -62,6 +63,10 @@ class Cache:
 
     def __repr__(self) -> str:
         return f"Cache(maxsize={self.maxsize}, max_fallbacks={self.max_fallbacks})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Executables stay in their process, so a copy is empty."""
+        return functools.partial(Cache, max_fallbacks=self.max_fallbacks), (self.maxsize,)
 
     def clear(self) -> None:
         """Drop every executable."""
@@ -128,3 +133,10 @@ class Cache:
 
 
 SHARED = Cache()
+
+
+def remember(table: dict[Any, Any], key: Hashable, value: Any, most: int) -> None:
+    """For a table that only saves time: it is read with no lock, and emptied when it is full."""
+    if len(table) >= most:
+        table.clear()
+    table[key] = value

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -39,14 +39,16 @@ from .._tracing import idioms
 from .._tracing.datasize import NeedsData
 from .._tracing.trace import FlatFunction, Refusal
 from .background import Background
-from .cache import Cache
-from .executable import Batch, Executable, Source
+from .cache import Cache, remember
+from .executable import Batch, Executable, Outline, Source
+from .halves import compile_halves
 from .learner import Learner
+from .plain import call_padded, plain_caller
 from .plan import AssumptionFailed, Plan, WarmCall, invalidate
 from .signature import Route, Signature, describe
 from .supervision import Supervisor, current_supervisor
 from .transfers import Returns, Transfers
-from .transformed import call_padded, plain_caller
+from .transformed import Transformed
 
 OnMiss: TypeAlias = Literal["compile", "borrow", "raise"]
 OnUnsupported: TypeAlias = Literal["exact", "raise"]
@@ -81,14 +83,24 @@ class Compiler:
     returns: Returns
     _on_miss: OnMiss
     _on_unsupported: OnUnsupported
+    compiler_options: Mapping[str, Any] | None = None
+    origin: "Compiler | None" = None
+    """The compiler of the function that this one is derived from, and counted with."""
+    late: int = 0
+    """How many of the last leaves arrive after the call; see `halves.py`."""
 
     def __post_init__(self) -> None:
-        self.tally = new_tally(self.name, self.cache._occupancy)
-        self.tally.ladders, self.tally.dimensions = self.ladders, self.dims.names
+        self.tally: Tally
+        self._advisor: Advisor
+        if self.origin:
+            self.tally, self._advisor = self.origin.tally, self.origin._advisor
+        else:
+            self.tally = new_tally(self.name, self.cache._occupancy)
+            self.tally.ladders, self.tally.dimensions = self.ladders, self.dims.names
+            self._advisor = Advisor(self.tally)
         self.transfers = Transfers(
             self.returns, self.tally, lambda: self._on_miss == "compile" and not self._is_warmed
         )
-        self._advisor = Advisor(self.tally)
         self._background = Background(self.tally)
         self._learner = Learner(self.tally) if self.ladders.budget else None
         self._is_warmed = False
@@ -109,7 +121,7 @@ class Compiler:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], supervisor: Supervisor | None = None
     ) -> Any:
         if not outside_any_trace():
-            return self._call_transformed(self.take_apart(args, kwargs))
+            return self._transformed(self.take_apart(args, kwargs))
         # Each step that is saved here shows in a tiny call. Bare arrays need no tree.
         form = (not kwargs and self._forms.get(len(args))) or self.form(args, kwargs)
         dynamic, static, sizes = (args, (), ()) if form.is_plain else form.split(args, kwargs)
@@ -132,7 +144,7 @@ class Compiler:
     def _call_cold(self, call: Call, key: tuple[Any, ...]) -> Any:
         leaves = call.leaves
         if jit_is_disabled() or jax.Ref in map(type, leaves):
-            return self._call_transformed(call)
+            return self.call_plainly(call)
         route = self._admit(call)
         executable = self.cache._get(route.key)
         is_hit = executable is not None
@@ -150,11 +162,13 @@ class Compiler:
             varying = [signature.layout.paths[i] for i in signature.axes] or route.sizes
             self._advisor.compiled(signature.description, varying, route.fallback is not None)
             self._keep_to_budget(route.sizes)
+            if self.origin and self.origin._on_miss == "raise":
+                self._advisor.compiled_when_forbidden()
         plan = Plan(route, executable, leaves, self.transfers)
         if (slot := self.cache._slot(route.key)) and slot.use():
             self._make_room(plan.nbytes if route.instance else 0)
             most = min(_MOST_SHAPES, _MOST_FINGERPRINTS // len(key))
-            _remember(
+            remember(
                 self._warm_calls, key, WarmCall(plan, slot, leaves, call.form.slots.sizes), most
             )
         return self._serve(plan, executable, leaves, is_hit)
@@ -209,13 +223,53 @@ class Compiler:
         invalidate([leaves[i] for i in signature.donated if id(leaves[i]) not in returned])
         return tree.unflatten(outputs)
 
-    def _call_transformed(self, call: Call) -> Any:
+    # Under a JAX trace
+
+    def call_plainly(self, call: Call) -> Any:
         if self.methods[0].shows_padding:
             return call_padded(call, self.route_of)
-        return self._call_plainly(call)
+        return self._plain_caller(call)
+
+    def call_unbucketed(self, call: Call, fallback: Fallback | None) -> Any:
+        """Run and count the plain function, for a transformed call that cannot be bucketed."""
+        result = self.call_plainly(call)  # the function's own error goes before the warning
+        self.tally.row(()).misses += 1
+        self.tally.method_count(EXACT).value += 1
+        if fallback:
+            self.tally.fallback_count(fallback).value += 1
+            self._advisor.fell_back(fallback)
+        return result
+
+    def derive(
+        self,
+        function: Callable[..., Any],
+        parameters: Parameters,
+        dims: Dims,
+        methods: Sequence[Method],
+        new_dimensions: Collection[str],
+        late: int,
+    ) -> "Compiler":
+        """The compiler of a transformation of the function. It never raises for an option."""
+        return dataclasses.replace(
+            self,
+            function=function,
+            parameters=parameters,
+            dims=dims,
+            ladders=self.ladders.unbounded_for(new_dimensions),
+            methods=methods,
+            returns="jax",
+            _on_miss="compile",
+            _on_unsupported="exact",
+            origin=self.origin or self,
+            late=late,
+        )
 
     @functools.cached_property
-    def _call_plainly(self) -> Callable[[Call], Any]:
+    def _transformed(self) -> Transformed:
+        return Transformed(self)
+
+    @functools.cached_property
+    def _plain_caller(self) -> Callable[[Call], Any]:
         return plain_caller(self.function)
 
     # From arguments to a route
@@ -224,18 +278,22 @@ class Compiler:
         key = (len(args), *kwargs) if kwargs else len(args)
         if (form := self._forms.get(key)) is None:
             form = Form(self.parameters, len(args), list(kwargs))
-            _remember(self._forms, key, form, _MOST_STRUCTURES)
+            remember(self._forms, key, form, _MOST_STRUCTURES)
         return form
 
     def take_apart(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         return self.form(args, kwargs).take_apart(args, kwargs)
+
+    def flat_function(self, call: Call) -> FlatFunction:
+        function = call.flat_function(self.function)
+        return function if self.origin else _counting(function, self.tally)
 
     def identify(self, call: Call) -> tuple[Signature, dict[str, int]]:
         """A call's signature and sizes."""
         structure = call.form.slots, call.tree
         if (layout := self._layouts.get(structure)) is None:
             layout = layout_of(call.form.slots, call.tree, self.dims.specs(call.form.slots))
-            _remember(self._layouts, structure, layout, _MOST_STRUCTURES)
+            remember(self._layouts, structure, layout, _MOST_STRUCTURES)
         axes = self.dims.axes(structure, layout, call.leaves)
         sizes = read_sizes(layout, axes, call, self.ladders)
         most = 2 * (self.cache.maxsize + self.cache.max_fallbacks)
@@ -254,18 +312,12 @@ class Compiler:
             if identity not in self._signatures:
                 if len(self._signatures) >= most:
                     self._drop_unused_signatures()
-                new = Signature(
-                    _counting(call.flat_function(self.function), self.tally),
-                    call,
-                    layout,
-                    axes,
-                    self.parameters.donated,
-                    description,
-                )
+                function = self.flat_function(call)
+                new = Signature(function, call, layout, axes, self.parameters.donated, description)
                 weakref.finalize(new, self.cache._forget, new.serial).atexit = False
                 self._signatures[identity] = new
             signature = self._signatures[identity]
-        _remember(self._signatures_by_fingerprint, key, signature, most)
+        remember(self._signatures_by_fingerprint, key, signature, most)
         return signature, sizes
 
     def _drop_unused_signatures(self) -> None:
@@ -309,8 +361,8 @@ class Compiler:
         shared = examples.shared_key(), trace_context()
         routes = self._example_routes.get(shared)
         if routes is None or len(routes) > _MOST_SHAPES:
-            _remember(self._example_routes, shared, routes := {}, _MOST_SHARED_ARGUMENTS)
-        supervisor = current_supervisor()
+            remember(self._example_routes, shared, routes := {}, _MOST_SHARED_ARGUMENTS)
+        supervisor = self._supervisor
         for index, (key, leaves) in enumerate(examples.own_parts()):
             if (route := routes.get(key)) is None:
                 route = routes[key] = self._admit(examples.call(index))
@@ -321,7 +373,7 @@ class Compiler:
     def _admit(self, call: Call) -> Route:
         """The route of a call that is about to be served."""
         signature, sizes = self.identify(call)
-        if supervisor := current_supervisor():
+        if supervisor := self._supervisor:
             supervisor.admit(sizes)
         # Where a compile is forbidden, so is the stall of a trace that could only lead to one.
         return self.route(signature, sizes, call.leaves, may_trace=self.on_miss != "raise")
@@ -432,7 +484,48 @@ class Compiler:
 
     def source(self, route: Route) -> Source:
         program = route.variant.program(route.bucket)
-        return Source(program, route.signature.subject.function, route.padded_inputs(), route.batch)
+        function, leaves = route.signature.subject.function, route.padded_inputs()
+        return Source(program, function, leaves, route.batch, self.compiler_options)
+
+    def outline(self, call: Call) -> tuple[Route, Outline | None]:
+        """A call's route and, if it is padded, what its program returns. Nothing is compiled."""
+        route = self.route_of(call)
+        if route.is_exact:
+            return route, None
+        outlines = route.signature.outlines
+        key = route.variant, route.bucket if route.variant.method.shows_padding else None
+        try:
+            if key not in outlines:
+                outlines[key] = self.source(route).outline()
+        except CannotMask as error:
+            self.note_unmaskable(route, error.fallback)
+            return self.outline(call)
+        outline = outlines[key]
+        if instance := route.instance:
+            has_effects = outline.has_effects or bool(instance.callbacks)
+            outline = outline._replace(out_tree=instance.out_tree, has_effects=has_effects)
+        return route, outline
+
+    def lower(self, call: Call) -> jax.stages.Lowered:
+        route = self.route_of(call)
+        try:
+            return self.source(route).lower(route.signature.donated)
+        except CannotMask as error:
+            self.note_unmaskable(route, error.fallback)
+            return self.lower(call)
+
+    def clear(self) -> None:
+        """Forget every trace and executable. The counts stay."""
+        for derived in self._transformed.compilers():
+            derived.clear()
+        with self._lock:
+            signatures, self._signatures = self._signatures, {}
+        self._signatures_by_fingerprint.clear()
+        for table in (self._instances, self._warm_calls, self._example_routes):
+            table.clear()
+        self._transformed, self._plain_caller = Transformed(self), plain_caller(self.function)
+        for signature in signatures.values():
+            self.cache._forget(signature.serial)
 
     def _prepare(self, route: Route, leaves: Sequence[Any]) -> tuple[Route, Executable | None]:
         """Compile, changing the route if it must. No executable means running eagerly."""
@@ -469,9 +562,13 @@ class Compiler:
 
     def _compile(self, route: Route) -> Executable:
         signature = route.signature
+        counted = functools.partial(compiles.counted, self.tally, route.rungs)
 
         def build() -> Executable:
-            with signature.contexts(), compiles.counted(self.tally, route.rungs):
+            if self.late:
+                with signature.contexts():
+                    return compile_halves(self.source(route), self.late, signature.axes, counted)
+            with signature.contexts(), counted():
                 executable = self.source(route).compile(signature.donated)
                 must_probe = self.returns == "padded" and not route.variant.knows_varying_axes
                 if must_probe and route.sizes and (axes := signature.varying_axes(route.sizes)):
@@ -521,14 +618,18 @@ class Compiler:
     # What the options allow
 
     @property
+    def _supervisor(self) -> Supervisor | None:
+        return None if self.origin else current_supervisor()
+
+    @property
     def on_miss(self) -> OnMiss:
-        if supervisor := current_supervisor():
+        if supervisor := self._supervisor:
             return "raise" if supervisor.forbids_compiles else "compile"
         return self._on_miss
 
     @property
     def on_unsupported(self) -> OnUnsupported:
-        supervisor = current_supervisor()
+        supervisor = self._supervisor
         return "raise" if supervisor and supervisor.forbids_fallbacks else self._on_unsupported
 
     def accept(self, fallback: Fallback) -> None:
@@ -593,9 +694,3 @@ def _counting(function: FlatFunction, tally: Tally) -> FlatFunction:
         return function(leaves, sizes)
 
     return standing_for(function, counted)
-
-
-def _remember(table: dict[Any, Any], key: Hashable, value: Any, most: int) -> None:
-    if len(table) >= most:
-        table.clear()
-    table[key] = value

@@ -1,7 +1,7 @@
 """Compiles a program for one bucket."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,6 +38,18 @@ class Executable:
     """The padded shape of each argument leaf."""
     out_axes: Sequence[tuple[int, ...]]
     """The varying axes of each output."""
+    is_first_half: bool = False
+    """Whether it stops early, and returns other outputs than its program; see `halves.py`."""
+
+
+class Outline(NamedTuple):
+    """What a program does, as far as tracing it shows."""
+
+    out_tree: Any
+    outputs: Sequence[ArrayType]
+    has_effects: bool
+    depends_on_data: bool
+    """Whether the data decides the shape of an output, or whether the program is valid at all."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +61,7 @@ class Source:
     """The user's function, which JAX's errors and profiles should name."""
     leaves: Sequence[jax.ShapeDtypeStruct]
     batch: Batch | None = None
+    compiler_options: Mapping[str, Any] | None = None
     is_poisoned: bool = False
     """For `sb.check`: one more constant chooses what goes into the padding."""
 
@@ -92,7 +105,15 @@ class Source:
             *(stacked(s) if batch and i in batch.mapped else s for i, s in enumerate(self.leaves)),
         ]
 
-    def compile(self, donated: Collection[int] = ()) -> Executable:
+    def outline(self) -> Outline:
+        effects, program = jax.make_jaxpr(self.function())(*self.arguments()).effects, self.program
+        return Outline(program.out_tree, program.outputs, bool(effects), bool(program.reported))
+
+    def jit(self, function: Callable[..., Any], donated: Sequence[int] = ()) -> Any:
+        options = dict(self.compiler_options) if self.compiler_options else None
+        return jax.jit(function, donate_argnums=donated, compiler_options=options)
+
+    def lower(self, donated: Collection[int] = ()) -> jax.stages.Lowered:
         program, function, arguments = self.program, self.function(), self.arguments()
         usable = []
         # After a wrong assumption the call runs again, and needs its arguments.
@@ -103,8 +124,16 @@ class Source:
                 free[wanted := (self.leaves[i].shape, self.leaves[i].dtype)] -= 1
                 if free[wanted] >= 0:
                     usable.append(len(arguments) - len(self.leaves) + i)
+        lowered: jax.stages.Lowered = self.jit(function, usable).lower(*arguments)
+        return lowered
+
+    def compile(self, donated: Collection[int] = ()) -> Executable:
+        return self.executable(self.lower(donated).compile().__call__)
+
+    def executable(self, compiled: Callable[..., list[jax.Array]]) -> Executable:
+        program = self.program
         return Executable(
-            jax.jit(function, donate_argnums=usable).lower(*arguments).compile().__call__,
+            compiled,
             self.constants,
             program.size_arguments,
             program.out_tree,

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from .. import _jax
-from .._arguments.leaves import named_shape
+from .._arguments.leaves import is_too_wide, named_shape
 from .._host import Move
 from .._observe.tally import Count, Row, Tally
 from .._padded import Padded, held_array
@@ -45,6 +45,8 @@ class Plan:
         self._transfers = transfers
         # A template's result may have the size in its metadata, so each example has its own tree.
         self._trees = [(each.instance or executable).out_tree for each in self.examples]
+        if executable.is_first_half:
+            self._trees = [executable.out_tree]
         self._has_callbacks = bool(route.instance and route.instance.callbacks)
         self._true_sizes = self._plan_sizes(executable)
         is_placed = any(route.signature.placements)
@@ -123,7 +125,7 @@ class Plan:
             if batch and i in batch.mapped:
                 dtype = signature.inputs[i].dtype
                 stagers.append((i, self._transfers.stacker(batch.slots, capacity, dtype)))
-            elif (i in signature.axes or type(leaf) is Padded) and (
+            elif (i in signature.axes or type(leaf) is Padded or is_too_wide(leaf)) and (
                 stage := self._transfers.stager(leaf, capacity)
             ):
                 stagers.append((i, stage))

@@ -26,7 +26,7 @@ from .._sizes.region import Bucket, Guard, all_hold
 from .._sizes.spec import Axes
 from .._tracing.trace import ArrayType, FlatFunction, Refusal
 from .cache import Key
-from .executable import Batch
+from .executable import Batch, Outline
 
 _serials = itertools.count()
 
@@ -81,6 +81,7 @@ class Signature:
         self.unmaskable: dict[tuple[Variant, Bucket], Fallback] = {}
         self.capacities: defaultdict[Rungs, dict[Variant, Rungs]] = defaultdict(dict)
         """In each bucket, the padded lengths of the free sizes of each template that serves it."""
+        self.outlines: dict[tuple[Variant, Bucket | None], Outline] = {}
         self.unbatchable: set[Variant] = set()
         self.needs_data = False
         """Whether a size depends on data, so that `jit` cannot run the function."""

@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 from .. import _host, _jax
+from .._arguments.leaves import is_too_wide
 from .._host import Move
 from .._masking.moves import fit
 from .._observe import compiles
@@ -52,6 +53,10 @@ class Transfers:
 
     def stager(self, leaf: Any, capacity: Shape) -> Move | None:
         """What turns a leaf like this one into an argument, if it is not one already."""
+        if type(leaf) is jax.ShapeDtypeStruct:  # it stands for an argument that arrives late
+            return None
+        if is_too_wide(leaf):
+            return _host.padder(leaf.shape, capacity, jax.dtypes.canonicalize_dtype(leaf.dtype))
         if isinstance(leaf, Padded):
             if leaf.capacity == capacity:
                 return held_array

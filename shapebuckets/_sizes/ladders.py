@@ -3,7 +3,7 @@
 import bisect
 import copy
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -134,6 +134,12 @@ class Ladders:
     def with_learned(self, rungs: Sequence[tuple[str, int]]) -> "Ladders":
         ladders = copy.copy(self)
         ladders.learned = tuple(rungs)
+        return ladders
+
+    def unbounded_for(self, names: Iterable[str]) -> "Ladders":
+        """With the default ladder for dimensions that the user did not name."""
+        ladders = copy.copy(self)
+        ladders._named = self._named | dict.fromkeys(names, DEFAULT)
         return ladders
 
     def adapts(self, name: str) -> bool:
