@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LIBRARIES := .venv-libraries
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test test-libraries lint bench docs
 
 demo: $(VENV)/service.installed
 	$(BIN)/shapebuckets demo
 
 test: $(VENV)/test.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-libraries: $(LIBRARIES)/installed
+	$(LIBRARIES)/bin/pytest --numprocesses auto --maxprocesses 4 tests/libraries
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
@@ -32,4 +36,11 @@ $(VENV)/service.installed: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[ray]" --group $*
+	touch $@
+
+# Apart from the rest, since transformers 4 needs older Hugging Face packages than the worker does.
+$(LIBRARIES)/installed: pyproject.toml $(wildcard tests/libraries/*.txt)
+	$(PYTHON) -m venv $(LIBRARIES)
+	$(LIBRARIES)/bin/python -m pip install --quiet --no-compile --editable . \
+		--requirement tests/libraries/requirements.txt --constraint tests/libraries/constraints.txt
 	touch $@

@@ -7,6 +7,8 @@ os.environ["XLA_FLAGS"] = f"{_FLAGS} {os.environ.get('XLA_FLAGS', '')}".strip()
 import jax
 import pytest
 
+collect_ignore = ["libraries"]  # `make test-libraries` has an environment for these
+
 _COMPILES = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, _seconds, **details: (
