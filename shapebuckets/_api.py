@@ -58,6 +58,8 @@ class Bucketed(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if (supervisor := current_supervisor()) and outside_any_trace():
             supervisor.before_call(self, args, kwargs)
+            if supervisor.delegate:
+                return supervisor.delegate(self, args, kwargs, None)  # type: ignore[no-any-return]
         return self._compiler.call(self._receiver + args, kwargs, supervisor)  # type: ignore[no-any-return]
 
     def stats(self) -> Stats:
@@ -78,6 +80,8 @@ class Bucketed(Generic[P, R]):
         if (supervisor := current_supervisor()) and outside_any_trace():
             supervisor.before_call(self, args, kwargs)
             max_batch = min(max_batch, supervisor.max_batch)
+            if supervisor.delegate:
+                return supervisor.delegate(self, args, kwargs, max_batch)  # type: ignore[no-any-return]
         compiler, args = self._compiler, self._receiver + args
         return map_examples(
             compiler, Examples(compiler.form(args, kwargs), args, kwargs), max_batch

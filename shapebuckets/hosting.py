@@ -3,6 +3,7 @@
 The worker is released with the library, and imports nothing else from inside it.
 """
 
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -69,6 +70,30 @@ class Inspector:
         serials = frozenset(signature.serial for signature, _ in self._identify(args, kwargs))
         padded = (type(leaf) is Padded for leaf in jax.tree.leaves((args, kwargs)))
         return serials, has_each(args, kwargs), *padded
+
+    def batch_keys(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Hashable | None]:
+        """For each example of a `map`, a key of its executable; None if it cannot be batched."""
+        args = self._receiver + args
+        examples = Examples(self._compiler.form(args, kwargs), args, kwargs)
+        routes = self._compiler.route_examples(examples) if examples.count else ()
+        receiver = tuple(map(id, self._receiver))
+        return [(r.key, receiver) if r.can_batch and not r.fallback else None for r, _ in routes]
+
+    def cache_bytes(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], max_sizes: Mapping[str, int]
+    ) -> int:
+        """What the `Padded` and the donated arguments of a call take in the largest bucket."""
+        compiler, args = self._compiler, self._receiver + args
+        if has_each(args, kwargs):
+            args, kwargs = Examples(compiler.form(args, kwargs), args, kwargs).arguments(0)
+        call = compiler.take_apart(args, kwargs)
+        signature, sizes = compiler.identify(call)
+        lengths = dict(signature.rungs(compiler.ladders, {name: max_sizes[name] for name in sizes}))
+        return sum(
+            math.prod(each.shape_at(lengths)) * each.dtype.itemsize
+            for i, each in enumerate(signature.inputs)
+            if type(call.leaves[i]) is Padded or i in signature.donated
+        )
 
     def input_axes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Axes]:
         signature, _ = next(self._identify(args, kwargs))

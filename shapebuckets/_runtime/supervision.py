@@ -18,6 +18,11 @@ class Supervisor:
     forbids_fallbacks: bool = False
     admit: Callable[[Mapping[str, int]], None] = lambda _sizes: None
     """Gets the sizes of each call or example before it is traced or run. It may raise."""
+    delegate: Callable[[Any, tuple[Any, ...], Mapping[str, Any], int | None], Any] | None = None
+    """Makes each call in place of its caller, so that a host can batch the calls of many callers.
+
+    It gets what `before_call` does, and the `max_batch` of a `map` or else None.
+    """
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
