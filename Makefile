@@ -41,6 +41,6 @@ $(VENV)/%.installed: pyproject.toml constraints.txt | $(BIN)/python
 # Apart from the rest, since transformers 4 needs older Hugging Face packages than the worker does.
 $(LIBRARIES)/installed: pyproject.toml $(wildcard tests/libraries/*.txt)
 	$(PYTHON) -m venv $(LIBRARIES)
-	$(LIBRARIES)/bin/python -m pip install --quiet --no-compile --editable . \
+	$(LIBRARIES)/bin/python -m pip install --quiet --no-compile --editable ".[worker]" \
 		--requirement tests/libraries/requirements.txt --constraint tests/libraries/constraints.txt
 	touch $@
