@@ -52,6 +52,14 @@ def padder(shape: tuple[int, ...], capacity: Sequence[int], dtype: Any) -> Move:
     return pad_keys if is_key(dtype) else pad
 
 
+def zeros_like(array: Any) -> Any:
+    aval = jax.typeof(array)
+    if not is_key(aval.dtype):
+        return np.zeros(aval.shape, aval.dtype)
+    bits = jax.random.key_data(array)
+    return as_keys(np.zeros(bits.shape, bits.dtype), aval.dtype)
+
+
 def maker(shape: Sequence[int], like: jax.Array) -> Move:
     """A function that makes host data a JAX array of `shape`, otherwise like `like`."""
     if not is_key(like.dtype):

@@ -1,5 +1,6 @@
 """`Padded`: an array that stays on the device between calls, with room to grow."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ class Padded:
     no padding, trimming or copying in between.
     """
 
-    __slots__ = ("_axes", "_buffer", "_shape")
+    __slots__ = ("_axes", "_buffer", "_shape", "_spares")
 
     def __init__(self, array: ArrayLike, spec: str) -> None:
         """Copy `array` to the device, with room along the axes that `spec` names."""
@@ -32,11 +33,14 @@ class Padded:
         self._buffer: jax.Array = _host.maker(capacity, source)(_host.raw(padded))
         self._shape: tuple[int, ...] = source.shape
         self._axes = tuple(axis for axis, name in enumerate(names) if name)
+        self._spares: Sequence[jax.Array] = ()
+        """What the spare slots of its batch returned, which the next batch may overwrite."""
 
     @classmethod
     def _of(cls, buffer: jax.Array, shape: tuple[int, ...], axes: tuple[int, ...]) -> "Padded":
         padded = object.__new__(cls)
         padded._buffer, padded._shape, padded._axes = buffer, shape, axes
+        padded._spares = ()
         return padded
 
     @property
@@ -82,6 +86,15 @@ class Padded:
 
     def _aval(self) -> _jax.Aval:
         return _jax.ShapedArray(self._shape, self.dtype, jax.typeof(self._buffer).weak_type)
+
+    def _take_spares(self) -> Sequence[jax.Array]:
+        spares, self._spares = self._spares, ()
+        return spares
+
+    def _release(self) -> jax.Array:
+        """The buffer, for a donation to delete."""
+        self._spares = ()
+        return self._buffer
 
     def _live_buffer(self) -> jax.Array:
         if self._buffer.is_deleted():

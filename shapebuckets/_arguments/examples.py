@@ -6,7 +6,7 @@ from typing import Any
 
 from .._jax import flatten
 from .call import Call, Form
-from .leaves import fingerprints
+from .leaves import fingerprints, loose_fingerprints
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,10 @@ class Examples:
         )
 
     def own_parts(self) -> Iterator[tuple[Hashable, list[Any]]]:
-        """For each example, a key and the leaves, of only what the examples do not share."""
+        """For each example, a key and the leaves, of only what the examples do not share.
+
+        The key is blind to the true shape of a `Padded`.
+        """
         rows = zip(*self._columns, strict=True) if self._columns else [()] * self.count
         for index, row in enumerate(rows):
             extras = None
@@ -79,7 +82,7 @@ class Examples:
                 dynamic, *parts = self._form.split(*self.arguments(index))
                 row, extras = tuple(dynamic[i] for i in self._mapped), tuple(parts)
             leaves, tree = flatten(row)
-            yield (tree, extras, *fingerprints(leaves)), leaves
+            yield (tree, extras, *loose_fingerprints(leaves)), leaves
 
     def own_positions(self, call: Call) -> tuple[int, ...]:
         """Which of a call's leaves are the example's own."""

@@ -44,7 +44,7 @@ from .executable import Batch, Executable, Outline, Source
 from .halves import compile_halves
 from .learner import Learner
 from .plain import call_padded, plain_caller
-from .plan import AssumptionFailed, Plan, WarmCall, invalidate
+from .plan import AssumptionFailed, Plan, WarmCall, WarmRoute, invalidate
 from .signature import Route, Signature, describe
 from .supervision import Supervisor, current_supervisor
 from .transfers import Returns, Transfers
@@ -111,7 +111,7 @@ class Compiler:
         self._layouts: dict[Hashable, Layout] = {}
         self._signatures_by_fingerprint: dict[Hashable, Signature] = {}
         self._warm_calls: dict[Hashable, WarmCall] = {}
-        self._example_routes: dict[Hashable, dict[Hashable, Route]] = {}
+        self._example_routes: dict[Hashable, dict[Hashable, WarmRoute]] = {}
         self._instances: dict[Hashable, Instance] = {}
         self._kept_bytes = 0
 
@@ -172,6 +172,16 @@ class Compiler:
                 self._warm_calls, key, WarmCall(plan, slot, leaves, call.form.slots.sizes), most
             )
         return self._serve(plan, executable, leaves, is_hit)
+
+    def batch(
+        self, signature: Signature, slots: int, mapped: tuple[int, ...], leaves: Sequence[Any]
+    ) -> Batch:
+        """How to pass examples like the one with these leaves. A `Padded` is never stacked."""
+        if self.returns == "padded":
+            return Batch(slots, mapped, frozenset(mapped), separate_results=True)
+        # The first batch decides, so that a `Padded` in place of an array never needs a compile.
+        padded = frozenset(i for i in mapped if type(leaves[i]) is Padded)
+        return Batch(slots, mapped, signature.separate.setdefault(mapped, padded))
 
     def call_batch(self, routes: Sequence[Route], batch: Batch, leaves: list[Any]) -> Any:
         """A result for each example, or None if they must run one by one."""
@@ -364,8 +374,12 @@ class Compiler:
             remember(self._example_routes, shared, routes := {}, _MOST_SHARED_ARGUMENTS)
         supervisor = self._supervisor
         for index, (key, leaves) in enumerate(examples.own_parts()):
-            if (route := routes.get(key)) is None:
-                route = routes[key] = self._admit(examples.call(index))
+            warm = routes.get(key)
+            route = (warm.route_for(leaves) if warm.padded else warm.route) if warm else None
+            if route is None:
+                route = self._admit(call := examples.call(index))
+                own = examples.own_positions(call)
+                routes[key] = WarmRoute(route, leaves, own, call.form.slots.sizes)
             elif supervisor:
                 supervisor.admit(route.sizes)
             yield route, leaves

@@ -14,6 +14,7 @@ from .._masking.program import Program, SizeArguments
 from .._sizes.expr import Expr
 from .._sizes.region import Guard
 from .._tracing.trace import ArrayType
+from .batching import run_batch
 
 
 class Batch(NamedTuple):
@@ -21,6 +22,13 @@ class Batch(NamedTuple):
 
     slots: int
     mapped: tuple[int, ...]
+    separate: frozenset[int] = frozenset()
+    """The mapped leaves that are not stacked, but passed as an array for each slot."""
+    separate_results: bool = False
+
+    @property
+    def is_stacked(self) -> bool:
+        return not (self.separate or self.separate_results)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,24 +93,41 @@ class Source:
             if batch is None:
                 return one(*flat)
             mapped = {*range(first_constant), *(first_leaf + i for i in batch.mapped)}
-            axes = tuple(0 if i in mapped else None for i in range(len(flat)))
-            return jax.vmap(one, axes, axis_size=batch.slots)(*flat)
+            if batch.is_stacked:
+                axes = tuple(0 if i in mapped else None for i in range(len(flat)))
+                return jax.vmap(one, axes, axis_size=batch.slots)(*flat)
+            origins, *arguments = flat
+            stacked = mapped - {first_leaf + i for i in batch.separate}
+            return run_batch(
+                one,
+                arguments,
+                stacked,
+                origins,
+                lambda: len(program.outputs) if batch.separate_results else 0,
+            )
 
         return standing_for(self.original, run)
 
-    def arguments(self) -> list[jax.ShapeDtypeStruct]:
+    def arguments(self) -> list[Any]:
         batch = self.batch
 
         def stacked(struct: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             return struct.update(shape=(batch.slots, *struct.shape)) if batch else struct
 
+        def argument(i: int, leaf: jax.ShapeDtypeStruct) -> Any:
+            if not batch or i not in batch.mapped:
+                return leaf
+            return [leaf] * batch.slots if i in batch.separate else stacked(leaf)
+
+        origin = [jax.ShapeDtypeStruct((), np.int32)] if batch and not batch.is_stacked else []
         return [
+            *map(stacked, origin),
             *map(stacked, self.program.size_arguments.structs()),
             *(
                 jax.ShapeDtypeStruct(c.shape, c.dtype, sharding=placement(c))
                 for c in self.constants
             ),
-            *(stacked(s) if batch and i in batch.mapped else s for i, s in enumerate(self.leaves)),
+            *(argument(i, leaf) for i, leaf in enumerate(self.leaves)),
         ]
 
     def outline(self) -> Outline:
@@ -117,9 +142,12 @@ class Source:
         program, function, arguments = self.program, self.function(), self.arguments()
         usable = []
         # After a wrong assumption the call runs again, and needs its arguments.
-        if donated and not (program.assumptions or self.batch):
+        if donated and not program.assumptions and (not self.batch or self.batch.separate_results):
             # JAX warns of a donation that no output can reuse, as when a cache outgrows it.
-            free = Counter((out.shape, out.dtype) for out in jax.eval_shape(function, *arguments))
+            outputs = jax.eval_shape(function, *arguments)
+            if self.batch:
+                outputs = [rows[0] for rows in outputs[: len(program.outputs)]]
+            free = Counter((out.shape, out.dtype) for out in outputs)
             for i in donated:
                 free[wanted := (self.leaves[i].shape, self.leaves[i].dtype)] -= 1
                 if free[wanted] >= 0:

@@ -1,17 +1,22 @@
 """`f.map`: groups examples by bucket, and runs each group in batches."""
 
+import dataclasses
+import math
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .._arguments.examples import Examples
 from .._jax import jit_is_disabled, outside_any_trace
+from .._sizes.region import Bucket, all_hold
 from .cache import Key
 from .compiler import Compiler
-from .executable import Batch
 from .signature import Route
 from .supervision import current_supervisor
 
 MAX_BATCH = 64
+# A cache is read in many small products, which are slower for each byte than those of weights.
+_COST_OF_OWN_BYTES = 2
 
 _Example = tuple[int, Route, list[Any]]
 """Its index, its route, and the leaves that it does not share with the others."""
@@ -29,7 +34,7 @@ def map_examples(compiler: Compiler, examples: Examples, max_batch: int) -> list
         )
     results: dict[int, Any] = {}
     if min(examples.count, max_batch) > 1 and outside_any_trace() and not jit_is_disabled():
-        for group in _grouped(compiler, examples):
+        for group in _merged(_grouped(compiler, examples), examples, max_batch):
             for start in range(0, len(group), max_batch):
                 results |= _run(compiler, examples, group[start : start + max_batch], max_batch)
     supervisor = current_supervisor()
@@ -49,6 +54,61 @@ def _grouped(compiler: Compiler, examples: Examples) -> list[list[_Example]]:
     return list(by_key.values())
 
 
+def _merged(
+    groups: list[list[_Example]], examples: Examples, max_batch: int
+) -> list[list[_Example]]:
+    """Move growing caches up to a larger bucket of the same `map`, where one batch is cheaper.
+
+    A step that adds little to a cache takes as long as reading its arguments, and each batch
+    reads the shared ones again. A cache is copied once, and then has the larger capacity.
+    """
+    growing = [g for g in groups if g[0][1].bucket.growth and len(g) < max_batch]
+    if len(growing) < 2:
+        return groups
+    mapped = {id(g): examples.own_positions(examples.call(g[0][0])) for g in growing}
+    growing.sort(key=lambda g: -_bytes(g[0][1], mapped[id(g)]))
+    for index, small in enumerate(growing):
+        for large in filter(None, reversed(growing[:index])):
+            if _may_join(small, large[0][1]) and _pays(small, large, mapped[id(small)], max_batch):
+                bucket = large[0][1].bucket
+                large += [(i, _moved(route, bucket), leaves) for i, route, leaves in small]
+                small.clear()
+                break
+    return [*filter(None, groups)]
+
+
+def _may_join(group: list[_Example], host: Route) -> bool:
+    route, growth = group[0][1], host.bucket.growth
+    if route.variant is not host.variant or route.instance or not route.can_batch:
+        return False
+    growing, rungs = {name for guard in growth for name in guard.expr.variables}, dict(host.rungs)
+    return all(
+        0 < rung <= rungs[name] if name in growing else rung == rungs[name]
+        for name, rung in route.rungs
+    ) and all(all_hold(growth, each.sizes) for _, each, _ in group)
+
+
+def _pays(
+    small: list[_Example], large: list[_Example], mapped: Sequence[int], max_batch: int
+) -> bool:
+    def own_bytes(count: int, route: Route) -> int:
+        return batch_slots(count, max_batch) * _bytes(route, mapped)
+
+    count, route, host = len(small) + len(large), small[0][1], large[0][1]
+    added = own_bytes(count, host) - own_bytes(len(large), host) - own_bytes(len(small), route)
+    shared = _bytes(host, range(len(host.signature.inputs))) - _bytes(host, mapped)
+    return count <= max_batch and added * _COST_OF_OWN_BYTES <= shared
+
+
+def _bytes(route: Route, positions: Iterable[int]) -> int:
+    lengths, inputs = dict(route.bucket.rungs), map(route.signature.inputs.__getitem__, positions)
+    return sum(math.prod(x.shape_at(lengths)) * x.dtype.itemsize for x in inputs)
+
+
+def _moved(route: Route, bucket: Bucket) -> Route:
+    return dataclasses.replace(route, bucket=bucket)
+
+
 def _run(
     compiler: Compiler, examples: Examples, group: list[_Example], max_batch: int
 ) -> dict[int, Any]:
@@ -57,7 +117,8 @@ def _run(
     if len(group) == 1 or not routes[0].can_batch:
         return {}
     call = examples.call(indices[0])
-    batch = Batch(batch_slots(len(group), max_batch), examples.own_positions(call))
+    slots, mapped = batch_slots(len(group), max_batch), examples.own_positions(call)
+    batch = compiler.batch(routes[0].signature, slots, mapped, call.leaves)
     for position, column in zip(batch.mapped, zip(*own_leaves, strict=True), strict=True):
         call.leaves[position] = list(column)
     results = compiler.call_batch(routes, batch, call.leaves)

@@ -1,6 +1,6 @@
 """The warm path: pad, run, trim and count, with every decision made beforehand."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from .. import _jax
 from .._arguments.leaves import is_too_wide, named_shape
 from .._host import Move
 from .._observe.tally import Count, Row, Tally
-from .._padded import Padded, held_array
+from .._padded import Padded
 from .._sizes.region import all_hold
 from .cache import Slot
 from .executable import Executable
@@ -52,6 +52,9 @@ class Plan:
         is_placed = any(route.signature.placements)
         self._runs_left_on_host = -1 if is_placed else _RUNS_PER_DEVICE_PUT
         self._stagers = self._plan_staging(executable, leaves)
+        self._may_repeat_donation = bool(
+            route.batch and route.batch.separate_results and route.signature.donated
+        )
         self._finishers: list[tuple[int, Move]] | None = None
         self._charge: tuple[int, int, list[Count]] | None = None
         self._row: Row | None = None
@@ -69,6 +72,8 @@ class Plan:
         staged = leaves.copy()
         for i, stage in self._stagers:
             staged[i] = stage(staged[i])
+        if self._may_repeat_donation:
+            self._transfers.copy_repeated(staged, self.route.signature.donated)
         try:
             outputs = executable.compiled(*self._true_sizes, *executable.constants, *staged)
         except _jax.DebugNansError as error:
@@ -98,14 +103,13 @@ class Plan:
         for count in counts:
             count.value += 1
 
-    def at(self, sizes: Mapping[str, int], executable: Executable) -> "Plan":
+    def at(self, route: Route, executable: Executable) -> "Plan":
         """This plan for other true sizes of its `Padded` arguments."""
-        plan, route = object.__new__(Plan), self.route
+        plan = object.__new__(Plan)
         plan.__dict__ = self.__dict__.copy()
         plan._finishers, plan._charge, plan._runs_left_on_host = None, None, -1
-        plan.route = Route(route.signature, sizes, route.variant, route.bucket)
-        plan.examples = (plan.route,)
-        plan._true_sizes = executable.size_arguments(sizes)
+        plan.route, plan.examples = route, (route,)
+        plan._true_sizes = executable.size_arguments(route.sizes)
         return plan
 
     def _plan_sizes(self, executable: Executable) -> list[Any]:
@@ -115,14 +119,21 @@ class Plan:
         of = {route: _size_arguments(route, executable) for route in set(examples)}
         # Spare slots repeat a real example, since garbage could keep a loop running.
         slots = [*examples, *[examples[0]] * (batch.slots - len(examples))]
-        return [*map(np.array, zip(*map(of.__getitem__, slots), strict=True))]
+        sizes = [*map(np.array, zip(*map(of.__getitem__, slots), strict=True))]
+        if batch.is_stacked:
+            return sizes
+        origins = [*range(len(examples)), *[0] * (batch.slots - len(examples))]
+        return [np.array(origins, np.int32), *sizes]
 
     def _plan_staging(
         self, executable: Executable, leaves: Sequence[Any]
     ) -> list[tuple[int, Move]]:
         signature, batch, stagers = self.route.signature, self.route.batch, []
         for i, (leaf, capacity) in enumerate(zip(leaves, executable.capacities, strict=True)):
-            if batch and i in batch.mapped:
+            if batch and i in batch.separate:
+                is_donated = batch.separate_results and i in signature.donated
+                stagers.append((i, self._transfers.lister(batch.slots, capacity, is_donated)))
+            elif batch and i in batch.mapped:
                 dtype = signature.inputs[i].dtype
                 stagers.append((i, self._transfers.stacker(batch.slots, capacity, dtype)))
             elif (i in signature.axes or type(leaf) is Padded or is_too_wide(leaf)) and (
@@ -145,9 +156,13 @@ class Plan:
         finishers = []
         for i, (output, axes) in enumerate(zip(outputs, executable.out_axes, strict=True)):
             shape_at = executable.outputs[i].shape_at
-            if self.route.batch:
+            if self.route.batch and self.route.batch.separate_results:
+                shapes = [*map(shape_at, sizes)] if axes else [output[0].shape] * len(sizes)
+                keeps_spares = bool(self.route.signature.donated)
+                finishers.append((i, self._transfers.wrapper(shapes, axes, keeps_spares)))
+            elif self.route.batch:
                 shapes = [*map(shape_at, sizes)] if axes else [output.shape[1:]] * len(sizes)
-                finishers.append((i, self._transfers.dealer(shapes, axes)))
+                finishers.append((i, self._transfers.dealer(shapes)))
             else:
                 shape = shape_at(sizes[0]) if axes else output.shape
                 if finish := self._transfers.finisher(output, shape, axes):
@@ -175,47 +190,75 @@ def _size_arguments(route: Route, executable: Executable) -> list[Any]:
 def invalidate(donated: Any) -> None:
     """A donated array is gone at every size, whether or not XLA got to reuse its memory."""
     for leaf in donated if type(donated) is list else [donated]:
-        array = held_array(leaf)
+        array = leaf._release() if type(leaf) is Padded else leaf
         if hasattr(array, "is_deleted") and not array.is_deleted():
             array.delete()
 
 
-class WarmCall:
-    """What the `Compiler` keeps for arguments that it has served: their plan and its slot.
+class WarmRoute:
+    """The route of arguments that were served before, and the other sizes that may take it.
 
     A `Padded` has a new true size on nearly every call, so it is known by its capacity, and one
-    entry serves every size that the executable is valid for.
+    entry serves every size that the executable is valid for. `leaves` are those at `positions`
+    in the call; all others must stay as they were.
     """
 
     def __init__(
-        self, plan: Plan, slot: Slot, leaves: Sequence[Any], given_sizes: Sequence[str]
+        self,
+        route: Route,
+        leaves: Sequence[Any],
+        positions: Sequence[int],
+        given_sizes: Sequence[str],
     ) -> None:
-        self.plan = plan
-        self.slot = slot
-        self.context = _jax.trace_context()
-        route, axes = plan.route, plan.route.signature.axes
-        padded = {i: leaf for i, leaf in enumerate(leaves) if type(leaf) is Padded}
-        lengths = dict(route.bucket.rungs)
+        self.route = route
+        axes, lengths = route.signature.axes, dict(route.bucket.rungs)
+        pairs = zip(positions, leaves, strict=True)
+        padded = {i: leaf for i, leaf in pairs if type(leaf) is Padded}
         may_change = not (route.is_exact or route.instance) and all(
             leaf.capacity == route.signature.inputs[i].shape_at(lengths)
             for i, leaf in padded.items()
         )
-        self.padded = [
-            (i, named_shape(leaf.shape, axes.get(i) if may_change else None))
-            for i, leaf in padded.items()
-        ]
-        """For each axis of a `Padded`, its dimension's name or a length that must stay as it is."""
+        self.padded: dict[tuple[str | int, ...], list[int]] = {}
+        """The `Padded` leaves by shape: for each axis, a name or a length that must not change."""
+        for index, (i, leaf) in enumerate(zip(positions, leaves, strict=True)):
+            if i in padded:
+                shape = named_shape(leaf.shape, axes.get(i) if may_change else None)
+                self.padded.setdefault(shape, []).append(index)
         pinned = {*given_sizes, *(n for i, names in axes.items() if i not in padded for n in names)}
-        free = {name for _, shape in self.padded for name in shape} - pinned
+        free = {name for shape in self.padded for name in shape} - pinned
         self._pinned = {name: size for name, size in route.sizes.items() if name not in free}
         self._guards = route.guards
 
-    def plan_for(self, leaves: Sequence[Any], executable: Executable) -> Plan | None:
-        sizes = self._pinned.copy()
-        for i, expected in self.padded:
-            for name, size in zip(expected, leaves[i]._shape, strict=True):
+    def route_for(self, leaves: Sequence[Any]) -> Route | None:
+        sizes, route = self._pinned.copy(), self.route
+        for expected, indices in self.padded.items():
+            shape = leaves[indices[0]]._shape
+            for i in indices:
+                if leaves[i]._shape != shape:
+                    return None
+            for name, size in zip(expected, shape, strict=True):
                 if size != (sizes.setdefault(name, size) if type(name) is str else name):
                     return None
-        if sizes == self.plan.route.sizes:
-            return self.plan
-        return self.plan.at(sizes, executable) if all_hold(self._guards, sizes) else None
+        if sizes == route.sizes:
+            return route
+        if not all_hold(self._guards, sizes):
+            return None
+        return Route(route.signature, sizes, route.variant, route.bucket, route.refusals)
+
+
+class WarmCall(WarmRoute):
+    """What the `Compiler` keeps for a call that it has served: its plan and its slot."""
+
+    def __init__(
+        self, plan: Plan, slot: Slot, leaves: Sequence[Any], given_sizes: Sequence[str]
+    ) -> None:
+        super().__init__(plan.route, leaves, range(len(leaves)), given_sizes)
+        self.plan = plan
+        self.slot = slot
+        self.context = _jax.trace_context()
+
+    def plan_for(self, leaves: Sequence[Any], executable: Executable) -> Plan | None:
+        route = self.route_for(leaves)
+        if route is None:
+            return None
+        return self.plan if route is self.route else self.plan.at(route, executable)

@@ -83,6 +83,8 @@ class Signature:
         """In each bucket, the padded lengths of the free sizes of each template that serves it."""
         self.outlines: dict[tuple[Variant, Bucket | None], Outline] = {}
         self.unbatchable: set[Variant] = set()
+        self.separate: dict[tuple[int, ...], frozenset[int]] = {}
+        """For the leaves that a batch maps over, those that it does not stack."""
         self.needs_data = False
         """Whether a size depends on data, so that `jit` cannot run the function."""
 

@@ -9,6 +9,7 @@ does, and nor does a function that has been warmed up or may not compile.
 import functools
 import operator
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -90,24 +91,71 @@ class Transfers:
 
         return stack
 
-    def dealer(self, shapes: Sequence[Shape], axes: tuple[int, ...]) -> Move:
+    def lister(self, slots: int, capacity: Shape, is_donated: bool) -> Move:
+        """What turns one leaf of each example into an array for each slot of a batch."""
+
+        def stage(leaf: Any) -> Any:
+            move = self.stager(leaf, capacity) if hasattr(leaf, "shape") else None
+            return move(leaf) if move else leaf
+
+        def arrays(leaves: Sequence[Any]) -> list[Any]:
+            staged = [
+                x._buffer if type(x) is Padded and x._buffer.shape == capacity else stage(x)
+                for x in leaves
+            ]
+            if len(staged) == slots or not is_donated:
+                return staged + staged[:1] * (slots - len(staged))
+            # A buffer can be donated only once, so each spare slot needs one of its own.
+            for leaf in leaves:
+                if type(leaf) is Padded and leaf._spares and leaf.capacity == capacity:
+                    staged += leaf._take_spares()
+            return staged[:slots] + [_host.zeros_like(staged[0]) for _ in range(len(staged), slots)]
+
+        return arrays
+
+    def copy_repeated(self, arguments: list[Any], donated: Sequence[int]) -> None:
+        """Examples may start from one donated array, but XLA needs a buffer for each."""
+        every = [x for each in arguments for x in (each if type(each) is list else [each])]
+        uses = Counter(map(id, every))
+        if len(uses) == len(every):
+            return
+        for rows in map(arguments.__getitem__, donated):
+            for slot, array in enumerate(rows):
+                if uses[id(array)] > 1 and isinstance(array, jax.Array):
+                    uses[id(array)] -= 1
+                    rows[slot] = jax.device_put(array, may_alias=False)
+
+    def wrapper(self, shapes: Sequence[Shape], axes: tuple[int, ...], keeps_spares: bool) -> Move:
+        """What turns an array for each slot of a batch into a result for each example."""
+
+        def wrap(rows: list[Any]) -> list[Any]:
+            pairs = zip(rows, shapes, strict=False)
+            if isinstance(rows[0], np.ndarray):  # the gradient of an integer
+                return [np.asarray(row)[(*_host.front(shape), ...)] for row, shape in pairs]
+            if not axes:
+                return rows[: len(shapes)]
+            results = [Padded._of(row, shape, axes) for row, shape in pairs]
+            if keeps_spares:
+                results[0]._spares = rows[len(shapes) :]
+            return results
+
+        return wrap
+
+    def dealer(self, shapes: Sequence[Shape]) -> Move:
         """What turns an output of a batch into a result for each example."""
 
         def deal(output: Any) -> list[Any]:
             self.tally.host_round_trips += self.returns != "numpy" and _is_on_accelerator(output)
             host = _host.raw(output)
-            finisher = functools.cache(functools.partial(self._row_finisher, output, axes))
+            finisher = functools.cache(functools.partial(self._row_finisher, output))
             return [finisher(shape)(host[slot, ...]) for slot, shape in enumerate(shapes)]
 
         return deal
 
-    def _row_finisher(self, output: Any, axes: tuple[int, ...], shape: Shape) -> Move:
+    def _row_finisher(self, output: Any, shape: Shape) -> Move:
         cut = operator.itemgetter((*_host.front(shape), ...))
         if self._ends_on_host(output):
             return cut
-        if self.returns == "padded" and axes:
-            whole = _host.maker(output.shape[1:], output)
-            return lambda row: Padded._of(whole(row), shape, axes)
         make = _host.maker(shape, output)
         return make if shape == output.shape[1:] else lambda row: make(cut(row))
 

@@ -22,7 +22,6 @@ from .._sizes.ladders import positive
 from .._sizes.region import grid, passing
 from .cache import Key
 from .compiler import Compiler
-from .executable import Batch
 from .mapping import batch_slots
 from .signature import Route, Signature
 
@@ -45,17 +44,19 @@ def warm_up(
 ) -> int:
     if jit_is_disabled():
         return 0
-    batches: list[Batch] = []
+    counts: set[int] = set()
+    mapped: tuple[int, ...] = ()
     if has_each(args, kwargs):
         examples = Examples(compiler.form(args, kwargs), args, kwargs)
         if not examples.count:
             raise ValueError("warmup needs one example in each sb.each(...)")
         call = examples.call(0)
         counts = {batch_slots(count, max_batch) for count in range(2, max_batch + 1)}
-        batches = [Batch(count, examples.own_positions(call)) for count in sorted(counts)]
+        mapped = examples.own_positions(call)
     else:
         call = compiler.take_apart(args, kwargs)
     signature, sizes = compiler.identify(call)
+    batches = [compiler.batch(signature, count, mapped, call.leaves) for count in sorted(counts)]
 
     ladders = {
         name: _rungs(compiler, name, max_sizes, list(sizes)) for name in {**sizes, **max_sizes}
