@@ -71,7 +71,7 @@ class Transfers:
 
     def finisher(self, like: Any, shape: Shape, axes: tuple[int, ...]) -> Move | None:
         """What turns an output like this one into a result, if it is not one already."""
-        if self.returns == "padded" and type(like) is not np.ndarray:
+        if self.returns == "padded" and not isinstance(like, np.ndarray):
             return (lambda output: Padded._of(output, shape, axes)) if axes else None
         data = _host.front(shape)
         if self._ends_on_host(like):
@@ -131,7 +131,7 @@ class Transfers:
         def wrap(rows: list[Any]) -> list[Any]:
             pairs = zip(rows, shapes, strict=False)
             if isinstance(rows[0], np.ndarray):  # the gradient of an integer
-                return [np.asarray(row)[(*_host.front(shape), ...)] for row, shape in pairs]
+                return [np.zeros(shape, row.dtype) for row, shape in pairs]
             if not axes:
                 return rows[: len(shapes)]
             results = [Padded._of(row, shape, axes) for row, shape in pairs]
@@ -160,7 +160,7 @@ class Transfers:
         return make if shape == output.shape[1:] else lambda row: make(cut(row))
 
     def _ends_on_host(self, output: Any) -> bool:
-        is_float0 = type(output) is np.ndarray  # the gradient of an integer
+        is_float0 = isinstance(output, np.ndarray)  # the gradient of an integer
         return is_float0 or (self.returns == "numpy" and not _host.is_key(output.dtype))
 
     def _resizer(self, like: Any, shape: Shape, on_host: Move) -> Move:
