@@ -303,9 +303,9 @@ class _Derivative:
 
 
 def _likely_cotangents(result: Result) -> Positions:
-    """A scalar that comes first is usually the loss, and what follows it auxiliary."""
+    """The first scalar is usually the loss, and the rest auxiliary."""
     floats = tuple(i for i, x in enumerate(result.structs) if jnp.issubdtype(x.dtype, np.inexact))
-    return floats[:1] if floats and not result.structs[floats[0]].shape else floats
+    return next(((i,) for i in floats if not result.structs[i].shape), floats)
 
 
 def _present(values: Sequence[Any]) -> Positions:
