@@ -17,6 +17,7 @@ from .call import Call, Parameters, Slots
 
 _LETTERS = "nmkpqr"
 _MOST_STRUCTURES = 256
+_USE_MAP = ". For a list of examples of different lengths, use `f.map(sb.each(examples))`"
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,10 +76,14 @@ class DeclaredDims(Dims):
         return {name: specs.get(name, specs.get(group(name))) for name in slots.dynamic}
 
     def axes(self, _key: Hashable, layout: Layout, leaves: Sequence[Any]) -> dict[int, Axes]:
-        matched = (
-            (i, spec.axes(np.shape(leaves[i]), layout.paths[i])) for i, spec in layout.specs.items()
-        )
-        return {i: axes for i, axes in matched if any(axes)}
+        # A list of Python numbers is not a tree with scalars in it: it was meant as an array.
+        over_arrays = {id(spec) for i, spec in layout.specs.items() if hasattr(leaves[i], "shape")}
+        found = {}
+        for i, spec in layout.specs.items():
+            match = type(spec).axes if id(spec) in over_arrays else Spec.axes
+            if any(axes := match(spec, np.shape(leaves[i]), layout.paths[i])):
+                found[i] = axes
+        return found
 
 
 class InferredDims(Dims):
@@ -141,10 +146,12 @@ def read_sizes(
     for i, names in axes.items():
         for axis, (name, size) in enumerate(zip(names, leaves[i].shape, strict=True)):
             if name and sizes.setdefault(name, size) != size:
+                first = _first(name, axes)
+                is_ragged = i != first and layout.arguments[i] == layout.arguments[first]
                 raise SizeError(
                     f"{name} is {sizes[name]} in {_origin(name, layout, axes, given)}, but {size} "
                     f"in axis {axis} of {layout.paths[i]}, whose shape is {leaves[i].shape}; "
-                    "pass equal lengths, or give the axes different names"
+                    "pass equal lengths, or give the axes different names" + _USE_MAP * is_ragged
                 )
     for name, size in sizes.items():
         if not ladders.holds(name, size):
@@ -159,8 +166,13 @@ def _origin(name: str, layout: Layout, axes: Mapping[int, Axes], given: Sequence
     """Where a dimension's size was read from."""
     if name in given:
         return f"the argument {name}"
-    i = next(i for i, names in axes.items() if name in names)
+    i = _first(name, axes)
     return f"axis {axes[i].index(name)} of {layout.paths[i]}"
+
+
+def _first(name: str, axes: Mapping[int, Axes]) -> int:
+    """The first leaf that has a dimension."""
+    return next(i for i, names in axes.items() if name in names)
 
 
 def parse_tree(specs: Any, owner: str) -> Any:
@@ -171,15 +183,49 @@ def names_in(specs: Any) -> list[str]:
     return list(dict.fromkeys(name for spec in jax.tree.leaves(specs) for name in spec.names))
 
 
+class _TreeSpec(Spec):
+    """One spec for all the leaves of a tree. It passes over scalars, such as Adam's `count`."""
+
+    def axes(self, shape: Sequence[int], owner: str) -> Axes:
+        return super().axes(shape, owner) if shape else ()
+
+
 def spec_of_each_leaf(specs: Any, value: Any, owner: str) -> list[Spec | None]:
-    """Spread a prefix tree of specs over the leaves of `value`."""
-    prefix: Any
-    flat, prefix = jax.tree.flatten(specs, is_leaf=lambda spec: spec is None)
-    try:
-        subtrees = prefix.flatten_up_to(value)
-    except ValueError as error:
-        raise ValueError(
-            f"the specs of {owner} have the structure {prefix}, which is not a prefix of its "
-            f"own, {jax.tree.structure(value)}; mirror it, with None for the parts that are fixed"
-        ) from error
-    return [spec for spec, sub in zip(flat, subtrees, strict=True) for _ in jax.tree.leaves(sub)]
+    """Spread a prefix tree of specs over the leaves of `value`. A dict may leave keys out."""
+    if specs is None or isinstance(specs, Spec):
+        if specs is not None and not jax.tree_util.all_leaves([value]):
+            specs = _TreeSpec(specs.text, specs.items)
+        return [specs] * len(jax.tree.leaves(value))
+    children, tree = _children(value)
+    if isinstance(specs, dict) and children and all(map(_has_a_name, children)):
+        names = [getattr(key, "key", getattr(key, "name", None)) for key in children]
+        if unknown := [name for name in specs if name not in names]:
+            raise ValueError(
+                f"the specs of {owner} name the key {unknown[0]!r}, but its keys are {names}; "
+                "use one of those"
+            )
+        parts = [*map(specs.get, names)]
+    else:
+        parts_by_key, prefix = _children(specs)
+        if prefix != tree:
+            raise ValueError(
+                f"the specs of {owner} have the structure {prefix}, which is not a prefix of its "
+                f"own, {jax.tree.structure(value)}; mirror it, with None for the parts that are "
+                "fixed"
+            )
+        parts = [*parts_by_key.values()]
+    return [
+        spec
+        for part, (key, child) in zip(parts, children.items(), strict=True)
+        for spec in spec_of_each_leaf(part, child, f"{owner}{key}")
+    ]
+
+
+def _children(node: Any) -> tuple[dict[Any, Any], Any]:
+    """One level of a tree: the children by their keys, and the structure that holds them."""
+    pairs, tree = jax.tree.flatten_with_path(node, is_leaf=lambda each: each is not node)
+    return {path[0]: child for path, child in pairs if path}, tree
+
+
+def _has_a_name(key: Any) -> bool:
+    return isinstance(key, jax.tree_util.DictKey | jax.tree_util.GetAttrKey)
