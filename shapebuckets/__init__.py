@@ -1,12 +1,15 @@
 """Compile a JAX function once per bucket of sizes, with the padding masked for you."""
 
-from ._api import Bucketed, bucketed, pad_to_bucket
+from ._api import bucketed, filter_bucketed, pad_to_bucket
 from ._arguments.examples import each
+from ._bucketed import Bucketed
 from ._check import check
 from ._errors import (
     CacheWarning,
     CompileForbiddenError,
     FallbackWarning,
+    LostUpdateWarning,
+    PaddingWarning,
     SizeError,
     UnsupportedError,
 )
@@ -29,8 +32,10 @@ __all__ = [
     "CacheWarning",
     "CompileForbiddenError",
     "FallbackWarning",
+    "LostUpdateWarning",
     "Multiples",
     "Padded",
+    "PaddingWarning",
     "PowersOfTwo",
     "SizeError",
     "UnsupportedError",
@@ -39,6 +44,7 @@ __all__ = [
     "compress",
     "each",
     "enable_disk_cache",
+    "filter_bucketed",
     "fit_buckets",
     "fold",
     "mask",

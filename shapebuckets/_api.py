@@ -1,15 +1,10 @@
-"""The decorators, and `Bucketed`, the function that they return."""
+"""The decorators and their options."""
 
-import copy
 import functools
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import (
     Any,
-    Concatenate,
-    Generic,
     ParamSpec,
-    Self,
     TypedDict,
     TypeVar,
     Unpack,
@@ -18,127 +13,23 @@ from typing import (
 )
 
 from ._arguments.call import Names, Numbers, Parameters, SizeNames
-from ._arguments.examples import Examples
+from ._arguments.conventions import Convention, Filtered
 from ._arguments.layout import DeclaredDims, InferredDims, names_in, parse_tree
-from ._jax import outside_any_trace
+from ._bucketed import Bucketed, Packing
 from ._methods import Method
 from ._methods.exact import Exact
 from ._methods.manual import Manual
 from ._methods.symbolic import Symbolic
 from ._methods.template import Templates
-from ._observe.stats import Stats, snapshot
 from ._runtime.cache import SHARED, Cache
 from ._runtime.compiler import Compiler, OnMiss, OnUnsupported
-from ._runtime.explain import Explanation, explain
-from ._runtime.mapping import MAX_BATCH, map_examples
-from ._runtime.supervision import current_supervisor
 from ._runtime.transfers import Returns
-from ._runtime.warmup import Progress, warm_up
-from ._sizes.ladders import DEFAULT, Buckets, Ladders, positive
+from ._sizes.ladders import DEFAULT, Buckets, Ladders
 
 P = ParamSpec("P")
-Q = ParamSpec("Q")
 R = TypeVar("R")
 
 _MASKING_METHODS = (Symbolic(), Templates(), Exact())
-
-
-class Bucketed(Generic[P, R]):
-    """A function that compiles once per bucket of sizes."""
-
-    __wrapped__: Callable[P, R]
-    __name__: str
-    __qualname__: str
-
-    def __init__(self, compiler: Compiler) -> None:
-        functools.update_wrapper(self, compiler.function, updated=())
-        self._compiler = compiler
-        self._receiver: tuple[Any, ...] = ()
-
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if (supervisor := current_supervisor()) and outside_any_trace():
-            supervisor.before_call(self, args, kwargs)
-            if supervisor.delegate:
-                return supervisor.delegate(self, args, kwargs, None)  # type: ignore[no-any-return]
-        return self._compiler.call(self._receiver + args, kwargs, supervisor)  # type: ignore[no-any-return]
-
-    def stats(self) -> Stats:
-        """Calls, hits, compiles and padding so far, in all and per bucket."""
-        return snapshot(self._compiler.tally)
-
-    def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> Explanation:
-        """The bucket that this call would use, its padding, and the reason for any fallback."""
-        return explain(self._compiler, self._compiler.take_apart(self._receiver + args, kwargs))
-
-    def map(self, /, *args: Any, max_batch: int = MAX_BATCH, **kwargs: Any) -> list[R]:
-        """The result of one call per example, in order, though they run in batches.
-
-        Mark the arguments that differ with `sb.each`: `f.map(weights, sb.each(xs))`. Examples
-        that share a bucket run together, up to `max_batch` at once.
-        """
-        max_batch = positive("max_batch", max_batch)
-        if (supervisor := current_supervisor()) and outside_any_trace():
-            supervisor.before_call(self, args, kwargs)
-            max_batch = min(max_batch, supervisor.max_batch)
-            if supervisor.delegate:
-                return supervisor.delegate(self, args, kwargs, max_batch)  # type: ignore[no-any-return]
-        compiler, args = self._compiler, self._receiver + args
-        return map_examples(
-            compiler, Examples(compiler.form(args, kwargs), args, kwargs), max_batch
-        )
-
-    def warmup(
-        self,
-        /,
-        *args: Any,
-        max_sizes: Mapping[str, int],
-        max_batch: int = MAX_BATCH,
-        progress: Progress | bool | None = None,
-        **kwargs: Any,
-    ) -> int:
-        """Compile and run all that calls like this one need, at sizes from 1 to `max_sizes`.
-
-        With `sb.each` among the arguments it also warms `map`, for batches up to `max_batch`.
-        `progress` is a bool or a function of (done, total); by default it shows on a terminal.
-        Returns the number of executables.
-        """
-        arguments = self._receiver + args, kwargs
-        return warm_up(
-            self._compiler, *arguments, max_sizes, positive("max_batch", max_batch), progress
-        )
-
-    def __set_name__(self, _owner: type, _name: str) -> None:
-        self._compiler.parameters.mark_as_method()
-
-    @overload
-    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
-    @overload
-    def __get__(
-        self: "Bucketed[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
-    ) -> "Bucketed[Q, R]": ...
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None or self._receiver else self._bound_to(instance)
-
-    def _bound_to(self, instance: object) -> Self:
-        bound = object.__new__(type(self))
-        bound.__dict__ = self.__dict__ | {
-            "_receiver": (instance,),
-            "__wrapped__": types.MethodType(self._compiler.function, instance),
-        }
-        return bound
-
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        """Pickled by name, as a function or a method is."""
-        return (getattr, (*self._receiver, self.__name__)) if self._receiver else self.__qualname__
-
-    def __copy__(self) -> Self:
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self._bound_to(*copy.deepcopy(self._receiver, memo)) if self._receiver else self
-
-    def __repr__(self) -> str:
-        return f"<bucketed function {self._compiler.tally.name}>"
 
 
 class Options(TypedDict, total=False):
@@ -152,6 +43,7 @@ class Options(TypedDict, total=False):
     donate_argnums: Numbers
     name: str | None
     cache: Cache | None
+    compiler_options: Mapping[str, Any] | None
 
 
 _CHOICES = {"returns": Returns, "on_unsupported": OnUnsupported, "on_miss": OnMiss}
@@ -194,14 +86,59 @@ def bucketed(dims: Any = None, *, size_argnames: Any = None, **options: Unpack[O
         on_unsupported: `"exact"` runs at the exact shape and warns once; or `"raise"`.
         on_miss: `"compile"`, `"borrow"` a larger warm bucket meanwhile, or `"raise"`.
         static_argnames, static_argnums, donate_argnames, donate_argnums: As in `jax.jit`.
+        compiler_options: As in `jax.jit`.
         name: The function's label in the metrics.
         cache: The `Cache` that holds its executables. By default all functions share one.
     """
+    return decorator(dims, size_argnames, options)
 
-    def decorate(function: Callable[P, R], dims: Any = dims) -> Bucketed[P, R]:
-        return Bucketed(_compiler(function, _MASKING_METHODS, dims, size_argnames, options))
 
-    return decorate(dims, None) if callable(dims) else decorate
+@overload
+def filter_bucketed(
+    dims: Mapping[str, Any] | None = None,
+    *,
+    size_argnames: SizeNames = None,
+    **options: Unpack[Options],
+) -> Callable[[Callable[..., R]], Bucketed[..., R]]: ...
+@overload
+def filter_bucketed(
+    dims: Callable[P, R], *, size_argnames: SizeNames = None, **options: Unpack[Options]
+) -> Bucketed[P, R]: ...
+def filter_bucketed(
+    dims: Any = None, *, size_argnames: Any = None, **options: Unpack[Options]
+) -> Any:
+    """`bucketed` in place of `eqx.filter_jit`: arrays are traced, and all other leaves are static.
+
+        @sb.filter_bucketed({"x": "n, _"})
+        def predict(model, x):
+            return jax.vmap(model)(x)
+
+    That holds for the result too. A Python number is static, so pass one that changes as an array.
+    """
+    return decorator(dims, size_argnames, options, Filtered())
+
+
+def decorator(
+    dims: Any, size_argnames: SizeNames, options: Options, convention: Convention | None = None
+) -> Any:
+    """What a decorator returns: the bucketed function if it was used bare, or else a decorator."""
+    if callable(dims):
+        return _masked(None, size_argnames, options, convention, dims)
+    return functools.partial(_masked, dims, size_argnames, options, convention)
+
+
+def _masked(
+    dims: Mapping[str, Any] | None,
+    size_argnames: SizeNames,
+    options: Options,
+    convention: Convention | None,
+    function: Callable[P, R],
+) -> Bucketed[P, R]:
+    again = decorator(dims, size_argnames, options, convention)
+    compiler = _compiler(function, _MASKING_METHODS, dims, size_argnames, options, convention)
+    if convention is None:
+        return Bucketed(function, again, compiler)
+    return Packing(function, again, compiler, convention)
 
 
 def pad_to_bucket(
@@ -225,17 +162,24 @@ def pad_to_bucket(
         **options: As for `bucketed`.
     """
     method = Manual(parse_tree(out, "the result"), fill)
+    return functools.partial(_padded, dims, size_argnames, options, method)
 
-    def decorate(function: Callable[P, R]) -> Bucketed[P, R]:
-        compiler = _compiler(function, [method], dims, size_argnames, options)
-        names = compiler.dims.names
-        if unknown := [name for name in names_in(method.out) if name not in names]:
-            raise ValueError(f"out names {unknown[0]!r}, but the dimensions are {names}")
-        if isinstance(fill, Mapping) and (unknown := sorted(fill.keys() - dims.keys())):
-            raise ValueError(f"fill names {unknown[0]!r}, but only {list(dims)} are padded")
-        return Bucketed(compiler)
 
-    return decorate
+def _padded(
+    dims: Mapping[str, Any],
+    size_argnames: SizeNames,
+    options: Options,
+    method: Manual,
+    function: Callable[P, R],
+) -> Bucketed[P, R]:
+    compiler = _compiler(function, [method], dims, size_argnames, options)
+    names = compiler.dims.names
+    if unknown := [name for name in names_in(method.out) if name not in names]:
+        raise ValueError(f"out names {unknown[0]!r}, but the dimensions are {names}")
+    if isinstance(method.fill, Mapping) and (unknown := sorted(method.fill.keys() - dims.keys())):
+        raise ValueError(f"fill names {unknown[0]!r}, but only {list(dims)} are padded")
+    again = functools.partial(_padded, dims, size_argnames, options, method)
+    return Bucketed(function, again, compiler)
 
 
 def _compiler(
@@ -244,8 +188,11 @@ def _compiler(
     dims: Mapping[str, Any] | None,
     size_argnames: SizeNames,
     options: Options,
+    convention: Convention | None = None,
 ) -> Compiler:
     _check(options)
+    if convention and isinstance(size_argnames, Mapping):
+        size_argnames = {n: f and convention.packed_size(f) for n, f in size_argnames.items()}
     parameters = Parameters(
         function,
         size_argnames,
@@ -256,7 +203,7 @@ def _compiler(
     spec = InferredDims() if is_bare else DeclaredDims({} if dims is None else dims, parameters)
     cache = options.get("cache")
     return Compiler(
-        function,
+        convention.packed_function(function, parameters) if convention else function,
         options.get("name") or str(getattr(function, "__qualname__", type(function).__qualname__)),
         parameters,
         spec,
@@ -266,6 +213,7 @@ def _compiler(
         options.get("returns", "jax"),
         options.get("on_miss", "compile"),
         options.get("on_unsupported", "exact"),
+        options.get("compiler_options"),
     )
 
 
@@ -277,5 +225,7 @@ def _check(options: Mapping[str, Any]) -> None:
             raise ValueError(f"{option} must be one of {get_args(_CHOICES[option])}, not {value!r}")
     if not isinstance(options.get("cache"), Cache | None):
         raise TypeError(f"cache must be an sb.Cache, not {options['cache']!r}")
+    if not isinstance(given := options.get("compiler_options"), Mapping | None):
+        raise TypeError(f"compiler_options must be a dict, not {given!r}")
     if not isinstance(options.get("name"), str | None):
         raise TypeError(f"name must be a string, not {options['name']!r}")

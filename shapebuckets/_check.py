@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import _host
-from ._api import Bucketed
 from ._arguments.call import Call
+from ._bucketed import Bucketed
 from ._errors import CannotMask
 from ._jax import flatten
 from ._masking import poison
@@ -47,7 +47,7 @@ def check(
             raise TypeError(
                 f"each call must be a tuple of arguments, such as (x,), not a {type(args).__name__}"
             )
-        call = compiler.take_apart((*f._receiver, *args), {})
+        call = f._take_apart(tuple(args), {})
         signature, sizes = compiler.identify(call)
         expected = _plain_result(signature.subject.function, call.leaves, sizes)
         for padding, got in _results(compiler, call, built).items():

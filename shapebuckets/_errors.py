@@ -27,6 +27,14 @@ class CacheWarning(UserWarning):
     """A function keeps compiling although it is bucketed."""
 
 
+class LostUpdateWarning(UserWarning):
+    """A function changes an argument in place, and the caller will not see the change."""
+
+
+class PaddingWarning(UserWarning):
+    """Padding makes a large call many times larger."""
+
+
 @dataclass(frozen=True)
 class Fallback:
     """Why a function cannot share one executable between sizes."""

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from ._api import Bucketed, bucketed
+from ._api import bucketed
+from ._bucketed import Bucketed
 from ._padded import unpadded
 
 State = TypeVar("State")

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from ._api import Bucketed
 from ._arguments.examples import Each, Examples, has_each
 from ._arguments.layout import InferredDims
+from ._bucketed import Bucketed
 from ._errors import Fallback
 from ._jax.source import user_line
 from ._observe.compiles import unbucketed as unbucketed_compiles
@@ -48,7 +48,7 @@ class Inspector:
 
     def __init__(self, function: Bucketed[..., Any]) -> None:
         self._compiler = function._compiler
-        self._receiver = function._receiver
+        self._arguments = function._arguments
         self.tally = self._compiler.tally
         self.restore = self._compiler.restore
 
@@ -116,7 +116,7 @@ class Inspector:
     def _identify(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> Iterator[tuple[Signature, dict[str, int]]]:
-        compiler, args = self._compiler, self._receiver + args
+        compiler, (args, kwargs) = self._compiler, self._arguments(args, kwargs)
         if not has_each(args, kwargs):
             return iter([compiler.identify(compiler.take_apart(args, kwargs))])
         examples = Examples(compiler.form(args, kwargs), args, kwargs)

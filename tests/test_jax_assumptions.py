@@ -11,7 +11,7 @@ from jax import lax
 
 from shapebuckets import _jax
 from shapebuckets._arguments.leaves import fingerprints
-from shapebuckets._jax import transforms
+from shapebuckets._jax import forwarding, transforms
 from shapebuckets._sizes.expr import Var
 from shapebuckets._tracing.jaxprs import nested
 from shapebuckets._tracing.session import Session, Specialization
@@ -161,3 +161,13 @@ def test_transformations_can_be_taken_off_a_value_and_put_back(transform, is_eag
         return jnp.sin(transformation.wrap(value, tag))
 
     np.testing.assert_allclose(transform(rewrapped)(normal(2)), transform(jnp.sin)(normal(2)))
+
+
+def test_a_value_is_known_again_after_a_call_that_passes_it_through():
+    def function(x, y):
+        results = jax.jit(jax.checkpoint(lambda x, y: (y, x + 0, x, 1.0)))(x, y)
+        seen.extend(forwarding.identity(each) == id(x) for each in results)
+
+    seen = []
+    jax.make_jaxpr(function)(1.0, 2.0)
+    assert seen == [False, False, True, False]

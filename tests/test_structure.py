@@ -13,7 +13,7 @@ LIBRARY = sorted((ROOT / "shapebuckets").rglob("*.py"))
 # Each may import only those before it.
 LAYERS = """
     _errors _sizes _jax _host _padded _tracing _arguments _masking _methods _observe _runtime
-    _api _check _fold hosting __init__
+    _bucketed _api _check _fold hosting nnx __init__
 """.split()  # noqa: SIM905
 
 

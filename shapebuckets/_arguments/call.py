@@ -13,6 +13,7 @@ import jax
 
 from .._errors import SizeError
 from .._jax import flatten
+from .._jax.forwarding import identity
 from .._jax.source import standing_for
 from .._tracing.symbols import is_symbol
 from .._tracing.trace import FlatFunction
@@ -188,6 +189,20 @@ class Form:
         args = [values.pop(name) for name in self.names[: self._count]]
         return args, {name: values[name] for name in sorted(values)}  # as under `jit`
 
+    def dynamic_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """By name. An instance that is not a pytree is static, and so is left out."""
+        values = (*args, *kwargs.values())
+        found = {self.names[i]: values[i] for i in self._dynamic}
+        if self.has_receiver and _is_opaque(values[self._dynamic[0]]):
+            del found[self.slots.dynamic[0]]
+        return found
+
+    def replaced(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], new: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The same call, with other values for some arguments."""
+        return tuple(map(new.get, self.names, args)), {k: new.get(k, v) for k, v in kwargs.items()}
+
     def require_hashable(self, static: Sequence[Static]) -> None:
         for name, each in zip(self.slots.static, static, strict=False):
             try:
@@ -244,15 +259,37 @@ class Call(NamedTuple):
         """Those that were passed as ints, or computed from the arguments."""
         return dict(zip(self.form.slots.sizes, self.given_sizes, strict=True))
 
-    def flat_function(self, function: Callable[..., Any]) -> FlatFunction:
-        """`function` as this call calls it, but with any leaves and sizes."""
+    def flat_function(
+        self, function: Callable[..., Any], on_lost_update: Callable[[str, Any], None] | None = None
+    ) -> FlatFunction:
+        """`function` as this call calls it, but with any leaves and sizes.
+
+        It runs on copies of its arguments. `on_lost_update` is given the name and the value of
+        each that it puts something into, unless it returns that too.
+        """
         form, tree, static = self.form, self.tree, self.static
 
         def flat(leaves: Sequence[Any], sizes: Mapping[str, Any]) -> Any:
-            args, kwargs = form.join(tree.unflatten(leaves), static, sizes)
-            return function(*args, **kwargs)
+            dynamic = tree.unflatten(leaves)
+            args, kwargs = form.join(dynamic, static, sizes)
+            if on_lost_update is None:
+                return function(*args, **kwargs)
+            before = [*map(_leaves, dynamic)]  # held, so that no `id` is used again
+            result = function(*args, **kwargs)
+            returned = {*map(identity, _leaves(result))}
+            for name, value, old in zip(form.slots.dynamic, dynamic, before, strict=True):
+                if {*map(identity, _leaves(value))} - {*map(identity, old)} - returned:
+                    on_lost_update(name, value)
+            return result
 
         return standing_for(function, flat)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    try:
+        return flatten(tree)[0]
+    except ValueError:  # a dict whose keys cannot be sorted any more
+        return []
 
 
 def _is_opaque(receiver: Any) -> bool:

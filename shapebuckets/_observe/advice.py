@@ -2,24 +2,37 @@
 
 import collections
 import itertools
+import math
+import re
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .._errors import CacheWarning, Fallback, FallbackWarning
+import jax
+
+from .._errors import CacheWarning, Fallback, FallbackWarning, LostUpdateWarning, PaddingWarning
 from .._jax.source import caller_level
-from .tally import Tally
+from .._sizes.expr import variables
+from .._tracing.trace import ArrayType
+from .tally import Rungs, Tally, label
 
 # A function is in trouble once this many compiles come within twice as many calls.
 _STREAK = 16
 # The dashboard names a cause sooner, but two changes may only be a few settings in turn.
 _FEWEST_SIGNS = 3
+# A cause that lies in an argument's structure is plain after fewer compiles.
+_SHORT_STREAK = 8
+# So many lengths in one list, each a dimension, make more buckets than can be warm.
+_RAGGED_FROM = 3
+_USE_MAP = "to run a function on each array of a list, call `f.map(sb.each(arrays))`"
+_MOST_GROWTH = 8
+_LARGE_BYTES = 2**24
 
 
 class _Compile(NamedTuple):
     calls: int
     """How many came before it."""
-    description: Mapping[str, int]
+    description: Mapping[str, Hashable]
     is_fallback: bool
 
 
@@ -30,12 +43,40 @@ class Advisor:
         self._tally = tally
         self._given: dict[str, object] = {}
         self._recent: collections.deque[_Compile] = collections.deque(maxlen=_STREAK)
+        self._lost_update: str | None = None
 
     def fell_back(self, fallback: Fallback) -> None:
         message = (
             f"{self._tally.name} runs at its exact shape, so each new size compiles: {fallback}"
         )
         self._warn_once(fallback.reason, FallbackWarning(message))
+
+    def note_lost_update(self, argument: str, value: Any) -> None:
+        """This is called in a trace, which would swallow a warning that is raised as an error."""
+        way_out = "return the new value"
+        if any(map(_is_from_nnx, jax.tree.leaves(value, is_leaf=_is_from_nnx))):
+            way_out = "for Flax NNX, decorate it with `shapebuckets.nnx.bucketed`"
+        self._lost_update = (
+            f"{self._tally.name} changes its argument {argument!r} in place, and the change is "
+            f"lost, since it is given a copy; {way_out}"
+        )
+
+    def report_lost_update(self) -> None:
+        if self._lost_update:
+            self._warn_once("lost update", LostUpdateWarning(self._lost_update))
+
+    def pads(self, arrays: Iterable[ArrayType], sizes: Mapping[str, int], rungs: Rungs) -> None:
+        """Note a call that pads several dimensions. `arrays` are its arguments and results."""
+        varying = [x for x in arrays if x.varies]
+        known = [x for x in varying if all(variables(n) <= sizes.keys() for n in x.shape)]
+        true, padded = (_bytes(known, lengths) for lengths in (sizes, {**sizes, **dict(rungs)}))
+        if padded >= _LARGE_BYTES and padded > _MOST_GROWTH * true > 0:
+            message = (
+                f"padding {self._tally.name} from {label(tuple(sizes.items()))} to {label(rungs)} "
+                f"multiplies its memory by {padded / true:.1f}, to {padded / 2**20:.0f} MiB; use "
+                "finer buckets, such as sb.PowersOfTwo(min=1, steps=4), or name fewer dimensions"
+            )
+            self._warn_once("padding", PaddingWarning(message))
 
     def compiled_when_forbidden(self) -> None:
         message = (
@@ -45,29 +86,33 @@ class Advisor:
         self._warn_once("forbidden", CacheWarning(message))
 
     def compiled(
-        self, description: Mapping[str, Hashable], varying: Iterable[str], is_fallback: bool
+        self,
+        description: Mapping[str, Hashable],
+        varying: Iterable[str],
+        sizes: Mapping[str, int],
+        is_fallback: bool,
     ) -> None:
         """Note a compile that a call waited for. `varying` names the arguments that vary."""
         calls = sum(row.hits + row.misses for row in self._tally.rows.copy().values())
-        hashes = {name: hash(value) for name, value in description.items()}
-        self._recent.append(_Compile(calls, hashes, is_fallback))
-        recent = list(self._recent)
-        cause = self._tally.recompile_cause = self._cause(recent, ", ".join(varying))
-        if cause and len(recent) == _STREAK and calls - recent[0].calls <= 2 * _STREAK:
+        self._recent.append(_Compile(calls, description, is_fallback))
+        recent, varying = list(self._recent), list(varying)
+        in_structure = _cause_in_structure(recent, varying, sizes)
+        cause = in_structure or self._cause(recent, ", ".join(varying))
+        self._tally.recompile_cause = cause
+        streak = _SHORT_STREAK if in_structure else _STREAK
+        if cause and len(recent) >= streak and calls - recent[-streak].calls <= 2 * _STREAK:
             message = f"{self._tally.name} compiles on most calls: {cause}"
             self._warn_once("thrashing", CacheWarning(message))
 
     def _cause(self, recent: Sequence[_Compile], varying: str) -> str | None:
         """What explains half of these compiles, the last among them."""
         enough = max(len(recent) // 2, _FEWEST_SIGNS)
-        changes = [
-            [name for name, value in new.description.items() if old.description.get(name) != value]
-            for old, new in itertools.pairwise(recent)
-        ]
+        changes = [*itertools.starmap(_changes, itertools.pairwise(recent))]
         counts = collections.Counter(itertools.chain(*changes))
         for culprit, count in counts.most_common():
             if count >= enough and culprit in changes[-1]:
                 fix = "name its varying axes in dims, or keep it the same"
+                fix += f"; {_USE_MAP}" if _list_of(culprit) else ""
                 return f"{culprit} keeps changing; {fix}"
         if recent[-1].is_fallback and sum(each.is_fallback for each in recent) >= enough:
             return f"the size of {varying} keeps changing, and it cannot be bucketed"
@@ -81,3 +126,47 @@ class Advisor:
     def _warn_once(self, topic: str, warning: Warning) -> None:
         if self._given.setdefault(topic, mine := object()) is mine:
             warnings.warn(warning, stacklevel=caller_level())
+
+
+def _changes(old: _Compile, new: _Compile) -> list[str]:
+    before = old.description
+    return [name for name, value in new.description.items() if before.get(name, value) != value]
+
+
+def _cause_in_structure(
+    recent: Sequence[_Compile], varying: Sequence[str], sizes: Mapping[str, int]
+) -> str | None:
+    """A cause that naming more axes would not remove."""
+    if len(recent) <= _FEWEST_SIGNS:
+        return None
+    for name, tree in recent[-1].description.items():
+        if not isinstance(tree, jax.tree_util.PyTreeDef):
+            continue
+        trees: list[Any] = [each.description.get(name, tree) for each in recent]
+        changes = sum(old != new for old, new in itertools.pairwise(trees))
+        if changes >= max(len(recent) // 2, _FEWEST_SIGNS) and trees[-2] != tree:
+            if len({getattr(each, "num_leaves", 0) for each in trees}) > 1:
+                return f"the number of arrays in {name} keeps changing; {_USE_MAP}"
+            return (
+                f"the static part of {name} keeps changing, such as a shape or a Python number "
+                "that it stores; pass arrays, and build the rest inside the function"
+            )
+    lists = collections.Counter(filter(None, map(_list_of, varying)))
+    for name, count in lists.most_common(1):
+        if min(count, len(sizes)) >= _RAGGED_FROM:
+            return f"each mix of lengths in {name} is a bucket of its own; {_USE_MAP}"
+    return None
+
+
+def _list_of(path: str) -> str | None:
+    """The list that a path such as `xs[3]` leads into."""
+    match = re.match(r"(.*)\[\d+\]", path)
+    return match[1] if match else None
+
+
+def _bytes(arrays: Iterable[ArrayType], lengths: Mapping[str, int]) -> int:
+    return sum(math.prod(x.shape_at(lengths)) * x.dtype.itemsize for x in arrays)
+
+
+def _is_from_nnx(node: Any) -> bool:
+    return any(kind.__module__.startswith("flax.nnx") for kind in type(node).__mro__)

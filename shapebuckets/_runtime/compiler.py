@@ -16,7 +16,7 @@ import numpy as np
 from .._arguments.call import Call, Form, Parameters
 from .._arguments.examples import Examples
 from .._arguments.layout import Dims, Layout, layout_of, read_sizes
-from .._arguments.leaves import fingerprints_without_sizes, loose_fingerprint
+from .._arguments.leaves import aval, fingerprints_without_sizes, loose_fingerprint, struct
 from .._errors import CannotMask, CompileForbiddenError, Fallback, UnsupportedError
 from .._jax import (
     ArrayImpl,
@@ -160,10 +160,15 @@ class Compiler:
                 return self._run_eagerly(route, route.fallback, leaves)
             signature = route.signature
             varying = [signature.layout.paths[i] for i in signature.axes] or route.sizes
-            self._advisor.compiled(signature.description, varying, route.fallback is not None)
+            is_fallback = route.fallback is not None
+            self._advisor.compiled(signature.description, varying, route.sizes, is_fallback)
             self._keep_to_budget(route.sizes)
             if self.origin and self.origin._on_miss == "raise":
                 self._advisor.compiled_when_forbidden()
+        self._advisor.report_lost_update()
+        if len(route.rungs) > 1:
+            arrays = [*route.signature.inputs, *executable.outputs]
+            self._advisor.pads(arrays, route.sizes, route.rungs)
         plan = Plan(route, executable, leaves, self.transfers)
         if (slot := self.cache._slot(route.key)) and slot.use():
             self._make_room(plan.nbytes if route.instance else 0)
@@ -194,6 +199,7 @@ class Compiler:
             self._compile_behind(route, None)
         if executable is None:
             return None
+        self._advisor.report_lost_update()
         plan = Plan(route, executable, leaves, self.transfers, routes)
         return self._serve(plan, executable, leaves, ready is not None)
 
@@ -243,6 +249,7 @@ class Compiler:
     def call_unbucketed(self, call: Call, fallback: Fallback | None) -> Any:
         """Run and count the plain function, for a transformed call that cannot be bucketed."""
         result = self.call_plainly(call)  # the function's own error goes before the warning
+        self._advisor.report_lost_update()
         self.tally.row(()).misses += 1
         self.tally.method_count(EXACT).value += 1
         if fallback:
@@ -295,7 +302,7 @@ class Compiler:
         return self.form(args, kwargs).take_apart(args, kwargs)
 
     def flat_function(self, call: Call) -> FlatFunction:
-        function = call.flat_function(self.function)
+        function = call.flat_function(self.function, self._advisor.note_lost_update)
         return function if self.origin else _counting(function, self.tally)
 
     def identify(self, call: Call) -> tuple[Signature, dict[str, int]]:
@@ -527,6 +534,10 @@ class Compiler:
         except CannotMask as error:
             self.note_unmaskable(route, error.fallback)
             return self.lower(call)
+
+    def eval_shape(self, call: Call) -> Any:
+        structs = [struct(aval(leaf, "an argument")) for leaf in call.leaves]
+        return jax.eval_shape(lambda x: self.call_plainly(call._replace(leaves=x)), structs)
 
     def clear(self) -> None:
         """Forget every trace and executable. The counts stay."""

@@ -44,6 +44,12 @@ def map_examples(compiler: Compiler, examples: Examples, max_batch: int) -> list
     ]
 
 
+def result_trees(compiler: Compiler, examples: Examples) -> list[Any]:
+    """The tree that each of the examples' programs returns; None for one with no padding."""
+    firsts = (examples.call(group[0][0]) for group in _grouped(compiler, examples))
+    return [outline and outline.out_tree for _, outline in map(compiler.outline, firsts)]
+
+
 def _grouped(compiler: Compiler, examples: Examples) -> list[list[_Example]]:
     by_key: defaultdict[Key, list[_Example]] = defaultdict(list)
     by_route: dict[Route, list[_Example]] = {}  # a route hashes much faster than its key

@@ -1,0 +1,100 @@
+"""`bucketed` for Flax NNX, where a function may change its modules, optimisers and `Rngs`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
+
+import jax
+from flax import nnx
+
+from ._api import Options, decorator
+from ._arguments.call import SizeNames
+from ._arguments.conventions import Arguments, Convention
+from ._bucketed import Bucketed
+from ._jax.forwarding import identity
+
+__all__ = ["bucketed"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_TAG = "shapebuckets"
+
+
+@overload
+def bucketed(
+    dims: Mapping[str, Any] | None = None,
+    *,
+    size_argnames: SizeNames = None,
+    **options: Unpack[Options],
+) -> Callable[[Callable[..., R]], Bucketed[..., R]]: ...
+@overload
+def bucketed(
+    dims: Callable[P, R], *, size_argnames: SizeNames = None, **options: Unpack[Options]
+) -> Bucketed[P, R]: ...
+def bucketed(dims: Any = None, *, size_argnames: Any = None, **options: Unpack[Options]) -> Any:
+    """`sb.bucketed` in place of `nnx.jit`: what the function changes reaches the caller.
+
+        @shapebuckets.nnx.bucketed({"x": "n, _", "y": "n"})
+        def train_step(model, optimizer, x, y):
+            loss, grads = nnx.value_and_grad(lambda model: ((model(x) - y) ** 2).mean())(model)
+            optimizer.update(model, grads)
+            return loss
+
+    `warmup`, `explain` and `sb.check` change nothing. `map` runs its examples in turn if the
+    function changes anything, and in batches if not.
+    """
+    return decorator(dims, size_argnames, options, _Graphs())
+
+
+class _Graphs(Convention):
+    """Splits objects into structure and state, and merges the new state back into them.
+
+    A call returns a pair: the state of its arguments, or None if that is as it was, and the result.
+    """
+
+    def pack(self, tree: Any) -> Any:
+        return nnx.to_tree(tree)
+
+    def unpack(self, tree: Any) -> Any:
+        return nnx.from_tree(tree)
+
+    def outside(self, run: Callable[[Arguments], Any], arguments: Arguments) -> Any:
+        with nnx.update_context(_TAG):
+            returned = run(nnx.to_tree(arguments, ctxtag=_TAG))
+            if returned[0] is not None:
+                returned = nnx.from_tree(returned, ctxtag=_TAG, is_inner=False)
+        return self.result(returned)
+
+    def inside(self, function: Callable[[Arguments], Any], packed: Arguments, donates: bool) -> Any:
+        # A context of its own, since a trace may run on another thread, or with no call waiting.
+        with nnx.update_context(_TAG):
+            arguments = nnx.from_tree(packed, ctxtag=_TAG, is_inner=True)
+            objects = _objects(arguments)
+            structure: Any
+            before, structure = jax.tree.flatten(self.pack(objects))
+            result = function(arguments)
+            after, new_structure = jax.tree.flatten(self.pack(objects))
+            is_same = structure == new_structure and [*map(identity, before)] == [
+                *map(identity, after)
+            ]
+            if is_same and not donates and not _objects(result):
+                return None, result
+            return nnx.to_tree((objects, result), ctxtag=_TAG)
+
+    def result(self, returned: Any) -> Any:
+        return returned[1]
+
+    def may_share(self, argument: Any) -> bool:
+        return bool(_objects(argument))
+
+    def changes_arguments(self, find_trees: Callable[[], list[Any]]) -> bool:
+        no_state = jax.tree.structure(None)
+        return any(tree is None or tree.children()[0] != no_state for tree in find_trees())
+
+
+def _objects(tree: Any) -> list[Any]:
+    return [*filter(_is_object, jax.tree.leaves(tree, is_leaf=_is_object))]
+
+
+def _is_object(node: Any) -> bool:
+    return isinstance(node, nnx.Variable) or nnx.graph.is_graph_node(node)
