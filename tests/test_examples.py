@@ -1,3 +1,4 @@
+import pkgutil
 import runpy
 
 import jax
@@ -13,20 +14,37 @@ PRINTS = {
     "hadamard_layer.py": ["7 -> (2, 7)", "6 calls", "2 compiles"],
     "numpy_indices.py": ["['birch' 'elm' 'ash' 'cedar' 'fir'] birch ['birch' 'elm']"],
     "ragged_batch.py": ["200 results of shape (8,)"],
+    "train_equinox.py": ["fell: True", "100 calls", "2 compiles"],
+    "train_linen.py": ["fell: True", "100 calls", "2 compiles"],
+    "train_nnx.py": ["fell: True", "100 calls", "2 compiles"],
     "training_epoch.py": ["sum: 45", "weights: [ 1.  -2.   0.5]"],
     "variable_draws.py": ["50 calls", "0 fallbacks"],
 }
 
 
-def load(name):
-    return runpy.run_path(str(EXAMPLES / name))
+def load(name, **options):
+    if "nnx" in name:  # Flax may not have caught up with the newest JAX
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return runpy.run_path(str(EXAMPLES / name), **options)
 
 
 @pytest.mark.parametrize("file", sorted(EXAMPLES.glob("*.py")), ids=lambda file: file.name)
 def test_example_runs(file, capsys):
-    runpy.run_path(str(file), run_name="__main__")
+    load(file.name, run_name="__main__")
     printed = capsys.readouterr().out
     assert [text for text in PRINTS[file.name] if text not in printed] == [], printed
+
+
+@pytest.mark.parametrize(
+    ("framework", "jit"),
+    [("equinox", "equinox:filter_jit"), ("nnx", "flax.nnx:jit"), ("linen", "jax:jit")],
+)
+def test_training_gives_the_losses_of_the_frameworks_own_jit(framework, jit):
+    example = load(f"train_{framework}.py")
+    train, step = example["train"], example["train_step"]
+    expected = train(pkgutil.resolve_name(jit)(step.__wrapped__), 5)
+    np.testing.assert_allclose(train(step, 5), expected, rtol=1e-4)
+    assert step.stats().fallbacks == 0
 
 
 def test_samplers_draw_the_same_bits_with_one_compile_per_bucket():
