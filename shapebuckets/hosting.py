@@ -48,6 +48,7 @@ class Inspector:
 
     def __init__(self, function: Bucketed[..., Any]) -> None:
         self._compiler = function._compiler
+        self._receiver = function._receiver
         self._arguments = function._arguments
         self.tally = self._compiler.tally
         self.restore = self._compiler.restore
@@ -73,7 +74,10 @@ class Inspector:
 
     def batch_keys(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Hashable | None]:
         """For each example of a `map`, a key of its executable; None if it cannot be batched."""
-        args = self._receiver + args
+        given = self._receiver + args, kwargs
+        args, kwargs = self._arguments(args, kwargs)
+        if not has_each(args, kwargs):  # they hold objects that a call may change
+            return [None] * Examples(self._compiler.form(*given), *given).count
         examples = Examples(self._compiler.form(args, kwargs), args, kwargs)
         routes = self._compiler.route_examples(examples) if examples.count else ()
         receiver = tuple(map(id, self._receiver))
@@ -83,7 +87,7 @@ class Inspector:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], max_sizes: Mapping[str, int]
     ) -> int:
         """What the `Padded` and the donated arguments of a call take in the largest bucket."""
-        compiler, args = self._compiler, self._receiver + args
+        compiler, (args, kwargs) = self._compiler, self._arguments(args, kwargs)
         if has_each(args, kwargs):
             args, kwargs = Examples(compiler.form(args, kwargs), args, kwargs).arguments(0)
         call = compiler.take_apart(args, kwargs)
