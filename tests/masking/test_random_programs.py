@@ -1,146 +1,47 @@
-"""Random programs against plain `jit`. `FUZZ_PROGRAMS=5000 FUZZ_SEED=1` is the long mode.
+"""Random programs, each at every size of a bucket. `FUZZ_PROGRAMS=5000` is the long mode.
 
-Values stay small integers, in floats or ints, so results must match exactly and a tie in a sort
-cannot be broken differently by rounding.
+A program is one test, and depends only on its number and `FUZZ_SEED`. The reference is eager JAX,
+which is made to compile little. `jit` settles any disagreement.
 """
 
+import contextlib
+import dataclasses
 import os
+import random
+import re
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import integers
-from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis import strategies as st
-from jax import lax
+from numpy_primitives import eagerly
+from operations import NEED_AN_INT, OPERATIONS, SYMBOLIC, small
 
 import shapebuckets as sb
+from shapebuckets._masking import poison
+from shapebuckets._runtime.executable import Source
+
+PROGRAMS = int(os.environ.get("FUZZ_PROGRAMS", "25"))
+SEED = int(os.environ.get("FUZZ_SEED", "0"))
+
+RUNGS = [4, 8, 12]
+ORDINARY = range(9, 13)
+# Small sizes take paths of their own through JAX. Each path is a compile, so they are drawn less.
+BUCKETS = {ORDINARY: 16, range(5, 9): 3, range(5): 1}
+# Each executable holds a few memory maps, of which Linux allows a process 65,530.
+MOST_EXECUTABLES = 8000
 
 
-def small(x):
-    return jnp.round(x).astype(int) % 19 - 9
-
-
-def as_float(x):
-    return x.astype(np.float32)
-
-
-def first(x):
-    """Axis 0 as a vector."""
-    return x.sum(tuple(range(1, x.ndim)))
-
-
-def column(vector, x):
-    return vector.reshape(vector.shape + (1,) * (x.ndim - 1))
-
-
-def pooled(x, initial, op, k):
-    ones = (1,) * (x.ndim - 1)
-    padding = ("SAME", "VALID")[k % 2]
-    return lax.reduce_window(
-        as_float(x), initial, op, (k % 3 + 1, *ones), (k // 3 + 1, *ones), padding
-    )
-
-
-def convolved(x, k):
-    kernel = jnp.arange(1.0, k % 3 + 2)[None, None]
-    return lax.conv(as_float(first(x))[None, None], kernel, (k // 3 + 1,), "SAME")[0, 0]
-
-
-def gradient(function):
-    def apply(x, y, k):
-        def loss(x):
-            result = function(x, y, k)
-            return (result * lax.stop_gradient(small(result))).sum()
-
-        return jax.grad(loss)(as_float(x))
-
-    return apply
-
-
-def halvings(x):
-    return lax.while_loop(
-        lambda s: (s[0] != 0).any(), lambda s: (s[0] // 2, s[1] + 1), (abs(x), 0)
-    )[1]
-
-
-def solved(x):
-    """With ones on and below the diagonal, the solution is integers."""
-    vector = as_float(first(x))
-    lower = jnp.tril(jnp.ones((vector.shape[0],) * 2))
-    return jnp.linalg.solve(lower, jax.scipy.linalg.cho_solve((lower, True), vector))
-
-
-MODES = ("fill", "clip", "promise_in_bounds")
-LINEAR = {
-    "slice": lambda x, y, k: x[k - 4 :],
-    "slice end": lambda x, y, k: x[: k - 4],
-    "stride": lambda x, y, k: x[k % 2 :: k % 3 + 1],
-    "half": lambda x, y, k: x[x.shape[0] // 2 :],
-    "prefix": lambda x, y, k: x[: y.shape[0]],
-    "reverse": lambda x, y, k: x[:: -(k % 2 + 1)],
-    "concatenate": lambda x, y, k: jnp.concatenate(
-        [first(x), first(y).astype(x.dtype), first(x)[:k]]
-    ),
-    "pad": lambda x, y, k: lax.pad(
-        x, x.dtype.type(k), [(k - 3, 2, k % 3)] + [(0, 0, 0)] * (x.ndim - 1)
-    ),
-    "roll": lambda x, y, k: jnp.roll(x, y.sum(), 0),
-    "tile": lambda x, y, k: jnp.tile(first(x), k % 3),
-    "repeat": lambda x, y, k: jnp.repeat(x, 2, 0),
-    "ravel": lambda x, y, k: x.ravel(),
-    "pairs": lambda x, y, k: (
-        x[: x.shape[0] // 2 * 2].reshape(2, x.shape[0] // 2, *x.shape[1:]).sum(k % 2)
-    ),
-    "transpose": lambda x, y, k: x.T,
-    "stack": lambda x, y, k: jnp.stack([first(x), -first(x)], k % 2),
-    "split": lambda x, y, k: jnp.split(x, [k % 3])[1],
-    "cumsum": lambda x, y, k: lax.cumsum(x, 0, k % 2 == 0),
-    "outer": lambda x, y, k: first(x)[:, None] * first(y),
-    "gram": lambda x, y, k: x.T @ x,
-    "centre": lambda x, y, k: x - x.sum(0),
-    "gather": lambda x, y, k: x.at[first(y)].get(mode=MODES[k % 2], fill_value=3),
-    "scatter add": lambda x, y, k: x.at[first(y)].add(x.sum(0), mode=MODES[k % 2]),
-    "scatter slice": lambda x, y, k: x.at[k % 3 :].set(x[k % 3 :] * 2),
-    "segments": lambda x, y, k: jax.ops.segment_sum(x, small(first(x)), y.shape[0]),
-    "dynamic slice": lambda x, y, k: lax.dynamic_slice_in_dim(x, y.sum(), (x.shape[0] + 1) // 2),
-    "dynamic update": lambda x, y, k: lax.dynamic_update_slice_in_dim(x, -x[::2], y.sum(), 0),
-    "scan": lambda x, y, k: lax.scan(lambda c, r: (r - c, c), x.sum(0), x, reverse=k % 2 == 0)[1],
-    "cond": lambda x, y, k: lax.cond(y.sum() > 0, lambda: x[::-1], lambda: x + x.shape[0]),
-    "checkpoint": lambda x, y, k: jax.checkpoint(lambda v: v * v.sum(0))(x),
-    "sort": lambda x, y, k: jnp.sort(x, 0, descending=k % 2 == 0),
-    "convolve": lambda x, y, k: convolved(x, k),
-    "sum pool": lambda x, y, k: pooled(x, 0.0, lax.add, k),
-    "max pool": lambda x, y, k: pooled(x, -np.inf, lax.max, k),
-}
-OPERATIONS = {
-    **LINEAR,
-    **{f"gradient of {name}": gradient(function) for name, function in LINEAR.items()},
-    "add": lambda x, y, k: x + y,
-    "where": lambda x, y, k: jnp.where(x > k - 4, x, y.sum()),
-    "position": lambda x, y, k: x * column(jnp.arange(x.shape[0]), x),
-    "size": lambda x, y, k: x + x.size * y.shape[0] % (k + 1),
-    "fraction": lambda x, y, k: x * column(jnp.arange(x.shape[0]) < 0.1 * k * x.shape[0], x),
-    "branch": lambda x, y, k: x[1:] if x.shape[0] % 2 else -x,
-    "compare sizes": lambda x, y, k: x if x.shape[0] in (k, y.shape[0]) else y,
-    "max": lambda x, y, k: x - x.max(0),
-    "argmin": lambda x, y, k: x + x.argmin(0),
-    "all": lambda x, y, k: x * (x > k - 12).all(),
-    "cummin": lambda x, y, k: lax.cummin(x, 0, k % 2 == 0),
-    "argsort": lambda x, y, k: jnp.argsort(x, 0),
-    "top k": lambda x, y, k: lax.top_k(first(x), k % 3 + 1)[k % 2],
-    "median": lambda x, y, k: x + 2 * jnp.median(x),
-    "scatter max": lambda x, y, k: x.at[first(y)].max(k, mode=MODES[k % 3]),
-    "nonzero": lambda x, y, k: jnp.nonzero(first(x) > 0, size=y.shape[0], fill_value=-1)[0],
-    "random": lambda x, y, k: x + jax.random.randint(jax.random.key(k), x.shape, 0, 9),
-    "while": lambda x, y, k: x + halvings(x),
-    "while by row": lambda x, y, k: jax.vmap(halvings)(x),
-    "sort by row": lambda x, y, k: jax.vmap(lambda row: jnp.sort(row.sum() * first(y)))(x),
-    "fori": lambda x, y, k: lax.fori_loop(0, y.shape[0], lambda i, v: (v + i) % 7, x),
-    "fft": lambda x, y, k: jnp.fft.ifft(jnp.fft.fft(as_float(x), axis=0) ** 2, axis=0).real,
-    "solve": lambda x, y, k: solved(x),
-}
+def draw(number):
+    rng = random.Random(f"{SEED} {number}")
+    tables = rng.choices([SYMBOLIC, NEED_AN_INT], [3, 1], k=rng.randint(1, 4))
+    steps = [(rng.choice(sorted(table)), rng.randrange(6), rng.randrange(9)) for table in tables]
+    (bucket,) = rng.choices([*BUCKETS], [*BUCKETS.values()])
+    sizes = [*zip(*(rng.sample(bucket, len(bucket)) for _ in "nm"), strict=True)]
+    # Poison makes the program distrust its arguments' padding, so some must run without.
+    return steps, sizes, rng.choice([(), (3,)]), rng.random() < 0.8
 
 
 def program_of(steps):
@@ -154,38 +55,80 @@ def program_of(steps):
     return program
 
 
-def check_program(steps, sizes, columns):
-    program = program_of(steps)
-    calls = [(integers(-9, 9, n, *columns), integers(-9, 9, m, seed=1)) for n, m in sizes]
-    f = sb.bucketed({"x": "n, ...", "y": "m"}, buckets=[6, 16])(program)
+def outcome(function, call):
+    """The results as lists, or the error: what `jit` rejects must be rejected."""
+    try:
+        return [(each.dtype, each.shape, each.tolist()) for each in function(*call)]
+    except Exception as error:
+        return error
+
+
+def agree(a, b):
+    return a == b or (isinstance(a, Exception) and isinstance(b, Exception))
+
+
+def has_many_paths(program, columns):
+    """Whether its traces in the ordinary bucket differ in more than their numbers, and often."""
+    calls = [(integers(0, 1, n, *columns), integers(0, 1, m)) for n in ORDINARY for m in ORDINARY]
+    paths = set()
     for call in calls:
-        try:
-            jax.eval_shape(program, *call)
-        except Exception:
-            # What `jit` rejects must be rejected, and never be answered from a warm bucket.
-            with pytest.raises(Exception):  # noqa: B017, PT011
-                f(*call)
-        else:
-            sb.check(f, [call])
+        with contextlib.suppress(TypeError, ValueError, IndexError):  # shapes that do not match
+            paths.add(re.sub(r"\s|\d{2,}|[2-9]", "", str(jax.make_jaxpr(program)(*call))))
+    return len(paths) >= 4
 
 
-STEP = st.tuples(st.sampled_from(sorted(OPERATIONS)), st.integers(0, 5), st.integers(0, 8))
-SIZE = st.sampled_from([9, 7, 12, 16, 15, 6, 5, 4, 3, 2, 1, 0])
+def poison_executables(monkeypatch):
+    """Make `sb.check`'s poisoned program the one that serves calls. Returns what picks the kind."""
+    kind, compile_source = np.zeros((), np.int32), Source.compile
+
+    def compile_poisoned(source, *args, **kwargs):
+        made = compile_source(dataclasses.replace(source, is_poisoned=True), *args, **kwargs)
+        return dataclasses.replace(made, constants=[*made.constants[:-1], kind])
+
+    monkeypatch.setattr(Source, "compile", compile_poisoned)
+    return kind
 
 
-@pytest.mark.filterwarnings("ignore::shapebuckets.FallbackWarning")
-@seed(int(os.environ.get("FUZZ_SEED", "0")))
-@settings(
-    max_examples=int(os.environ.get("FUZZ_PROGRAMS", "25")),
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-    phases=[Phase.generate, Phase.shrink],
-)
-@given(
-    steps=st.lists(STEP, min_size=1, max_size=5),
-    sizes=st.lists(st.tuples(SIZE, SIZE), min_size=2, max_size=2),
-    columns=st.sampled_from([(), (3,)]),
-)
-def test_random_program_matches_jit(steps, sizes, columns):
-    check_program(steps, sizes, columns)
+@pytest.fixture(scope="module")
+def kept():
+    """The compiles since JAX's caches were last cleared."""
+    return []
+
+
+@pytest.fixture(autouse=True)
+def _bound_memory_maps(compiles, kept):
+    yield
+    kept += compiles
+    if len(kept) > MOST_EXECUTABLES:
+        kept.clear()
+        jax.clear_caches()
+
+
+@pytest.mark.parametrize("number", range(PROGRAMS))
+def test_random_program_matches_jax(number, compiles, monkeypatch):
+    steps, sizes, columns, is_poisoned = drawn = draw(number)
+    print("steps, sizes, columns, is_poisoned =", drawn)
+    program = program_of(steps)
+    f = sb.bucketed({"x": "n, ...", "y": "m"}, buckets=RUNGS)(program)
+    kind = poison_executables(monkeypatch) if is_poisoned else np.zeros(())
+    for n, m in sizes:
+        call = integers(-9, 9, n, *columns), integers(-9, 9, m, seed=1)
+        with eagerly():
+            expected = outcome(program, jax.device_put(call))
+        for kind[()] in range(len(poison.KINDS) if is_poisoned else 2):
+            before, compiled = f.stats(), len(compiles)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                got = outcome(f, call)
+            after, compiled = f.stats(), len(compiles) - compiled
+            if not agree(got, expected):
+                expected = outcome(jax.jit(program), call)
+            assert agree(got, expected), f"at {n}, {m}: {got!r} is not {expected!r}"
+            if isinstance(got, Exception):
+                break
+            assert compiled == after.compiles - before.compiles, "a compile was not counted"
+            if kind:
+                assert (compiled, after.traces) == (0, before.traces), "a known size was not warm"
+            if caught and n in ORDINARY:
+                assert "changing program" in str(caught[0].message)
+                assert has_many_paths(program, columns), caught[0].message
