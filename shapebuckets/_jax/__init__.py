@@ -232,7 +232,8 @@ def is_jaxpr(value: object) -> bool:
 
 
 def bind(primitive: jex.Primitive, arrays: list[Any], params: Mapping[str, Any]) -> Any:
-    return primitive.bind(*arrays, **primitive.get_bind_params(dict(params)))
+    results = primitive.bind(*arrays, **primitive.get_bind_params(dict(params)))
+    return [*results] if primitive.multiple_results else results  # `shard_map` gives no list
 
 
 def equation_context(equation: Equation) -> contextlib.AbstractContextManager[Any]:

@@ -109,3 +109,18 @@ def test_two_growing_axes_that_trade_capacity_in_a_reshape():
     x = normal(5, 5)
     f = masked(regroup, {"x": "n, m"}, returns="padded")
     assert_same(f(sb.Padded(x, "n, m"))[1].unpad(), regroup(x)[1])
+
+
+def test_a_shard_map_of_fixed_shapes():
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+    doubled = jax.shard_map(lambda v: 2 * v, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+    assert masked(lambda x: x.sum() * doubled(jnp.ones(4)))(np.ones(3)).tolist() == [6] * 4
+
+
+@pytest.mark.parametrize("returns", ["jax", "padded"])
+def test_the_gradient_by_integers_that_are_made_inside(returns):
+    def gradient(x):
+        return jax.grad(lambda i: (i * x).sum(), allow_int=True)(jnp.arange(x.shape[0]))
+
+    result = masked(gradient, returns=returns)(np.ones(3))
+    assert (result.shape, result.dtype) == ((3,), jax.dtypes.float0)
