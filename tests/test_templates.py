@@ -171,6 +171,31 @@ def test_a_scratch_buffer_that_is_reused_between_traces():
     assert [int(f(np.zeros(n))[0]) for n in (10, 12, 10, 15)] == [10, 12, 10, 15]
 
 
+def test_a_closed_over_array_that_is_donated_and_replaced():
+    state = {"scale": jnp.ones(3)}
+    f = masked(lambda x: mean(x) * state["scale"])
+    f(np.ones(9))
+    state["scale"] = jax.jit(jnp.negative, donate_argnums=0)(state["scale"])
+    assert f(np.ones(10)).tolist() == [-1, -1, -1]
+
+
+def test_python_that_compiles_by_itself_is_counted_and_named_once(compiles):
+    table = jnp.arange(977.0)
+
+    def function(x):
+        with jax.ensure_compile_time_eval():
+            front = table[: len(x)]
+        return x * front
+
+    f = masked(function)
+    f(normal(20))
+    compiles.clear()
+    with pytest.warns(sb.CacheWarning, match=r"front = table\[: len\(x\)\]") as caught:
+        results = [f(np.ones(n, np.float32)) for n in (27, 28)]
+    assert (len(caught), len(compiles), f.stats().compiles) == (1, 2, 3)
+    assert results[1].tolist() == [*range(28)]
+
+
 def test_a_function_that_rejects_most_sizes():
     def function(x):
         assert len(x) % 4 == 0, "four at a time"

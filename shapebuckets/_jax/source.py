@@ -54,6 +54,11 @@ def raised_at(error: BaseException) -> str:
     return user_line((frame.f_code.co_filename, line) for frame, line in frames)
 
 
+def current_line() -> str:
+    frames = traceback.walk_stack(inspect.currentframe())
+    return user_line((frame.f_code.co_filename, line) for frame, line in frames)
+
+
 def caller_level() -> int:
     """The `stacklevel` at which a warning from the calling function names the user's line."""
     frame, level = inspect.currentframe(), 0

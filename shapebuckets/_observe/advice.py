@@ -85,6 +85,14 @@ class Advisor:
         )
         self._warn_once("forbidden", CacheWarning(message))
 
+    def compiled_in_trace(self, source: str) -> None:
+        message = (
+            f"{self._tally.name} compiles while a new size is traced, at {source}: operations "
+            "under `jax.ensure_compile_time_eval` compile for each shape; compute that value "
+            "with NumPy, or outside that context"
+        )
+        self._warn_once("in trace", CacheWarning(message))
+
     def compiled(
         self,
         description: Mapping[str, Hashable],

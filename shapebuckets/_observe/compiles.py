@@ -11,9 +11,11 @@ from typing import Literal
 import jax.monitoring
 
 from .. import _jax
+from .._jax.source import current_line
 from .tally import OTHER, Rungs, Tally, label
 
 _MOST_NAMES = 64
+IN_TRACE = "in-trace"
 
 unbucketed: Counter[str] = Counter({OTHER: 0})
 """Compiles that did not come through a bucketed function, by the name that JAX gives them."""
@@ -45,6 +47,7 @@ def in_progress() -> list[Compile]:
 
 class _Thread(threading.local):
     compiling_for: Tally | None = None
+    retracing: tuple[Tally, list[str]] | None = None
     unbucketed: Compile | None = None
     came_from_disk = False
 
@@ -61,8 +64,20 @@ def _listed(running: Compile) -> Iterator[Compile]:
         _in_progress.remove(running)
 
 
-def tracing(tally: Tally) -> contextlib.AbstractContextManager[Compile]:
-    return _listed(Compile(tally.name, "trace"))
+@contextlib.contextmanager
+def tracing(tally: Tally, is_warm: bool) -> Iterator[list[str]]:
+    """A function's Python may compile by itself, under `jax.ensure_compile_time_eval`.
+
+    In a warm bucket nothing else would show that, so it counts as the function's compile, and the
+    line that caused it goes in the list.
+    """
+    lines: list[str] = []
+    outer, _thread.retracing = _thread.retracing, (tally, lines) if is_warm else None
+    try:
+        with _listed(Compile(tally.name, "trace")):
+            yield lines
+    finally:
+        _thread.retracing = outer
 
 
 @contextlib.contextmanager
@@ -87,7 +102,7 @@ def _on_event(event: str, **_details: object) -> None:
         _thread.came_from_disk = True
 
 
-def _on_duration(event: str, _seconds: float, **details: object) -> None:
+def _on_duration(event: str, seconds: float, **details: object) -> None:
     """JAX reports a load from its disk cache as a compile, just after reporting the hit."""
     if event != _jax.COMPILE_EVENT:
         return
@@ -95,6 +110,10 @@ def _on_duration(event: str, _seconds: float, **details: object) -> None:
     from_disk, _thread.came_from_disk = _thread.came_from_disk, False
     if _thread.compiling_for is not None:
         _thread.compiling_for.disk_hits += from_disk
+    elif _thread.retracing and not from_disk:
+        tally, lines = _thread.retracing
+        tally.compiled(IN_TRACE, seconds)
+        lines.append(current_line())
     elif not from_disk:
         name = str(details.get("fun_name", OTHER))
         name = name if name in unbucketed or len(unbucketed) < _MOST_NAMES else OTHER

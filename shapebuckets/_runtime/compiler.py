@@ -424,7 +424,8 @@ class Compiler:
                 return Refusal(idioms.fallback("branches", source), ())
             if not (may_trace or (method.traces_each_size and known)):
                 self._require_compiles_allowed(sizes)
-            with compiles.tracing(self.tally), jax.no_tracing(False):
+            is_warm = bool(request.served)
+            with compiles.tracing(self.tally, is_warm) as compiled_at, jax.no_tracing(False):
                 found = method.trace(request, [v for v in known if isinstance(v, Variant)])
             learned = found.variant if isinstance(found, Instance) else found
             if learned and learned not in known:
@@ -436,6 +437,8 @@ class Compiler:
                 self._make_room(sum(getattr(each, "nbytes", 0) for each in found.constants))
                 self._instances[signature, method, *sizes.values()] = found
                 self._fit_free_sizes(signature.capacities[place[1]], found)
+            if compiled_at:
+                self._advisor.compiled_in_trace(compiled_at[0])
             return found
 
     def _make_room(self, nbytes: int) -> None:
