@@ -136,6 +136,24 @@ def test_several_dimensions_and_a_given_size():
     assert f.stats().compiles == 1
 
 
+@pytest.mark.parametrize("on_miss", ["compile", "borrow"])
+def test_one_dimension_of_two_may_be_empty(on_miss):
+    def function(x, y):
+        return lax.concatenate([x, y], 0)[::-1] / len(y), lax.cumsum(x)
+
+    f = masked(function, {"x": "n", "y": "m"}, on_miss=on_miss)
+    for n in (12, 0, 11):
+        assert_same(f(normal(n), normal(12)), jax.jit(function)(normal(n), normal(12)))
+
+
+def test_numpy_does_not_warn_of_a_size_that_nobody_passed():
+    f = masked(lambda x: x * (1 / np.float32(16 - len(x))))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert f(np.ones(12))[0] == 0.25
+    assert caught == []
+
+
 def test_a_function_that_keeps_state_sees_only_the_sizes_that_were_passed():
     seen = []
 

@@ -97,12 +97,14 @@ class Skeleton(NamedTuple):
     block: _Block
     ceilings: tuple[tuple[str, Any], ...]
     assumptions: tuple[tuple[Any, Callable[..., Any], _Kept], ...]
+    empty: tuple[str, ...]
+    """The dimensions of size 0. The masking rules take any other to be at least 1."""
 
 
 class Parts:
     """A concrete trace, taken apart."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, sizes: Mapping[str, int]) -> None:
         self.numbers: list[int] = []
         self.constants: list[Any] = []
         self.handles: list[object] = []
@@ -113,6 +115,7 @@ class Parts:
             self._block(trace.jaxpr),
             tuple((name, self._term(term)) for name, term in trace.data_sizes.items()),
             tuple((self._term(g.expr), g.relation, _Kept(g.source)) for g in trace.assumptions),
+            tuple(name for name, size in sizes.items() if not size),
         )
 
     def _block(self, closed: _jax.Jaxpr) -> _Block:

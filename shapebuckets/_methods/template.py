@@ -108,7 +108,7 @@ class Templates(Method):
             return None
         if fallback := concrete.fallback_for_data_sizes():
             return Refusal(fallback, _within_bucket(request))
-        sample = request.sizes, Parts(concrete)
+        sample = request.sizes, Parts(concrete, request.sizes)
         agreeing = [variant for variant in known if _serves(variant, *sample)]
         if compiled := [variant for variant in agreeing if variant in request.served]:
             return _instance(request, compiled[-1], [sample])
@@ -153,7 +153,7 @@ class _Probes:
                 if trace and trace.changes:
                     self._is_harmless = False
                 elif trace:
-                    self.samples.append((sizes, Parts(trace)))
+                    self.samples.append((sizes, Parts(trace, sizes)))
         return self
 
 
