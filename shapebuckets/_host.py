@@ -33,6 +33,11 @@ def as_keys(bits: Any, dtype: Any) -> jax.Array:
     return keys
 
 
+def stacked(arrays: Sequence[Any]) -> Any:
+    dtype = arrays[0].dtype
+    return as_keys(np.array([*map(raw, arrays)]), dtype) if is_key(dtype) else np.array(arrays)
+
+
 def padder(shape: tuple[int, ...], capacity: Sequence[int], dtype: Any) -> Move:
     """A function that copies an array of `shape` to the front of new zeros of shape `capacity`."""
     data = front(shape)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import gc
 import math
+import warnings
 import weakref
 
 import jax
@@ -25,6 +26,16 @@ def mean(x):
 def held_out(x):
     cut = int(0.8 * len(x))
     return x[:cut].mean(), x[cut:] - jnp.arange(len(x) - cut)
+
+
+def accumulated(x):
+    total = jax.new_ref(jnp.zeros(()))
+    lax.fori_loop(0, 3, lambda _, __: total.__setitem__(..., total[...] + 1), None)
+    total[...] += mean(x)
+    return total[...]
+
+
+KEYS = [*map(jax.random.key, range(17))]
 
 
 @jax.tree_util.register_dataclass
@@ -53,6 +64,9 @@ NEED_AN_INT = {
     "custom derivative": lambda x: jax.grad(lambda v: mean(jax.nn.relu(v)) ** 2)(x),
     "solve": lambda x: jnp.linalg.solve(np.eye(len(x)) * len(x) + jnp.outer(x, x), x),
     "checkpoint": lambda x: jax.grad(jax.checkpoint(mean, policy=lambda *_, **__: False))(x),
+    "reduce": lambda x: lax.reduce(x / len(x), 0.0, lambda a, b: jnp.hypot(a, b), (0,)),
+    "reference": accumulated,
+    "key": lambda x: x + jax.random.normal(KEYS[len(x)], x.shape),
     "metadata": lambda x: Counted(x * 2, x.shape[0]),
 }
 
@@ -255,7 +269,7 @@ def test_so_does_one_that_may_not_be_probed():
         assert [f(np.ones(n)).size for n in range(9, 13)] == [9, 10, 11, 12]
 
 
-@pytest.mark.parametrize("name", ["int", "window", "dtypes", "metadata"])
+@pytest.mark.parametrize("name", ["int", "window", "dtypes", "key", "metadata"])
 def test_map_batches_examples_of_different_sizes(name):
     f, xs = masked(NEED_AN_INT[name]), [normal(n) for n in (9, 16, 12, 9, 13)]
     assert_same(f.map(sb.each(xs)), [jax.jit(NEED_AN_INT[name])(x) for x in xs])

@@ -24,6 +24,7 @@ from jax._src import (
     config,
     core,
     dtypes,
+    effects,
     layout,
     mesh,
     source_info_util,
@@ -42,6 +43,7 @@ COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 DISK_HIT_EVENT = "/jax/compilation_cache/cache_hits"
 
 ShapedArray: Any = core.ShapedArray
+InputEffect: Any = effects.JaxprInputEffect
 ShardingTypeError = core.ShardingTypeError
 ArrayImpl: Any = xla_client.ArrayImpl
 DebugNansError = api_util.InternalFloatingPointError  # `jit` translates it; a `Compiled` does not

@@ -19,6 +19,7 @@ PRIVATE_NAMES = {
         python_scalar_types python_scalar_types_to_dtypes register_canonicalize_value_handler
         register_weak_scalar_type
     """,
+    "jax._src.effects": "JaxprInputEffect",
     "jax._src.interpreters.ad": """
         JVPTrace JVPTracer LinearizeTrace LinearizeTracer primitive_transposes
     """,

@@ -22,7 +22,7 @@ import numpy as np
 
 from .. import _jax
 from .._masking import table
-from .._masking.rules import callbacks, control
+from .._masking.rules import callbacks, control, reductions
 from .._sizes.expr import Call, Polynomial, Term
 from .._sizes.region import Guard
 from .._tracing.session import Session
@@ -137,7 +137,7 @@ class Parts:
                     tuple([self._type(variable.aval) for variable in equation.outvars]),
                     tuple([(name, self._parameter(v, name in _LENGTHS)) for name, v in params]),
                     _stretched(equation),
-                    equation.effects,
+                    _with_inputs(equation.effects, order),
                     equation.ctx,
                     _Kept(equation.source_info),
                 )
@@ -146,8 +146,9 @@ class Parts:
         outputs = tuple(map(read, jaxpr.outvars))
         is_closed = isinstance(closed, jex.ClosedJaxpr)
         names = _Kept(jaxpr.debug_info)
+        effects = _with_inputs(jaxpr.effects, order)
         return _Block(
-            tuple(constants), inputs, tuple(equations), outputs, jaxpr.effects, is_closed, names
+            tuple(constants), inputs, tuple(equations), outputs, effects, is_closed, names
         )
 
     def _without_closures(self, equation: _jax.Equation) -> _jax.Equation:
@@ -160,6 +161,8 @@ class Parts:
             return _jax.as_call(equation.replace(invars=operands), params["jaxprs"].solve)
         if rule is control.checkpoint:
             return equation.replace(params={**params, "policy": None})
+        if rule is reductions.custom_reduction:  # its `jaxpr` says the same
+            return equation.replace(params={**params, "computation": None})
         if rule in (callbacks.callback, callbacks.debug_print):
             equation, handle = made_indirect(equation)
             self.handles.append(handle)
@@ -207,6 +210,14 @@ class Parts:
         if issubclass(kind, float | complex | np.generic | np.ndarray):  # for NaN and -0.0
             return _Kept(value, (kind, np.shape(value), np.asarray(value).tobytes()))
         return self._type(value) if kind is _jax.ShapedArray else value
+
+
+def _with_inputs(effects: Any, renamed: Any) -> Any:
+    """The effect of reading or writing a reference names its variable, which each trace renames."""
+    return effects and {
+        each.replace(renamed[each.input]) if isinstance(each, _jax.InputEffect) else each
+        for each in effects
+    }
 
 
 def _stretched(equation: _jax.Equation) -> tuple[tuple[int, int], ...]:
@@ -281,11 +292,12 @@ class Filler:
             operands = [*map(read, each.inputs)]
             variables += (results := [jex.Var(self._value(output)) for output in each.outputs])
             params = {name: self._value(value) for name, value in each.params}
-            rest = params, each.effects, each.source.value, each.context
+            rest = params, _with_inputs(each.effects, variables), each.source.value, each.context
             equations.append(jex.JaxprEqn(operands, results, each.primitive, *rest))
         outputs = [*map(read, block.outputs)]
         names = block.names.value.with_unknown_names()
-        jaxpr = jex.Jaxpr([*constants], inputs, outputs, equations, block.effects, names)
+        effects = _with_inputs(block.effects, variables)
+        jaxpr = jex.Jaxpr([*constants], inputs, outputs, equations, effects, names)
         is_closed = block.is_closed or constants
         return jex.ClosedJaxpr(jaxpr, [*constants.values()]) if is_closed else jaxpr
 

@@ -16,6 +16,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, cast
 
+import jax
+import numpy as np
+
 from .. import _host
 from .._errors import Fallback
 from .._jax.source import user_line
@@ -149,7 +152,8 @@ class _Probes:
         for sizes in candidates:
             if self._is_harmless and sizes not in self._tried:
                 self._tried.append(sizes)
-                trace = self._subject.probe(sizes)
+                with np.errstate(all="ignore"):  # a warning about these sizes would only puzzle
+                    trace = self._subject.probe(sizes)
                 if trace and trace.changes:
                     self._is_harmless = False
                 elif trace:
@@ -223,5 +227,7 @@ def _is_same(a: Any, b: Any) -> bool:
     """Bit for bit, so that NaN equals itself and -0.0 is not 0.0."""
     if a is b:
         return True
+    if isinstance(a, jax.Array) and a.is_deleted():  # donated since, and replaced by `b`
+        return False
     a, b = _host.raw(a), _host.raw(b)
     return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _jax
+from .. import _host, _jax
 from .._arguments.leaves import is_too_wide, named_shape
 from .._host import Move
 from .._observe.tally import Count, Row, Tally
@@ -119,7 +119,7 @@ class Plan:
         of = {route: _size_arguments(route, executable) for route in set(examples)}
         # Spare slots repeat a real example, since garbage could keep a loop running.
         slots = [*examples, *[examples[0]] * (batch.slots - len(examples))]
-        sizes = [*map(np.array, zip(*map(of.__getitem__, slots), strict=True))]
+        sizes = [*map(_host.stacked, zip(*map(of.__getitem__, slots), strict=True))]
         if batch.is_stacked:
             return sizes
         origins = [*range(len(examples)), *[0] * (batch.slots - len(examples))]
