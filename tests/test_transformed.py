@@ -243,7 +243,7 @@ def test_an_inferred_spec_and_an_empty_input():
     f = sb.bucketed(lambda w, x: (w * x).sum())
     for n in (5, 6, 7, 0):
         assert_same(both(f, W, data(n)), both(jax.jit(f.__wrapped__), W, data(n)))
-    assert (f.stats().calls, f.stats().compiles, f.stats().fallbacks) == (4, 2, 0)
+    assert (f.stats().calls, f.stats().compiles, f.stats().fallbacks) == (4, 6, 0)
 
 
 def test_a_pullback_keeps_the_settings_of_its_call():
@@ -357,6 +357,19 @@ def test_a_forbidden_compile_warns_once_and_counts():
     with pytest.warns(sb.CacheWarning, match='on_miss is "raise"') as caught:
         [both(f, W, data(n)) for n in (5, 6, 11)]
     assert (len(caught), f.stats().misses, f.stats().hits) == (1, 2, 1)
+
+
+def test_an_argument_that_keeps_changing_is_named():
+    f = sb.bucketed({}, static_argnums=1)(lambda w, k: w * k)
+    with pytest.warns(sb.CacheWarning, match="k keeps changing"):
+        assert [jax.jvp(lambda w, k=k: f(w, k), [1.0], [1.0])[1] for k in range(16)] == [*range(16)]
+
+
+@pytest.mark.filterwarnings("ignore::shapebuckets.FallbackWarning")
+@pytest.mark.parametrize("dims", [{}, {"x": "n"}])
+def test_arguments_that_are_not_traced_stay_concrete_if_they_must(dims):
+    f = sb.bucketed(dims)(lambda x: jnp.ones(x.argmax()).sum() if x[0] > 0 else 0.0)
+    assert jax.grad(lambda w: w * f(np.float32([1, 2, 5, 3])))(W) == 2
 
 
 def test_a_supervisor_does_not_make_it_raise():

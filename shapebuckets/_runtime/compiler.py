@@ -88,6 +88,8 @@ class Compiler:
     """The compiler of the function that this one is derived from, and counted with."""
     late: int = 0
     """How many of the last leaves arrive after the call; see `halves.py`."""
+    description: Mapping[str, Hashable] | None = None
+    """That of the origin's signature, whose arguments are the ones that a warning should name."""
 
     def __post_init__(self) -> None:
         self.tally: Tally
@@ -161,7 +163,9 @@ class Compiler:
             signature = route.signature
             varying = [signature.layout.paths[i] for i in signature.axes] or route.sizes
             is_fallback = route.fallback is not None
-            self._advisor.compiled(signature.description, varying, route.sizes, is_fallback)
+            self._advisor.compiled(
+                self.description or signature.description, varying, route.sizes, is_fallback
+            )
             self._keep_to_budget(route.sizes)
             if self.origin and self.origin._on_miss == "raise":
                 self._advisor.compiled_when_forbidden()
@@ -265,6 +269,7 @@ class Compiler:
         methods: Sequence[Method],
         new_dimensions: Collection[str],
         late: int,
+        description: Mapping[str, Hashable] | None,
     ) -> "Compiler":
         """The compiler of a transformation of the function. It never raises for an option."""
         return dataclasses.replace(
@@ -279,6 +284,7 @@ class Compiler:
             _on_unsupported="exact",
             origin=self.origin or self,
             late=late,
+            description=description or self.description,
         )
 
     @functools.cached_property
@@ -512,18 +518,21 @@ class Compiler:
         return Source(program, function, leaves, route.batch, self.compiler_options)
 
     def outline(self, call: Call) -> tuple[Route, Outline | None]:
-        """A call's route and, if it is padded, what its program returns. Nothing is compiled."""
+        """A call's route and, unless it falls back, what it returns. Nothing is compiled."""
         route = self.route_of(call)
-        if route.is_exact:
+        if route.fallback:
             return route, None
         outlines = route.signature.outlines
-        key = route.variant, route.bucket if route.variant.method.shows_padding else None
+        is_per_bucket = route.is_exact or route.variant.method.shows_padding
+        key = route.variant, route.bucket if is_per_bucket else None
         try:
             if key not in outlines:
                 outlines[key] = self.source(route).outline()
         except CannotMask as error:
             self.note_unmaskable(route, error.fallback)
             return self.outline(call)
+        except NeedsData:
+            return route, None
         outline = outlines[key]
         if instance := route.instance:
             has_effects = outline.has_effects or bool(instance.callbacks)

@@ -34,6 +34,8 @@ Sizes = Mapping[str, int]
 Positions = tuple[int, ...]
 
 MOST_SHAPES = 1024
+UNTRACEABLE = (TypeError, IndexError, ValueError)
+"""What JAX raises for a function that needs concrete data, which the plain function may have."""
 
 _DATA_SIZE = Fallback(
     "data-dependent size",
@@ -43,7 +45,7 @@ _DATA_SIZE = Fallback(
 
 
 class NotBucketed(Exception):
-    """The plain function must run. With no `fallback`, that is because nothing in it varies."""
+    """The plain function must run. With no `fallback`, `jit` would refuse the call too."""
 
     def __init__(self, fallback: Fallback | None) -> None:
         self.fallback = fallback
@@ -76,6 +78,7 @@ class Derived:
         methods: Sequence[Method],
         new_dimensions: Collection[str] = (),
         late: int = 0,
+        description: Mapping[str, Hashable] | None = None,
     ) -> None:
         self._function, self._inputs = function, inputs
         self._axes = list(inputs.values())
@@ -90,6 +93,7 @@ class Derived:
             methods,
             new_dimensions,
             late,
+            description,
         )
         self.children: dict[Hashable, Derived] = {}
         self._results: dict[Hashable, Result | Fallback | None] = {}
@@ -100,7 +104,7 @@ class Derived:
         """For the arguments that are differentiated, the results that last had a cotangent."""
 
     def result(self, leaves: Sequence[Any], sizes: Sizes) -> Result:
-        """Found without compiling. It raises `NotBucketed` if there would be no padding."""
+        """Found without compiling. It raises `NotBucketed` if the call would fall back."""
         avals = [aval(leaf, "an argument") for leaf in leaves]
         key = (trace_context(), *sizes.values(), *avals)
         found = self._results.get(key, False)
@@ -114,7 +118,10 @@ class Derived:
     def _find_result(self, avals: Sequence[Any], sizes: Sizes) -> Result | Fallback | None:
         with transforms.untransformed():
             call = self.compiler.take_apart(tuple(map(struct, avals)), sizes)
-            route, outline = self.compiler.outline(call)
+            try:
+                route, outline = self.compiler.outline(call)
+            except UNTRACEABLE:
+                return None
         if outline is None:
             return route.fallback
         if outline.depends_on_data:

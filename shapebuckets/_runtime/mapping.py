@@ -45,7 +45,7 @@ def map_examples(compiler: Compiler, examples: Examples, max_batch: int) -> list
 
 
 def result_trees(compiler: Compiler, examples: Examples) -> list[Any]:
-    """The tree that each of the examples' programs returns; None for one with no padding."""
+    """The tree that each of the examples' programs returns; None for one that falls back."""
     firsts = (examples.call(group[0][0]) for group in _grouped(compiler, examples))
     return [outline and outline.out_tree for _, outline in map(compiler.outline, firsts)]
 

@@ -25,10 +25,9 @@ from .._errors import Fallback
 from .._jax import jit_is_disabled, outside_any_trace, trace_context, transforms
 from .._jax.transforms import Transformation
 from .._methods.manual import Manual
-from .._tracing.datasize import NeedsData
 from .._tracing.state import reachable
 from .cache import remember
-from .derived import MOST_SHAPES, Derived, NotBucketed, Positions, Result, Sizes
+from .derived import MOST_SHAPES, UNTRACEABLE, Derived, NotBucketed, Positions, Result, Sizes
 from .signature import Signature
 
 if TYPE_CHECKING:
@@ -117,7 +116,14 @@ class Transformed:
             path: signature.axes.get(i) or (None,) * len(signature.inputs[i].shape)
             for i, path in enumerate(layout.paths)
         }
-        return Derived(self._compiler, function, inputs, call.form.slots.sizes, methods)
+        return Derived(
+            self._compiler,
+            function,
+            inputs,
+            call.form.slots.sizes,
+            methods,
+            description=signature.description,
+        )
 
 
 def _is_tracer(value: Any) -> bool:
@@ -131,8 +137,8 @@ def _captures_a_tracer(compiler: "Compiler", call: Call) -> bool:
     function, sizes = compiler.flat_function(call), call.sizes
     try:
         jaxpr = jax.make_jaxpr(lambda leaves: function(leaves, sizes))(call.leaves)
-    except (NeedsData, jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-        return False  # it needs concrete data, so the plain function decides
+    except UNTRACEABLE:
+        return False
     return any(map(_is_tracer, jaxpr.consts))
 
 
@@ -148,9 +154,9 @@ def _apply(function: Derived, leaves: Sequence[Any], sizes: Sizes) -> Any:
     rule = _vmap if transformation.is_vmap else _jvp if transformation.is_jvp else _linearize
     try:
         with transformation.outside():
+            result = function.result(leaves, sizes)
             if all(tag is None for tag in tags):
                 return _apply(function, values, sizes)
-            result = function.result(leaves, sizes)
             outputs, out_tags = rule(transformation, function, result, values, tags, sizes)
     except NotBucketed as refusal:
         fallback = refusal.fallback
