@@ -1,0 +1,80 @@
+"""Each row of docs/libraries.md, against the real library."""
+
+import importlib.metadata
+import re
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT, assert_same, masked, normal
+from programs import PROGRAMS
+
+import shapebuckets as sb
+
+# These libraries warn of what JAX has deprecated. A fallback is an error all the same.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+
+PAGE = (ROOT / "docs/libraries.md").read_text()
+ROWS = re.findall(r"^\| `(.*?)` \| (\d.*?) \| (.*?) \| (\w+) \|$", PAGE, re.MULTILINE)
+METHODS = {(package, what): method for package, _, what, method in ROWS}
+
+
+def test_the_page_has_a_row_for_each_program():
+    assert [*METHODS] == [*PROGRAMS]
+
+
+def test_the_page_has_the_versions_that_are_pinned_and_installed():
+    pins = (ROOT / "tests/libraries/constraints.txt").read_text().splitlines()
+    for package, version, _, _ in ROWS:
+        assert f"{package}=={version}" in pins
+        assert importlib.metadata.version(package) == version
+
+
+@pytest.mark.parametrize("row", PROGRAMS, ids=[build.__name__ for build in PROGRAMS.values()])
+def test_one_compile_serves_a_bucket(row, compiles):
+    function = PROGRAMS[row]()
+    f = masked(function, {"x": "n, _"})
+    f(normal(13, 3))
+    compiles.clear()
+    results = {n: f(normal(n, 3)) for n in (10, 16, 11)}
+    assert (compiles, f.stats().compiles) == ([], 1)
+    assert_same(results[11], jax.jit(function)(normal(11, 3)), tolerance=1e-3)
+    assert f.explain(normal(13, 3)).method == METHODS[row]
+
+
+def test_equinoxs_rotary_embedding_compiles_by_itself_and_is_named():
+    import equinox
+
+    def function(x):
+        return equinox.nn.RotaryPositionalEmbedding(4)(x)
+
+    f = masked(function, {"x": "n, _"})
+    f(normal(13, 4))
+    with pytest.warns(sb.CacheWarning, match=r"Embedding\(4\).*inside the library equinox"):
+        result = f(normal(11, 4))
+    assert f.stats().compiles == 2
+    assert_same(result, jax.jit(function)(normal(11, 4)))
+
+
+def test_a_pretrained_bert_embeds_sentences_of_any_length():
+    import transformers
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.FlaxBertModel.from_pretrained(name)
+
+    def embed(params, tokens):
+        mean = model(tokens[None], params=params).last_hidden_state[0].mean(0)
+        return mean / jax.numpy.linalg.norm(mean)
+
+    f = sb.bucketed({"tokens": "n"})(embed)
+    sentences = [
+        "The kitten fell asleep on the warm windowsill.",
+        "A young cat is napping by the window in the afternoon sun.",
+        "Interest rates rose again last quarter.",
+    ]
+    tokens = [np.array(tokenizer.encode(each)) for each in sentences]
+    kitten, cat, rates = (f(model.params, each) for each in tokens)
+    assert (len({*map(len, tokens)}), f.stats().compiles) == (3, 1)
+    assert kitten @ cat > 0.4 > kitten @ rates
+    assert_same(kitten, jax.jit(embed)(model.params, tokens[0]), tolerance=1e-4)
