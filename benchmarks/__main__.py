@@ -14,7 +14,7 @@ from .harness import collect
 
 NAMES = [
     *("cold_start", "warm", "tiny_call", "adaptive", "compile_time", "scaling"),
-    *("outer_grad", "decode", "ragged_batch", "stalls", "soak", "serving"),
+    *("templates", "outer_grad", "decode", "ragged_batch", "stalls", "soak", "serving"),
 ]
 
 
