@@ -130,6 +130,13 @@ def test_an_axis_is_not_a_size():
     assert f.stats().compiles == 2
 
 
+def test_each_stride_has_a_template():
+    f = masked(lambda x: x[:: len(x) // 12])
+    for n in (20, 17, 24, 31, 23):
+        assert f(np.arange(n)).tolist() == [*range(0, n, n // 12)]
+    assert f.stats().compiles == 2
+
+
 def test_a_length_that_is_sometimes_broadcast():
     def function(x):
         return lax.add(x, x[: 1 if len(x) % 2 else len(x)])

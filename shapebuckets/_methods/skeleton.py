@@ -31,10 +31,10 @@ from .._tracing.trace import ArrayType, Trace
 from .host_calls import made_indirect
 
 # The parameters in which an int is a length. Any other int, such as an axis or an exponent, is
-# part of the skeleton.
+# part of the skeleton. So is a slice's stride, which could not be masked if it varied.
 _LENGTHS = frozenset([
     *("shape", "new_sizes", "sizes", "reps", "length", "unroll", "k", "permutation_size"),
-    *("start_indices", "limit_indices", "strides", "slice_sizes", "padding_config", "fft_lengths"),
+    *("start_indices", "limit_indices", "slice_sizes", "padding_config", "fft_lengths"),
     *("padding", "window_dimensions", "window_strides", "feature_group_count", "batch_group_count"),
 ])  # fmt: skip
 
