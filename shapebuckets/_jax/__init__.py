@@ -80,6 +80,7 @@ def array_maker(aval: Aval, like: jax.Array) -> Callable[[np.ndarray], jax.Array
     """
     put: Any = xla_client.batched_device_put
     sharding, committed = like.sharding, like.committed
+    aval = aval.update(memory_space=jax.typeof(like).memory_space)
     if not isinstance(sharding, jax.NamedSharding):
         sharding = like.addressable_data(0).sharding
         devices = [*sharding.device_set]

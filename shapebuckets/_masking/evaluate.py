@@ -53,7 +53,7 @@ class Evaluator:
         finally:
             if scoped:
                 self._sizes.values = outer
-        return [*map(read, jaxpr.outvars)]
+        return [read(atom).moved_to() for atom in jaxpr.outvars]
 
     def _evaluate(self, equation: _jax.Equation, operands: list[Operand]) -> list[Operand]:
         self._stack.append(equation)
@@ -92,7 +92,7 @@ class Evaluator:
             params = map_parameters(params, SymbolicInt, lambda s: self._sizes.resolve(s.expr))
             shapes = [self._shape(variable) for variable in equation.outvars]
             step = table.Step(primitive, params, shapes, self.call, self._jaxpr_has_sizes)
-            results = rule(step, *operands, **params)
+            results = rule(step, *(x.moved_to() for x in operands), **params)
         else:
             raise Unmaskable(advice(primitive.name))
         return results if isinstance(results, list | tuple) else [results]
@@ -108,8 +108,12 @@ class Evaluator:
         if array.dtype != aval.dtype or array.ndim != len(shape):
             raise TypeError(f"a masking rule returned {jax.typeof(array)} in place of {aval}")
         zero_padded = isinstance(value, Operand) and value.zero_padded
-        operand = Operand(fit(array, capacities(shape)), shape, zero_padded)
-        return self._spoil(operand) if self._spoil and not operand.is_clean else operand
+        operand = Operand(array, shape, zero_padded)
+        if array.shape != capacities(shape):
+            operand = Operand(fit(operand.moved_to().array, capacities(shape)), shape, zero_padded)
+        if self._spoil and not operand.is_clean:
+            operand = self._spoil(operand.moved_to())
+        return operand.moved_to(aval.memory_space)
 
     def _shape(self, variable: Any) -> Shape:
         dims = (self._sizes.resolve(term_of(d)) for d in getattr(variable.aval, "shape", ()))

@@ -34,6 +34,12 @@ class Operand:
     def is_clean(self) -> bool:
         return self.zero_padded or not varies(*self.shape)
 
+    def moved_to(self, space: Any = jax.memory.Space.Device) -> "Operand":
+        """In a memory space. Masks are made in the device's, and JAX does not mix two."""
+        if not isinstance(self.array, jax.Array) or jax.typeof(self.array).memory_space == space:
+            return self
+        return Operand(jax.device_put(self.array, space), self.shape, self.zero_padded)
+
     def varying_axes(self, among: Iterable[int] | None = None) -> list[int]:
         axes = range(self.ndim) if among is None else among
         return [axis % self.ndim for axis in axes if isinstance(self.shape[axis], Size)]

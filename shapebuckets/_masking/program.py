@@ -176,14 +176,17 @@ class MaskedProgram(Program):
         inputs = [Operand(leaf, (), zero_padded=poison is None) for leaf in leaves]
         try:
             results = evaluator.call(self._trace.jaxpr, inputs, scoped=False)
-            outputs = [*map(self._finish, results, self._trace.outputs)]
+            spaces = (
+                atom.aval.memory_space for atom in _jax.open_jaxpr(self._trace.jaxpr)[0].outvars
+            )
+            outputs = [*map(self._finish, results, self._trace.outputs, spaces)]
             if self.reported:
                 outputs.append(jnp.stack([sizes.value(Var(name)) for name in self.reported]))
         except Unmaskable as error:
             raise CannotMask(Fallback("derived size", str(error))) from error
         return outputs
 
-    def _finish(self, result: Operand, output: ArrayType) -> jax.Array:
+    def _finish(self, result: Operand, output: ArrayType, space: Any) -> jax.Array:
         if output.dtype == jax.dtypes.float0:
             return result.array
         # Zeros keep `jax_debug_nans` quiet, and are what `Padded` promises.
@@ -192,4 +195,5 @@ class MaskedProgram(Program):
         shape = [
             rungs.get(size, room) for size, room in zip(output.shape, array.shape, strict=True)
         ]
-        return _jax.with_weak_type(fit(array, shape), output.weak_type)
+        array = _jax.with_weak_type(fit(array, shape), output.weak_type)
+        return Operand(array, ()).moved_to(space).array
