@@ -11,6 +11,8 @@ from . import _jax
 
 Move = Callable[[Any], Any]
 
+HOST_PLATFORMS = frozenset(["cpu"])
+
 
 @functools.lru_cache(maxsize=4096)
 def front(shape: tuple[int, ...]) -> tuple[slice, ...]:
@@ -19,6 +21,12 @@ def front(shape: tuple[int, ...]) -> tuple[slice, ...]:
 
 def is_key(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype)
+
+
+def is_on_accelerator(array: Any) -> bool:
+    return (
+        isinstance(array, jax.Array) and next(iter(array.devices())).platform not in HOST_PLATFORMS
+    )
 
 
 def raw(array: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """`Padded`: an array that stays on the device between calls, with room to grow."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -10,6 +10,9 @@ from jax.typing import ArrayLike
 from . import _host, _jax
 from ._sizes.ladders import DEFAULT
 from ._sizes.spec import Spec
+
+host_round_trips = 0
+"""The arrays that left an accelerator to become a `Padded`, or to stop being one."""
 
 
 class Padded:
@@ -23,15 +26,14 @@ class Padded:
 
     def __init__(self, array: ArrayLike, spec: str) -> None:
         """Copy `array` to the device, with room along the axes that `spec` names."""
-        source = array.unpad() if isinstance(array, Padded) else array
-        source = source if isinstance(source, jax.Array) else jax.device_put(np.asarray(source))
-        names = Spec.parse(spec, "Padded").axes(source.shape, "the array")
-        capacity = [
-            DEFAULT.rung(n) if name else n for name, n in zip(names, source.shape, strict=True)
-        ]
-        padded = _host.padder(source.shape, capacity, source.dtype)(source)
-        self._buffer: jax.Array = _host.maker(capacity, source)(_host.raw(padded))
-        self._shape: tuple[int, ...] = source.shape
+        source = array._live_buffer() if isinstance(array, Padded) else array
+        if not isinstance(source, jax.Array):
+            array = source = np.asarray(source)
+        shape = np.shape(array)
+        names = Spec.parse(spec, "Padded").axes(shape, "the array")
+        capacity = [DEFAULT.rung(n) if name else n for name, n in zip(names, shape, strict=True)]
+        self._buffer: jax.Array = _resized(source, shape, tuple(capacity))
+        self._shape: tuple[int, ...] = shape
         self._axes = tuple(axis for axis, name in enumerate(names) if name)
         self._spares: Sequence[jax.Array] = ()
         """What the spare slots of its batch returned, which the next batch may overwrite."""
@@ -63,10 +65,7 @@ class Padded:
 
     def unpad(self) -> jax.Array:
         """The data as an ordinary JAX array, which outlives a donation of this one."""
-        buffer = self._live_buffer()
-        data = _host.raw(buffer)[_host.front(self._shape)].copy()
-        array: jax.Array = _host.maker(self._shape, buffer)(data)
-        return array
+        return _resized(self._live_buffer(), self._shape, self._shape)
 
     def block_until_ready(self) -> "Padded":
         self._live_buffer().block_until_ready()
@@ -103,6 +102,27 @@ class Padded:
                 "its memory; use the one that the call returned, or do not donate it"
             )
         return self._buffer
+
+
+def _resized(source: Any, shape: tuple[int, ...], capacity: tuple[int, ...]) -> jax.Array:
+    """A new device array of shape `capacity`: the front `shape` of `source`, and then zeros."""
+    global host_round_trips
+    is_jax = isinstance(source, jax.Array)
+    if is_jax and source.shape == capacity and _jax.outside_any_trace():
+        return cast(jax.Array, jax.device_put(source, may_alias=False))
+    host_round_trips += _host.is_on_accelerator(source)
+    data, front = _host.raw(source), _host.front(shape)
+    padded = np.zeros((*capacity, *data.shape[len(shape) :]), data.dtype)  # keys have more axes
+    padded[front] = data[front]
+    put = _host.maker(capacity, source) if is_jax else jax.device_put
+    return cast(jax.Array, put(padded))
+
+
+def host_data(leaf: Any) -> np.ndarray:
+    """A leaf's data on the host, without a `Padded`'s padding. On CPU this is a view."""
+    if isinstance(leaf, Padded):
+        return _host.raw(leaf._live_buffer())[_host.front(leaf.shape) or ...]
+    return _host.raw(leaf)
 
 
 def unpadded(leaf: Any) -> Any:

@@ -33,6 +33,18 @@ def test_it_is_a_leaf_with_its_true_shape(compiles):
     assert compiles == []
 
 
+@pytest.mark.parametrize("n", [5, 8])
+@pytest.mark.parametrize(
+    "make", [lambda n: jnp.full(n, 2.0), lambda n: jax.random.split(jax.random.key(0), n)]
+)
+def test_it_shares_no_memory_with_its_source_or_its_unpadded_copy(n, make):
+    x = make(n)
+    first = sb.Padded(x, "n")
+    second, copy = sb.Padded(first, "n"), first.unpad()
+    masked(lambda x: x[::-1], returns="padded", donate_argnames="x")(first)
+    assert_same([x, second.unpad(), copy], [make(n)] * 3)
+
+
 @pytest.mark.parametrize("step", [1, 3])
 def test_a_cache_grows_in_place_and_moves_to_the_next_bucket(step, compiles):
     f, rows = growing(), normal(70, 4)

@@ -1,6 +1,7 @@
 """`sb.each`, and the calls that arguments marked with it stand for."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,10 +60,23 @@ class Examples:
     def call(self, index: int) -> Call:
         return self._form.take_apart(*self.arguments(index))
 
+    def leaves(self, index: int) -> tuple[list[Any], tuple[int, ...]]:
+        """All the leaves of an example's call, and which of them are its own."""
+        call, positions = self._take_apart(index) if index else self._first
+        return call.leaves.copy(), positions
+
+    @functools.cached_property
+    def _first(self) -> tuple[Call, tuple[int, ...]]:
+        return self._take_apart(0)
+
+    def _take_apart(self, index: int) -> tuple[Call, tuple[int, ...]]:
+        call = self.call(index)
+        return call, self.own_positions(call)
+
     def shared_key(self) -> Hashable:
         """Equal for maps whose examples share the same kinds of argument."""
-        first = self.call(0)
-        own = set(self.own_positions(first))
+        first, positions = self._first
+        own = set(positions)
         parts = zip(first.form.slots.dynamic, first.tree.children(), strict=True)
         return (
             (first.form, first.static, self.names),

@@ -46,7 +46,10 @@ def loose_fingerprint(leaf: Any) -> Any:
     if kind is _jax.ArrayImpl:
         return leaf.aval, leaf.sharding
     if kind is Padded:
-        return leaf._axes, *fingerprints([leaf._live_buffer()])
+        buffer = leaf._live_buffer()
+        if type(buffer) is _jax.ArrayImpl and not buffer.committed:
+            return leaf._axes, buffer.aval
+        return leaf._axes, loose_fingerprint(buffer)
     if isinstance(leaf, jax.Array | np.ndarray | jax.Ref):
         return kind, jax.typeof(leaf), placement(leaf)
     if kind is jax.ShapeDtypeStruct:
@@ -88,3 +91,7 @@ def placement(leaf: Any) -> jax.sharding.Sharding | None:
     """Where a leaf must stay, if it is committed."""
     array = held_array(leaf)
     return array.sharding if isinstance(array, jax.Array) and array.committed else None
+
+
+def in_host_memory(leaf: Any) -> bool:
+    return getattr(placement(leaf), "memory_kind", None) == "pinned_host"

@@ -7,6 +7,7 @@ from prometheus_client import REGISTRY, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from .. import _padded
 from . import compiles
 from .tally import COMPILE_SECONDS_EDGES, Tally, tallies
 
@@ -63,6 +64,8 @@ class _Collector(Collector):
             family = _counter(name, text)
             for tally in functions:
                 family.add_metric([tally.name], getattr(tally, name))
+            if name == "host_round_trips" and _padded.host_round_trips:
+                family.add_metric(["sb.Padded"], _padded.host_round_trips)
             yield family
 
         # A bucket's series first appears with its first calls already counted, and `rate` misses

@@ -185,16 +185,19 @@ class Compiler:
     def batch(
         self, signature: Signature, slots: int, mapped: tuple[int, ...], leaves: Sequence[Any]
     ) -> Batch:
-        """How to pass examples like the one with these leaves. A `Padded` is never stacked."""
-        if self.returns == "padded":
-            return Batch(slots, mapped, frozenset(mapped), separate_results=True)
-        # The first batch decides, so that a `Padded` in place of an array never needs a compile.
-        padded = frozenset(i for i in mapped if type(leaves[i]) is Padded)
-        return Batch(slots, mapped, signature.separate.setdefault(mapped, padded))
+        """How to pass examples like the one with these leaves.
+
+        The first batch decides, so that a `Padded` in place of an array never needs a compile.
+        """
+        on_device = self.returns == "padded"
+        if (separate := signature.separate.get(mapped)) is None:
+            found = signature.leaves_to_separate(mapped, leaves, on_device)
+            separate = signature.separate.setdefault(mapped, found)
+        return Batch(slots, mapped, separate, on_device)
 
     def call_batch(self, routes: Sequence[Route], batch: Batch, leaves: list[Any]) -> Any:
         """A result for each example, or None if they must run one by one."""
-        route = dataclasses.replace(routes[0], batch=batch)
+        route = routes[0].batched(batch)
         slot = self.cache._slot(route.key)
         executable = ready = slot.use() if slot else None
         if ready is None and self.on_miss == "compile":

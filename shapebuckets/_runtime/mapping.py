@@ -8,7 +8,7 @@ from typing import Any
 
 from .._arguments.examples import Examples
 from .._jax import jit_is_disabled, outside_any_trace
-from .._sizes.region import Bucket, all_hold
+from .._sizes.region import all_hold
 from .cache import Key
 from .compiler import Compiler
 from .signature import Route
@@ -52,11 +52,12 @@ def result_trees(compiler: Compiler, examples: Examples) -> list[Any]:
 
 def _grouped(compiler: Compiler, examples: Examples) -> list[list[_Example]]:
     by_key: defaultdict[Key, list[_Example]] = defaultdict(list)
-    by_route: dict[Route, list[_Example]] = {}  # a route hashes much faster than its key
+    # A key is slow to hash, and routes that differ only in their sizes mostly share one `Bucket`.
+    by_bucket: dict[int, list[_Example]] = {}
     for index, (route, leaves) in enumerate(compiler.route_examples(examples)):
-        if route not in by_route:
-            by_route[route] = by_key[route.key]
-        by_route[route].append((index, route, leaves))
+        if (group := by_bucket.get(id(route.bucket))) is None:
+            group = by_bucket[id(route.bucket)] = by_key[route.key]
+        group.append((index, route, leaves))
     return list(by_key.values())
 
 
@@ -71,13 +72,13 @@ def _merged(
     growing = [g for g in groups if g[0][1].bucket.growth and len(g) < max_batch]
     if len(growing) < 2:
         return groups
-    mapped = {id(g): examples.own_positions(examples.call(g[0][0])) for g in growing}
+    mapped = {id(g): examples.leaves(g[0][0])[1] for g in growing}
     growing.sort(key=lambda g: -_bytes(g[0][1], mapped[id(g)]))
     for index, small in enumerate(growing):
         for large in filter(None, reversed(growing[:index])):
             if _may_join(small, large[0][1]) and _pays(small, large, mapped[id(small)], max_batch):
                 bucket = large[0][1].bucket
-                large += [(i, _moved(route, bucket), leaves) for i, route, leaves in small]
+                large += [(i, dataclasses.replace(r, bucket=bucket), own) for i, r, own in small]
                 small.clear()
                 break
     return [*filter(None, groups)]
@@ -111,10 +112,6 @@ def _bytes(route: Route, positions: Iterable[int]) -> int:
     return sum(math.prod(x.shape_at(lengths)) * x.dtype.itemsize for x in inputs)
 
 
-def _moved(route: Route, bucket: Bucket) -> Route:
-    return dataclasses.replace(route, bucket=bucket)
-
-
 def _run(
     compiler: Compiler, examples: Examples, group: list[_Example], max_batch: int
 ) -> dict[int, Any]:
@@ -122,10 +119,9 @@ def _run(
     indices, routes, own_leaves = zip(*group, strict=True)
     if len(group) == 1 or not routes[0].can_batch:
         return {}
-    call = examples.call(indices[0])
-    slots, mapped = batch_slots(len(group), max_batch), examples.own_positions(call)
-    batch = compiler.batch(routes[0].signature, slots, mapped, call.leaves)
+    leaves, mapped = examples.leaves(indices[0])
+    batch = compiler.batch(routes[0].signature, batch_slots(len(group), max_batch), mapped, leaves)
     for position, column in zip(batch.mapped, zip(*own_leaves, strict=True), strict=True):
-        call.leaves[position] = list(column)
-    results = compiler.call_batch(routes, batch, call.leaves)
+        leaves[position] = list(column)
+    results = compiler.call_batch(routes, batch, leaves)
     return {} if results is None else dict(zip(indices, results, strict=True))

@@ -153,20 +153,21 @@ class Plan:
             ]
             if not all(all_hold(executable.assumptions, each) for each in sizes):
                 raise AssumptionFailed
-        finishers = []
+        finishers, batch, transfers = [], self.route.batch, self._transfers
+        last, true_shapes = None, []
         for i, (output, axes) in enumerate(zip(outputs, executable.out_axes, strict=True)):
-            shape_at = executable.outputs[i].shape_at
-            if self.route.batch and self.route.batch.separate_results:
-                shapes = [*map(shape_at, sizes)] if axes else [output[0].shape] * len(sizes)
-                keeps_spares = bool(self.route.signature.donated)
-                finishers.append((i, self._transfers.wrapper(shapes, axes, keeps_spares)))
-            elif self.route.batch:
-                shapes = [*map(shape_at, sizes)] if axes else [output.shape[1:]] * len(sizes)
-                finishers.append((i, self._transfers.dealer(shapes)))
+            # The leaves of a cache are many, and mostly of one shape.
+            if axes and (kind := executable.outputs[i]).shape != last:
+                last, true_shapes = kind.shape, [*map(kind.shape_at, sizes)]
+            if batch is None:
+                finish = transfers.finisher(output, true_shapes[0] if axes else output.shape, axes)
+            elif batch.separate_results:
+                shapes = true_shapes if axes else [output[0].shape] * len(sizes)
+                finish = transfers.wrapper(shapes, axes, bool(self.route.signature.donated))
             else:
-                shape = shape_at(sizes[0]) if axes else output.shape
-                if finish := self._transfers.finisher(output, shape, axes):
-                    finishers.append((i, finish))
+                finish = transfers.dealer(true_shapes if axes else [output.shape[1:]] * len(sizes))
+            if finish:
+                finishers.append((i, finish))
         if not executable.reported:
             self._finishers = finishers
         return finishers

@@ -17,6 +17,7 @@ from .._arguments import leaves as leaf_facts
 from .._arguments.call import Call
 from .._arguments.layout import Layout
 from .._errors import Fallback
+from .._jax.source import standing_for
 from .._methods import Instance, Method, Subject, Variant
 from .._observe.tally import Count, Rungs, Tally
 from .._padded import Padded
@@ -62,6 +63,9 @@ class Signature:
         self.description = description
         avals = map(leaf_facts.aval, call.leaves, layout.paths)
         self.inputs = [_with_names(aval, axes.get(i, ())) for i, aval in enumerate(avals)]
+        self.in_host_memory = {i for i, x in enumerate(call.leaves) if leaf_facts.in_host_memory(x)}
+        if self.in_host_memory:
+            function = _with_host_leaves(function, self.in_host_memory)
         self.subject = Subject(function, self.inputs, layout.arguments)
         self.placements = [*map(leaf_facts.placement, call.leaves)]
         self.donated = [i for i, argument in enumerate(layout.arguments) if argument in donated]
@@ -129,6 +133,17 @@ class Signature:
                 guards += [_at_most(size, rungs[name]) for size in grown]
         return Bucket(tuple(rungs.items()), tuple(guards))
 
+    def leaves_to_separate(
+        self, mapped: Sequence[int], leaves: Sequence[Any], on_device: bool
+    ) -> frozenset[int]:
+        """A `Padded` is never stacked. Nor, if results stay on the device, is what may be one."""
+        if not on_device:
+            return frozenset(i for i in mapped if type(leaves[i]) is Padded)
+        results = {*self.axes, *self.donated}
+        return frozenset(
+            i for i in mapped if i in results or isinstance(leaves[i], Padded | jax.Array)
+        )
+
     def varying_axes(self, sizes: Mapping[str, int]) -> list[tuple[int, ...]] | None:
         """Which output axes vary, found by comparing the shapes at two sizes."""
         larger = {name: 2 * size or 8 for name, size in sizes.items()}
@@ -187,7 +202,13 @@ class Route:
     def can_batch(self) -> bool:
         signature = self.signature
         is_spread = any(len(each.device_set) > 1 for each in signature.placements if each)
-        return self.variant.can_batch and not (is_spread or self.variant in signature.unbatchable)
+        if is_spread or signature.in_host_memory:
+            return False
+        return self.variant.can_batch and self.variant not in signature.unbatchable
+
+    def batched(self, batch: Batch) -> "Route":
+        fields = self.signature, self.sizes, self.variant, self.bucket, self.refusals, self.instance
+        return Route(*fields, batch)
 
     def charge(self, tally: Tally) -> tuple[int, list[Count]]:
         """A call's elements of data, and the counts besides its bucket's that it adds one to."""
@@ -209,6 +230,17 @@ class Route:
 @functools.lru_cache(maxsize=256)
 def _at_most(size: Expr, rung: int) -> Guard:
     return Guard(cast(Expr, rung - size), operator.ge)
+
+
+def _with_host_leaves(function: FlatFunction, positions: Collection[int]) -> FlatFunction:
+    """A leaf's memory space is part of its type, and decides the spaces of the results."""
+
+    def call(leaves: Sequence[Any], sizes: Mapping[str, Any]) -> Any:
+        host = jax.memory.Space.Host
+        moved = [jax.device_put(x, host) if i in positions else x for i, x in enumerate(leaves)]
+        return function(moved, sizes)
+
+    return standing_for(function, call)
 
 
 def _rank(array: ArrayType) -> int:

@@ -24,12 +24,11 @@ from .._host import Move
 from .._masking.moves import fit
 from .._observe import compiles
 from .._observe.tally import Tally
-from .._padded import Padded, held_array, unpadded
+from .._padded import Padded, held_array, host_data
 
 Returns: TypeAlias = Literal["jax", "numpy", "padded"]
 Shape: TypeAlias = tuple[int, ...]
 
-HOST_PLATFORMS = frozenset(["cpu"])
 BYTES_WORTH_A_COMPILE = 2**28
 LABEL = "pad-or-trim"
 
@@ -192,7 +191,7 @@ def _compile_resize(like: jax.Array, shape: Shape) -> Any:
 
 def _stacked(leaves: Sequence[Any], slots: int, capacity: Shape, dtype: Any) -> Any:
     if _host.is_key(dtype):
-        bits = [_host.raw(unpadded(keys)) for keys in leaves]
+        bits = [host_data(keys) for keys in leaves]
         whole = (*capacity, *bits[0].shape[len(capacity) :])
         return _host.as_keys(_stacked(bits, slots, whole, bits[0].dtype), dtype)
     stack = np.zeros((slots, *capacity), dtype)
@@ -203,7 +202,4 @@ def _stacked(leaves: Sequence[Any], slots: int, capacity: Shape, dtype: Any) -> 
 
 
 def _is_on_accelerator(leaf: Any) -> bool:
-    array = held_array(leaf)
-    return (
-        isinstance(array, jax.Array) and next(iter(array.devices())).platform not in HOST_PLATFORMS
-    )
+    return _host.is_on_accelerator(held_array(leaf))

@@ -1,7 +1,6 @@
 """`f.warmup`: compiles and runs every executable that a range of sizes can need."""
 
 import contextvars
-import dataclasses
 import itertools
 import math
 import os
@@ -17,7 +16,7 @@ from .. import _host
 from .._arguments.examples import Examples, has_each
 from .._errors import SizeError
 from .._jax import jit_is_disabled
-from .._padded import unpadded
+from .._padded import held_array, host_data
 from .._sizes.ladders import positive
 from .._sizes.region import grid, passing
 from .cache import Key
@@ -63,7 +62,7 @@ def warm_up(
     }
     _require_cache_holds(compiler, math.prod(map(len, ladders.values())) * (1 + len(batches)))
     routes = _routes(compiler, signature, ladders, call.leaves)
-    batched = [dataclasses.replace(r, batch=b) for r in routes if r.can_batch for b in batches]
+    batched = [r.batched(b) for r in routes if r.can_batch for b in batches]
     _require_cache_holds(compiler, len(routes) + len(batched))
 
     report = _reporter(compiler.tally.name, progress)
@@ -203,13 +202,12 @@ def _warm(compiler: Compiler, route: Route, example: Sequence[Any]) -> None:
 
 def _resized(leaf: Any, shape: tuple[int, ...]) -> Any:
     """A copy of the example, repeated or cut along each axis."""
-    source = unpadded(leaf)
-    data = _host.raw(source).copy()
+    data = host_data(leaf).copy()
     for axis, size in enumerate(shape):
         if not data.shape[axis]:
             data = np.zeros((*data.shape[:axis], 1, *data.shape[axis + 1 :]), data.dtype)
         data = np.take(data, np.arange(size), axis, mode="wrap")
-    dtype = jax.typeof(source).dtype
+    dtype = jax.typeof(held_array(leaf)).dtype
     return _host.as_keys(data, dtype) if _host.is_key(dtype) else data
 
 

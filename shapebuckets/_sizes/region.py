@@ -47,7 +47,10 @@ class Bucket:
 
 
 def all_hold(guards: Iterable[Guard], sizes: Mapping[str, int]) -> bool:
-    return all(guard.holds(sizes) for guard in guards)
+    for guard in guards:  # noqa: SIM110 (a generator would show in a decode step)
+        if not guard.holds(sizes):
+            return False
+    return True
 
 
 def verdict(relation: Function, interval: Interval) -> bool | None:
