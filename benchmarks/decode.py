@@ -16,15 +16,30 @@ from .harness import OURS, Comparison, take_turns
 from .workloads import normal
 
 CAPACITY, WIDTH = 4096, 256
+SEQUENCES = 8
+
+
+def attend(cache: jax.Array, row: jax.Array) -> Any:
+    cache = jnp.concatenate([cache, row[None]])
+    return cache, jax.nn.softmax(cache @ row / WIDTH) @ cache
+
+
+class Rows(tuple[jax.Array, ...]):
+    """A result for each example. It is one leaf, to be compared with a stacked result."""
+
+    def block_until_ready(self) -> "Rows":
+        for row in self:
+            row.block_until_ready()
+        return self
+
+
+def median_microseconds(seconds: dict[str, list[float]]) -> dict[str, float]:
+    return {name: 1e6 * statistics.median(spent) for name, spent in seconds.items()}
 
 
 def one_step() -> Comparison:
     """Each step is at a length that was never seen before, as in a first generation."""
-
-    @sb.bucketed({"cache": "n, _"}, returns="padded", donate_argnames="cache")
-    def concatenated(cache: jax.Array, row: jax.Array) -> Any:
-        cache = jnp.concatenate([cache, row[None]])
-        return cache, jax.nn.softmax(cache @ row / WIDTH) @ cache
+    concatenated = sb.bucketed({"cache": "n, _"}, returns="padded", donate_argnames="cache")(attend)
 
     def fixed(cache: jax.Array, n: jax.Array, row: jax.Array) -> Any:
         cache = lax.dynamic_update_slice(cache, row[None], (n, 0))
@@ -46,8 +61,38 @@ def one_step() -> Comparison:
         return mixed
 
     seconds = take_turns({OURS: ours, "by hand": by_hand}, zip(rows[start:]))
-    medians = {name: 1e6 * statistics.median(spent) for name, spent in seconds.items()}
-    return Comparison(f"Decode step, {CAPACITY} × {WIDTH} cache", "µs", medians, {"by hand": 1.2})
+    medians = median_microseconds(seconds)
+    return Comparison(f"Decode step, {CAPACITY} × {WIDTH} cache", "µs", medians, {"by hand": 1.1})
+
+
+def batched_step() -> Comparison:
+    """Caches of different lengths through `f.map`, against one stacked array of them."""
+    concatenated = sb.bucketed({"cache": "n, _"}, returns="padded", donate_argnames="cache")(attend)
+
+    def fixed(caches: jax.Array, n: jax.Array, rows: jax.Array) -> Any:
+        caches = caches.at[jnp.arange(SEQUENCES), n].set(rows, unique_indices=True)
+        scores = jnp.einsum("bnd,bd->bn", caches, rows) / WIDTH
+        scores = jnp.where(jnp.arange(CAPACITY) <= n[:, None], scores, -jnp.inf)
+        return caches, n + 1, jnp.einsum("bn,bnd->bd", jax.nn.softmax(scores), caches)
+
+    data, step = normal(SEQUENCES, CAPACITY, WIDTH), jax.jit(fixed, donate_argnums=0)
+    starts = CAPACITY // 2 + 1 + 150 * np.arange(SEQUENCES, dtype=np.int32)
+    growing: Any = [sb.Padded(x[:start], "n, _") for x, start in zip(data, starts, strict=True)]
+    buffer, n = jnp.array(data), jnp.array(starts)
+
+    def ours(rows: np.ndarray) -> Any:
+        nonlocal growing
+        growing, mixed = zip(*concatenated.map(sb.each(growing), sb.each(rows)), strict=True)
+        return Rows(mixed)
+
+    def by_hand(rows: np.ndarray) -> Any:
+        nonlocal buffer, n
+        buffer, n, mixed = step(buffer, n, rows)
+        return mixed
+
+    seconds = take_turns({"f.map": ours, "by hand": by_hand}, zip(normal(140, SEQUENCES, WIDTH)))
+    title = f"Decode step, {SEQUENCES} caches of {CAPACITY} × {WIDTH}"
+    return Comparison(title, "µs", median_microseconds(seconds), {"by hand": 1.2})
 
 
 def language_model() -> Comparison:
@@ -79,4 +124,5 @@ def language_model() -> Comparison:
 
 def run() -> Iterator[Comparison]:
     yield one_step()
+    yield batched_step()
     yield language_model()
