@@ -49,6 +49,9 @@ _CACHES = frozenset(
         "DynamicJaxprTrace.default_process_primitive",
     ]
 )
+# These hand a size to a `jit` of their own as a static argument, which only its cache looks at.
+_STATIC_SIZES = frozenset(["linspace", *(name for name in dir(jax.random) if name.islower())])
+_FILES_WITH_STATIC_SIZES = ("jax/_src/random", "jax/_src/numpy/array_creation.py")
 # These put sizes in a set, and raise unless it has one member.
 _AGREEMENT_CHECKS = frozenset(
     [
@@ -69,6 +72,7 @@ _NAMERS = frozenset(["fun_sourceinfo", "fun_name"])
 # Code that only passes a question on. What matters is who called it.
 _RELAY_FILES = (
     *("jax/_src/tree.py", "jax/_src/tree_util.py"),
+    "shapebuckets/_jax/hooks.py",
     *("shapebuckets/_jax/arguments.py", "shapebuckets/_jax/callers.py"),
     *("shapebuckets/_tracing/session.py", "shapebuckets/_tracing/symbols.py"),
 )
@@ -182,6 +186,8 @@ def is_cache() -> bool:
     frame = _asker()
     if _owner(frame) is not _Owner.JAX:
         return False
+    if _is_in(frame, _STATIC_SIZES) and _path(frame).startswith(_FILES_WITH_STATIC_SIZES):
+        return not _is_comparing(frame)
     innermost = next(each for each in _outwards(sys._getframe(1)) if _owner(each) is _Owner.JAX)
     return _is_in(frame, _CACHES) or (innermost is not frame and not _is_comparing(frame))
 

@@ -45,6 +45,11 @@ class Total(nn.Module):
 
 
 NAMED = {
+    "linspace": lambda x: jnp.linspace(0, 1, x.size),
+    "samplers": lambda x: [
+        draw(jax.random.key(0), shape=x.shape)
+        for draw in (jax.random.normal, jax.random.uniform, jax.random.gumbel)
+    ],
     "einops": lambda x: einops.reduce(einops.repeat(x, "n -> n k", k=2), "n k -> n", "sum"),
     "flax scan": lambda x: nn.scan(Total)().apply({}, 0.0, x),
     "flax vmap": lambda x: nn.vmap(Total, variable_axes={}, split_rngs={})().apply({}, x, x),
