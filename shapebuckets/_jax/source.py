@@ -71,3 +71,12 @@ def standing_for(function: Callable[..., Any], wrapper: F) -> F:
     """Make JAX's errors and profiles name `function`, and its file, in place of `wrapper`."""
     vars(wrapper).update(__signature__=inspect.signature(wrapper), __wrapped__=function)
     return wrapper
+
+
+def raised_by_control_flow(error: BaseException) -> bool:
+    """Whether `scan`, `while_loop` or `cond` raised this itself, about what its body returned."""
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    cause = error.__cause__
+    if "/jax/_src/lax/control_flow/" in innermost.f_code.co_filename:
+        return True
+    return bool(cause and cause.__traceback__ and raised_by_control_flow(cause))

@@ -19,7 +19,10 @@ PRIVATE_NAMES = {
         python_scalar_types python_scalar_types_to_dtypes register_canonicalize_value_handler
         register_weak_scalar_type
     """,
-    "jax._src.effects": "JaxprInputEffect",
+    "jax._src.effects": """
+        JaxprInputEffect control_flow_allowed_effects custom_derivatives_allowed_effects
+        lowerable_effects partial_eval_kept_effects remat_allowed_effects
+    """,
     "jax._src.interpreters.ad": """
         JVPTrace JVPTracer LinearizeTrace LinearizeTracer primitive_transposes
     """,
