@@ -23,7 +23,8 @@ from ._runtime.cache import Cache
 from ._runtime.disk import enable_disk_cache
 from ._sizes.fitting import fit_buckets
 from ._sizes.ladders import Adaptive, Multiples, PowersOfTwo
-from ._tracing.datasize import compress, prefix
+from ._tracing.datasize import as_size
+from ._tracing.selection import compress, prefix
 
 __all__ = [
     "Adaptive",
@@ -39,6 +40,7 @@ __all__ = [
     "PowersOfTwo",
     "SizeError",
     "UnsupportedError",
+    "as_size",
     "bucketed",
     "check",
     "compress",

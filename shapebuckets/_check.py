@@ -9,19 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import _host
-from ._arguments.call import Call
 from ._bucketed import Bucketed
 from ._errors import CannotMask
 from ._jax import flatten
 from ._masking import poison
+from ._methods import Subject
 from ._methods.exact import run_eagerly
 from ._padded import unpadded
 from ._runtime.cache import Key
 from ._runtime.compiler import Compiler
 from ._runtime.executable import Executable, Source
-from ._runtime.plan import AssumptionFailed, Plan
-from ._tracing.datasize import NeedsData
-from ._tracing.trace import FlatFunction
+from ._runtime.guessing import WrongGuess
+from ._runtime.plan import Plan
+from ._runtime.signature import Route
+from ._tracing.datasize import JAX_REFUSALS
 
 
 def check(
@@ -49,8 +50,10 @@ def check(
             )
         call = f._take_apart(tuple(args), {})
         signature, sizes = compiler.identify(call)
-        expected = _plain_result(signature.subject.function, call.leaves, sizes)
-        for padding, got in _results(compiler, call, built).items():
+        expected = _plain_result(signature.subject, call.leaves, sizes)
+        for padding, got in _results(
+            compiler, compiler.traced_route(call), call.leaves, built
+        ).items():
             try:
                 _compare(got, expected, rtol, atol)
             except AssertionError as error:
@@ -60,18 +63,19 @@ def check(
                 ) from None
 
 
-def _plain_result(function: FlatFunction, leaves: Sequence[Any], sizes: Mapping[str, int]) -> Any:
+def _plain_result(subject: Subject, leaves: Sequence[Any], sizes: Mapping[str, int]) -> Any:
     try:
-        return jax.jit(lambda arrays: function(arrays, sizes))([*map(unpadded, leaves)])
-    except NeedsData:
-        return run_eagerly(function, leaves, sizes)
+        return jax.jit(lambda arrays: subject.function(arrays, sizes))([*map(unpadded, leaves)])
+    except JAX_REFUSALS:
+        if not subject.needs_data(sizes):
+            raise
+    return run_eagerly(subject.function, leaves, sizes)
 
 
 def _results(
-    compiler: Compiler, call: Call, built: dict[Key, dict[str, Executable]]
+    compiler: Compiler, route: Route, leaves: list[Any], built: dict[Key, dict[str, Executable]]
 ) -> dict[str, Any]:
     """A call's result with each kind of padding; none if it runs with no padding."""
-    route = compiler.route_of(call)
     if route.fallback:
         compiler.accept(route.fallback)
     if route.is_exact:
@@ -81,14 +85,17 @@ def _results(
         if route.key not in built:
             built[route.key] = _executables(compiler.source(route))
         return {
-            padding: Plan(route, executable, call.leaves, transfers).run(executable, call.leaves)
+            padding: Plan(route, executable, leaves, transfers).run(executable, leaves)
             for padding, executable in built[route.key].items()
         }
     except CannotMask as error:
-        compiler.note_unmaskable(route, error.fallback)
-        return _results(compiler, call, built)
-    except AssumptionFailed:
-        return {}
+        again = compiler.route_past(route, error.fallback, leaves)
+    except WrongGuess as wrong:
+        if (guess := compiler.next_guess(route, wrong, leaves)) is None:
+            compiler.accept(wrong.fallback)
+            return {}
+        again = guess
+    return _results(compiler, again, leaves, built)
 
 
 def _executables(source: Source) -> dict[str, Executable]:

@@ -12,7 +12,6 @@ import jax
 from ._arguments.examples import Each, Examples, has_each
 from ._arguments.layout import InferredDims
 from ._bucketed import Bucketed
-from ._errors import Fallback
 from ._jax.source import user_line
 from ._observe.compiles import unbucketed as unbucketed_compiles
 from ._observe.dashboard.board import Board, Document
@@ -24,7 +23,6 @@ from ._runtime.executable import Executable
 from ._runtime.signature import Signature
 from ._runtime.supervision import Supervisor
 from ._sizes.spec import Axes, Spec
-from ._tracing import idioms
 
 __all__ = [
     "Axes",
@@ -106,12 +104,6 @@ class Inspector:
     def output_shapes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Any]:
         """For each executable of such a call, the result with an `ArrayType` at each leaf."""
         return (each.out_tree.unflatten(each.outputs) for each in self._executables(args, kwargs))
-
-    def fallback_for_some_data(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> Fallback | None:
-        sources = [g.source for each in self._executables(args, kwargs) for g in each.assumptions]
-        return idioms.fallback("data-dependent size", sources[0]) if sources else None
 
     def _executables(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Executable]:
         signature, _ = next(self._identify(args, kwargs))

@@ -82,8 +82,7 @@ def test_python_that_branches_on_a_data_size_is_right():
 
     f = sb.bucketed({"x": "n"})(first_or_zero)
     assert f(np.array([-1.0, 3.0])) == 3
-    with pytest.warns(sb.FallbackWarning, match="depends on the data"):
-        assert f(np.array([-1.0, -3.0])) == 0
+    assert (f(np.array([-1.0, -3.0])), f.stats().fallbacks) == (0, 0)
 
 
 def test_misuse_is_named():

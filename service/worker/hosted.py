@@ -71,10 +71,6 @@ class HostedModel:
             limits = {name: size for name, size in self.max_sizes.items() if name in sizes}
             options = {"max_sizes": limits, "max_batch": self.max_batch, "progress": progress}
             function.warmup(*args, **kwargs, **options)
-            if not self._falls_back and (
-                fallback := inspector.fallback_for_some_data(args, kwargs)
-            ):
-                raise sb.UnsupportedError(f"{inspector.tally.name} cannot be bucketed: {fallback}")
 
         try:
             with Supervisor(warm, self.max_batch, forbids_fallbacks=True).watching():

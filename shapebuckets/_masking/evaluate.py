@@ -12,9 +12,11 @@ from .._errors import CannotMask, Fallback
 from .._jax.source import user_line
 from .._tracing.datasize import define_size_p
 from .._tracing.jaxprs import map_parameters, parameter_leaves
+from .._tracing.scopes import is_effect
 from .._tracing.session import NeedsConcreteSize
 from .._tracing.symbols import SymbolicInt, is_symbol, size_value_p, term_of
 from . import table
+from .data_sizes import Definitions
 from .moves import fit
 from .operand import Operand
 from .rules.unsupported import advice
@@ -27,10 +29,14 @@ class Evaluator:
         sizes: Sizes,
         hoisted: Mapping[int, jax.Array],
         spoil: Callable[[Operand], Operand] | None,
+        definitions: Definitions,
+        skips_effects: bool = False,
     ) -> None:
         self._sizes = sizes
         self._hoisted = hoisted
         self._spoil = spoil
+        self._definitions = definitions
+        self._skips_effects = skips_effects
         self._has_sizes: dict[_jax.Jaxpr, bool] = {}
         self._stack: list[_jax.Equation] = []
         """The equation being evaluated, after those whose programs it is in."""
@@ -82,10 +88,11 @@ class Evaluator:
             symbol = params["symbol"]
             return [self._sizes.value(symbol.expr).astype(equation.outvars[0].aval.dtype)]
         if primitive is define_size_p:
-            if params["name"] in self._sizes.values:
-                raise Unmaskable("a jitted helper that makes a data size is called twice")
-            self._sizes.values[params["name"]] = operands[0].array
-            return [jnp.int32(0)]
+            is_recomputed = any(each.params.get("differentiated") for each in self._stack)
+            self._definitions.define(params["name"], operands[0].array, is_recomputed)
+            return []
+        if self._skips_effects and is_effect(equation):
+            return [jnp.zeros(capacities(self._shape(v)), v.aval.dtype) for v in equation.outvars]
         if not self._involves_sizes(equation):
             results = _jax.bind(primitive, [x.array for x in operands], params)
         elif rule := table.find(primitive):
@@ -120,7 +127,7 @@ class Evaluator:
         return tuple(dim if isinstance(dim, Size) else max(dim, 0) for dim in dims)
 
     def _involves_sizes(self, equation: _jax.Equation) -> bool:
-        if equation.primitive is define_size_p:
+        if equation.primitive is define_size_p or (self._skips_effects and is_effect(equation)):
             return True
         return any(map(_is_symbolic, [*equation.invars, *equation.outvars])) or any(
             self._jaxpr_has_sizes(leaf) if _jax.is_jaxpr(leaf) else is_symbol(leaf)

@@ -152,15 +152,6 @@ def unmerge(array: jax.Array, axis: int, dims: Shape) -> jax.Array:
     return take(array, axis, source)
 
 
-def as_index(array: jax.Array) -> jax.Array:
-    """Any integers as int32, with those out of its range staying out of any axis's."""
-    limits, target = jnp.iinfo(array.dtype), np.iinfo(np.int32)
-    if limits.max > target.max:
-        low = scalar(max(limits.min, target.min), array.dtype)
-        array = lax.clamp(low, array, scalar(target.max, array.dtype))
-    return array.astype(np.int32)
-
-
 def slack(size: Dim) -> int:
     """How far a window of this size can reach past its data."""
     return capacity(size) - max(least(size), 0)

@@ -2,12 +2,12 @@
 
 import abc
 import functools
+import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -16,8 +16,10 @@ from .._errors import CannotMask, Fallback
 from .._sizes.bounds import fits
 from .._sizes.expr import Expr, Term, Var, evaluate, variables
 from .._sizes.region import Bucket, Guard, Region
+from .._tracing import scopes
 from .._tracing.jaxprs import nested
 from .._tracing.trace import ArrayType, Trace
+from .data_sizes import Definitions, Limit
 from .evaluate import Evaluator
 from .moves import fit
 from .operand import Operand
@@ -26,6 +28,8 @@ from .size import Sizes, Unmaskable
 
 # XLA folds smaller constants to good effect. Larger ones cost seconds in each bucket's compile.
 _HOISTED_FROM = 4096
+# Up to here, the padding of a data size costs less than reading its value on the host does.
+ALWAYS_AT_CEILING = 4096
 _PACKED = (np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.float32))
 
 
@@ -58,8 +62,8 @@ class SizeArguments:
     @functools.cached_property
     def _others(self) -> list[tuple[jax.ShapeDtypeStruct, bool]]:
         """The type of each scalar and constant, and whether it goes in the vector."""
-        types = [*(jax.ShapeDtypeStruct((), dtype) for _, dtype in self.scalars), *self.constants]
-        return [(each, not each.shape and each.dtype in _PACKED) for each in types]
+        kinds = [*(jax.ShapeDtypeStruct((), dtype) for _, dtype in self.scalars), *self.constants]
+        return [(each, not each.shape and each.dtype in _PACKED) for each in kinds]
 
     def structs(self) -> list[jax.ShapeDtypeStruct]:
         count = len(self.names) + sum(is_packed for _, is_packed in self._others)
@@ -106,9 +110,13 @@ class Program(abc.ABC):
     constants: Sequence[jax.Array] = ()
     out_tree: Any
     outputs: Sequence[ArrayType]
-    reported: Sequence[str] = ()
-    """The sizes that depend on data. Their values follow the outputs, in one vector."""
+    reported: Mapping[str, Limit] = types.MappingProxyType({})
+    """The data sizes that the host needs. Their ranges follow the outputs, in one array."""
     assumptions: Sequence[Guard] = ()
+
+    @property
+    def may_run_again(self) -> bool:
+        return bool(self.assumptions) or any(each.can_overflow for each in self.reported.values())
 
     @abc.abstractmethod
     def __call__(
@@ -132,22 +140,30 @@ class MaskedProgram(Program):
         self.out_tree = trace.out_tree
         self.outputs = trace.outputs
         self.assumptions = trace.assumptions
-        needed = [size for output in trace.outputs for size in output.shape]
-        needed += [guard.expr for guard in trace.assumptions]
-        self.reported = [
-            name for name in trace.data_sizes if any(name in variables(term) for term in needed)
-        ]
         self._rungs = {name: rung for name, rung in bucket.rungs if rung}
         ranges = {name: (min(rung, 1), rung) for name, rung in bucket.rungs}
-        ranges |= {name: (0, capacity) for name, capacity in bucket.capacities}
+        learned = {name: n for name, n in bucket.capacities if name in trace.data_sizes}
+        free = {name: (0, n) for name, n in bucket.capacities if name not in learned}
+        ranges |= free
         guards = (*trace.guards, *bucket.growth)
-        for name, ceiling in trace.data_sizes.items():
-            ranges[name] = 0, int(Region(ranges, guards).extent(ceiling)[1])
+        self._limits: dict[str, Limit] = {}
+        for name, term in trace.data_sizes.items():
+            ceiling = None if term is None else int(Region(ranges, guards).extent(term)[1])
+            capacity = min(n for n in (learned.get(name), ceiling) if n is not None)
+            if ceiling is not None and ceiling <= ALWAYS_AT_CEILING:
+                capacity = ceiling
+                learned.pop(name, None)
+            self._limits[name], ranges[name] = Limit(capacity, ceiling), (0, capacity)
+        terms = [size for output in trace.outputs for size in output.shape]
+        terms += [guard.expr for guard in trace.assumptions]
+        needed = set().union(*map(variables, terms))
+        needed |= learned.keys() & scopes.defined(trace.jaxpr) if learned else set()
+        self.reported = {name: limit for name, limit in self._limits.items() if name in needed}
         self._region = Region(ranges, guards)
         growing = {name for guard in bucket.growth for name in guard.expr.variables}
         self._growing: dict[Term, int] = {Var(name): self._rungs[name] for name in growing}
         self.size_arguments = SizeArguments(
-            (*self._rungs, *(name for name, _ in bucket.capacities)),
+            (*self._rungs, *free),
             tuple(
                 (expr, dtype)
                 for expr, dtype in trace.scalars.items()
@@ -169,22 +185,30 @@ class MaskedProgram(Program):
         /,
     ) -> list[jax.Array]:
         values, varying = self.size_arguments.unpack(size_arguments)
-        sizes = Sizes(self._region, self._growing, values)
         by_id = dict(zip(self._hoisted, [*constants, *varying], strict=True))
         spoil = None if poison is None else functools.partial(poisoned, poison)
-        evaluator = Evaluator(sizes, by_id, spoil)
         inputs = [Operand(leaf, (), zero_padded=poison is None) for leaf in leaves]
+        trace, reported = self._trace, [*self.reported]
+        spaces = [atom.aval.memory_space for atom in _jax.open_jaxpr(trace.jaxpr)[0].outvars]
+        in_loops = sorted(scopes.local(trace.jaxpr) & {*reported}) if reported else []
+
+        def run(skips_effects: bool) -> tuple[list[jax.Array], Definitions]:
+            sizes = Sizes(self._region, self._growing, {**values})
+            definitions = Definitions(sizes, self._limits, in_loops)
+            evaluator = Evaluator(sizes, by_id, spoil, definitions, skips_effects)
+            results = evaluator.call(trace.jaxpr, inputs, scoped=False)
+            return [*map(self._finish, results, trace.outputs, spaces)], definitions
+
         try:
-            results = evaluator.call(self._trace.jaxpr, inputs, scoped=False)
-            spaces = (
-                atom.aval.memory_space for atom in _jax.open_jaxpr(self._trace.jaxpr)[0].outvars
-            )
-            outputs = [*map(self._finish, results, self._trace.outputs, spaces)]
-            if self.reported:
-                outputs.append(jnp.stack([sizes.value(Var(name)) for name in self.reported]))
+            is_rehearsed = self.may_run_again and trace.has_effects
+            outputs, definitions = run(skips_effects=is_rehearsed)
+            if is_rehearsed:  # an effect must wait until it is known that this run will count
+                counts = definitions.are_as_guessed(reported, trace.assumptions)
+                blanks = [lax.full_like(output, 0) for output in outputs]
+                outputs = lax.cond(counts, lambda: run(False)[0], lambda: blanks)
+            return [*outputs, definitions.report(reported)] if reported else outputs
         except Unmaskable as error:
             raise CannotMask(Fallback("derived size", str(error))) from error
-        return outputs
 
     def _finish(self, result: Operand, output: ArrayType, space: Any) -> jax.Array:
         if output.dtype == jax.dtypes.float0:

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from .._sizes.bounds import fits
 from .._sizes.expr import Call, Expr, Function, Term, evaluate, is_integer_arithmetic, terms
@@ -21,6 +23,8 @@ _ON_DEVICE: dict[Function, Function] = {
     operator.floordiv: jnp.floor_divide,
     operator.mod: jnp.mod,
 }
+_CORRECTLY_ROUNDED = (operator.add, operator.sub, operator.mul, operator.truediv)
+_FLOAT32_INTEGER_BITS = 25
 
 
 class Unmaskable(Exception):
@@ -115,6 +119,8 @@ class Sizes:
         return self._resolved[term]
 
     def value(self, expr: Expr) -> jax.Array:
+        if expr.text not in self.values and (fraction := self._fraction(expr)) is not None:
+            return fraction
         try:
             value = jnp.asarray(evaluate(expr, self.values, _ON_DEVICE.__getitem__))
         except KeyError:
@@ -125,6 +131,26 @@ class Sizes:
         if expr.text not in self.values and self._could_overflow(expr):
             raise Unmaskable(f"computing the size {expr} could overflow 32 bits")
         return value
+
+    def at(self, expr: Expr, values: Mapping[str, Any]) -> jax.Array:
+        """`value`, with other values for some variables."""
+        return Sizes(self._region, self._roomy, {**self.values, **values}).value(expr)
+
+    def _fraction(self, expr: Expr) -> jax.Array | None:
+        """Such as `k / n` or `0.5 * k`: one operation, which float32 rounds as Python would."""
+        if not isinstance(expr, Call) or expr.function not in _CORRECTLY_ROUNDED:
+            return None
+        operands = []
+        for arg in expr.args:
+            if isinstance(arg, Expr) and fits(arg, self._region.ranges, _FLOAT32_INTEGER_BITS):
+                operands.append(self.value(arg).astype(float))
+            elif type(arg) in (int, float) and float(np.float32(arg)) == arg:
+                operands.append(jnp.asarray(arg, float))
+            else:
+                return None
+        # XLA would turn a division by a constant into a multiplication.
+        result: jax.Array = expr.function(*lax.optimization_barrier(operands))
+        return result
 
     def _could_overflow(self, expr: Expr) -> bool:
         if is_integer_arithmetic(expr):

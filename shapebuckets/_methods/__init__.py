@@ -10,6 +10,8 @@ from .._masking.program import Program
 from .._masking.table import prepare
 from .._sizes.expr import Expr
 from .._sizes.region import Bucket, Guard
+from .._tracing.datasize import JAX_REFUSALS, Guesses, MisplacedSize, NeedsData
+from .._tracing.natural import suggest_as_size
 from .._tracing.state import Snapshot
 from .._tracing.trace import ArrayType, FlatFunction, Refusal, Trace, concrete_trace
 
@@ -24,9 +26,20 @@ class Subject:
     inputs: Sequence[ArrayType]
     arguments: Sequence[str]
     """The name of the argument that holds each leaf."""
+    guesses: Guesses = field(default_factory=Guesses)
 
     def concrete_trace(self, sizes: Mapping[str, int]) -> Trace:
-        return concrete_trace(self.function, self.inputs, sizes, prepare)
+        return concrete_trace(self.function, self.inputs, sizes, prepare, self.guesses)
+
+    def needs_data(self, sizes: Mapping[str, int]) -> bool:
+        """Whether a size depends on data. An error of the function's own is raised."""
+        try:
+            return bool(self.concrete_trace(sizes).data_sizes)
+        except NeedsData:
+            return True
+        except JAX_REFUSALS as error:
+            suggest_as_size(error)
+            raise
 
     def probe(self, sizes: Mapping[str, int]) -> Trace | None:
         """Trace at sizes that nobody passed, and undo whatever that changes in Python's state."""
@@ -52,6 +65,10 @@ class Variant:
     can_batch: bool = False
     knows_varying_axes: bool = True
     """False if a size was traced as a constant, so that an output's axis may vary unnoticed."""
+    assumptions: tuple[Guard, ...] = ()
+    """What it takes for granted about sizes that depend on data."""
+    learned: Mapping[str, bool] = field(default_factory=dict)
+    """The data sizes whose capacity can be learned, and whether each has a ceiling."""
     template: Any = None
     """For the method of that name: what the trace of each size must agree with."""
     serial: int = field(default_factory=_serials.__next__)
@@ -92,6 +109,10 @@ class Request:
             try:
                 self._concrete = self.subject.concrete_trace(self.sizes)
             except Exception as error:  # running it at its exact shape raises this as `jit` does
+                # With sizes that were found in the data, no later method would meet it.
+                is_final = self.subject.guesses.found and not isinstance(error, NeedsData)
+                if is_final or isinstance(error, MisplacedSize):
+                    raise
                 self._concrete = error
         return self._concrete
 

@@ -23,7 +23,7 @@ import numpy as np
 from .. import _jax
 from .._masking import table
 from .._masking.rules import callbacks, control, reductions
-from .._sizes.expr import Call, Polynomial, Term
+from .._sizes.expr import Call, Ceiling, Polynomial, Term
 from .._sizes.region import Guard
 from .._tracing.session import Session
 from .._tracing.symbols import Symbol, is_symbol, wrap
@@ -301,7 +301,7 @@ class Filler:
         is_closed = block.is_closed or constants
         return jex.ClosedJaxpr(jaxpr, [*constants.values()]) if is_closed else jaxpr
 
-    def ceilings(self, skeleton: Skeleton) -> dict[str, Term]:
+    def ceilings(self, skeleton: Skeleton) -> dict[str, Ceiling]:
         return {name: self._term(term) for name, term in skeleton.ceilings}
 
     def assumptions(self, skeleton: Skeleton) -> tuple[Guard, ...]:

@@ -3,10 +3,13 @@
 import functools
 from collections import defaultdict
 from collections.abc import Sequence, Set
+from dataclasses import replace
 
+from .._masking.data_sizes import learnable, reports_from_a_loop
 from .._masking.program import MaskedProgram, hoist_constants
 from .._masking.table import prepare
 from .._sizes.expr import Expr, Var, variables
+from .._sizes.region import between
 from .._tracing.trace import Refusal, Trace, trace
 from . import Method, Request, Variant
 
@@ -15,8 +18,13 @@ class Symbolic(Method):
     name = "symbolic"
 
     def trace(self, request: Request, known: Sequence[Variant]) -> Variant | Refusal:
-        subject, sizes = request.subject, request.sizes
-        traced = trace(subject.function, subject.inputs, sizes, prepare, request.concrete)
+        subject, sizes, concrete = request.subject, request.sizes, request.concrete
+        if isinstance(concrete, Trace) and concrete.is_partial:
+            here = between({name: (size, size) for name, size in sizes.items()})
+            if fallback := concrete.fallback_for_data_sizes():
+                return Refusal(fallback, here)
+            return masked(self, replace(concrete, guards=here), sizes.keys())
+        traced = trace(subject.function, subject.inputs, sizes, prepare, concrete, subject.guesses)
         return traced if isinstance(traced, Refusal) else masked(self, traced, sizes.keys())
 
 
@@ -26,8 +34,10 @@ def masked(method: Method, traced: Trace, dimensions: Set[str]) -> Variant:
         functools.partial(MaskedProgram, traced, hoist_constants(traced)),
         traced.guards,
         _growth(traced, dimensions),
-        traced.can_batch,
+        traced.can_batch and not (traced.is_partial or reports_from_a_loop(traced)),
         knows_varying_axes=not traced.has_fixed_sizes,
+        assumptions=traced.assumptions,
+        learned=learnable(traced),
     )
 
 

@@ -11,10 +11,9 @@ if the whole trace agrees with it. A wrong guess costs a compile, and never an a
 import contextlib
 import itertools
 import math
-import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -23,9 +22,9 @@ from .. import _host
 from .._errors import Fallback
 from .._jax.source import user_line
 from .._masking.table import add_guards
-from .._sizes.expr import Expr, Var, evaluate
+from .._sizes.expr import evaluate
 from .._sizes.formulas import Formulas
-from .._sizes.region import Guard, all_hold
+from .._sizes.region import all_hold, between
 from .._tracing import idioms
 from .._tracing.session import Session, Specialization
 from .._tracing.trace import ArrayType, Refusal, Trace
@@ -110,7 +109,9 @@ class Templates(Method):
         if isinstance(concrete, Exception):  # the exact method will raise the function's own error
             return None
         if fallback := concrete.fallback_for_data_sizes():
-            return Refusal(fallback, _within_bucket(request))
+            return Refusal(fallback, between(request.ranges))
+        if concrete.is_partial:
+            return None
         sample = request.sizes, Parts(concrete, request.sizes)
         agreeing = [variant for variant in known if _serves(variant, *sample)]
         if compiled := [variant for variant in agreeing if variant in request.served]:
@@ -125,7 +126,7 @@ class Templates(Method):
         others += [each.template.skeleton for each in known if _is_one_off(each, request)]
         if _all_differ([sample[1].skeleton, *others]):
             fallback = _changing_program(request, sample[1].skeleton, others[0])
-            return Refusal(fallback, _within_bucket(request))
+            return Refusal(fallback, between(request.ranges))
         probes.add([top, {n: max(low, min(high, 2)) for n, (low, high) in request.ranges.items()}])
         earlier = [each.template for each in known if each.template.skeleton == sample[1].skeleton]
         template = Template(probes.alike, earlier[-1] if earlier else None)
@@ -203,17 +204,12 @@ def _is_one_off(variant: Variant, request: Request) -> bool:
     """Whether a template was fitted to one size alone, in this bucket."""
     sizes, *others = variant.template.sizes
     is_ordinary = max(sizes.values(), default=0) >= _ORDINARY
-    return not others and is_ordinary and all_hold(_within_bucket(request), sizes)
+    return not others and is_ordinary and all_hold(between(request.ranges), sizes)
 
 
 def _all_differ(skeletons: Sequence[Skeleton]) -> bool:
     pairs = itertools.combinations(skeletons, 2)
     return len(skeletons) >= _MOST_UNRELATED and all(a != b for a, b in pairs)
-
-
-def _within_bucket(request: Request) -> tuple[Guard, ...]:
-    margins = ((Var(name) - low, high - Var(name)) for name, (low, high) in request.ranges.items())
-    return tuple(Guard(cast(Expr, margin), operator.ge) for pair in margins for margin in pair)
 
 
 def _changing_program(request: Request, one: Skeleton, other: Skeleton) -> Fallback:

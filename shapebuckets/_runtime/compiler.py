@@ -6,6 +6,7 @@ import functools
 import math
 import threading
 import time
+import types
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
@@ -31,20 +32,21 @@ from .._methods import Instance, Method, Request, Variant
 from .._methods.exact import run_eagerly
 from .._observe import compiles
 from .._observe.advice import Advisor
-from .._observe.tally import EXACT, Rungs, Tally, label, new_tally
+from .._observe.tally import EXACT, Tally, label, new_tally
 from .._padded import Padded
-from .._sizes.ladders import DEFAULT, Ladders
+from .._sizes.ladders import Ladders
 from .._sizes.region import Bucket, all_hold
 from .._tracing import idioms
-from .._tracing.datasize import NeedsData
+from .._tracing.datasize import JAX_REFUSALS, Guesses
 from .._tracing.trace import FlatFunction, Refusal
 from .background import Background
 from .cache import Cache, remember
 from .executable import Batch, Executable, Outline, Source
+from .guessing import WrongGuess, resized
 from .halves import compile_halves
 from .learner import Learner
 from .plain import call_padded, plain_caller
-from .plan import AssumptionFailed, Plan, WarmCall, WarmRoute, invalidate
+from .plan import Plan, WarmCall, WarmRoute, invalidate
 from .signature import Route, Signature, describe
 from .supervision import Supervisor, current_supervisor
 from .transfers import Returns, Transfers
@@ -55,6 +57,7 @@ OnUnsupported: TypeAlias = Literal["exact", "raise"]
 Found: TypeAlias = Variant | Instance | Refusal | None
 
 _ARRAYS = frozenset([np.ndarray, ArrayImpl, Padded])
+_NONE_FOUND: Mapping[str, int] = types.MappingProxyType({})
 _MOST_STRUCTURES = 256
 _MOST_SHAPES = 4096
 _MOST_FINGERPRINTS = 2**18  # over all warm calls, so that a large tree of weights gets fewer
@@ -147,9 +150,19 @@ class Compiler:
         leaves = call.leaves
         if jit_is_disabled() or jax.Ref in map(type, leaves):
             return self.call_plainly(call)
-        route = self._admit(call)
-        executable = self.cache._get(route.key)
-        is_hit = executable is not None
+        return self._call_by(self._admit(call), leaves, key, call.form.slots.sizes)
+
+    def _call_by(
+        self,
+        route: Route,
+        leaves: list[Any],
+        key: Any = None,
+        given_sizes: Sequence[str] = (),
+        is_hit: bool = True,
+    ) -> Any:
+        """Serve a call by its route, and keep its plan under `key`."""
+        route, executable = self._compiled(route)
+        is_hit = is_hit and executable is not None
         if executable is None and self.on_miss == "borrow" and (larger := self._larger(route)):
             result = self._serve(Plan(*larger, leaves, self.transfers), larger[1], leaves, False)
             self.tally.borrows += 1
@@ -173,13 +186,12 @@ class Compiler:
         if len(route.rungs) > 1:
             arrays = [*route.signature.inputs, *executable.outputs]
             self._advisor.pads(arrays, route.sizes, route.rungs)
+        self._keep_guesses(route)
         plan = Plan(route, executable, leaves, self.transfers)
-        if (slot := self.cache._slot(route.key)) and slot.use():
+        if key and (slot := self.cache._slot(route.key)) and slot.use():
             self._make_room(plan.nbytes if route.instance else 0)
             most = min(_MOST_SHAPES, _MOST_FINGERPRINTS // len(key))
-            remember(
-                self._warm_calls, key, WarmCall(plan, slot, leaves, call.form.slots.sizes), most
-            )
+            remember(self._warm_calls, key, WarmCall(plan, slot, leaves, given_sizes), most)
         return self._serve(plan, executable, leaves, is_hit)
 
     def batch(
@@ -197,9 +209,14 @@ class Compiler:
 
     def call_batch(self, routes: Sequence[Route], batch: Batch, leaves: list[Any]) -> Any:
         """A result for each example, or None if they must run one by one."""
-        route = routes[0].batched(batch)
-        slot = self.cache._slot(route.key)
-        executable = ready = slot.use() if slot else None
+        first = routes[0]  # an earlier batch may have changed its capacities
+        bucket = self._with_capacities(first.signature, first.variant, first.instance, first.bucket)
+        route = first if bucket is first.bucket else dataclasses.replace(first, bucket=bucket)
+        return self._batch_by(route.batched(batch), routes, leaves)
+
+    def _batch_by(self, route: Route, routes: Sequence[Route], leaves: list[Any]) -> Any:
+        route, ready = self._compiled(route)
+        executable = ready
         if ready is None and self.on_miss == "compile":
             executable = self._prepare_batch(route)
         elif ready is None and self.on_miss == "borrow":
@@ -207,6 +224,7 @@ class Compiler:
         if executable is None:
             return None
         self._advisor.report_lost_update()
+        self._keep_guesses(route)
         plan = Plan(route, executable, leaves, self.transfers, routes)
         return self._serve(plan, executable, leaves, ready is not None)
 
@@ -220,20 +238,30 @@ class Compiler:
                 result = learner.run_timed(plan, executable, leaves)
                 if learner.review_is_due():
                     self._background.submit("review", "a learned rung", self._review_rungs)
-        except AssumptionFailed:
-            fallback = idioms.fallback("data-dependent size", executable.assumptions[0].source)
-            return None if route.batch else self._run_eagerly(route, fallback, leaves)
-        for i in route.signature.donated:
-            invalidate(leaves[i])
-        plan.count(self.tally, is_hit)
-        return result
+        except WrongGuess as error:
+            wrong = error.with_traceback(None)  # which would keep the void results alive
+        else:
+            for i in route.signature.donated:
+                invalidate(leaves[i])
+            plan.count(self.tally, is_hit)
+            if plan.largest:
+                self._shrink_if_far_too_large(plan, executable)
+            return result
+        if route.batch:
+            bigger = wrong.overflowed and self.next_guess(route, wrong, leaves)
+            return self._batch_by(bigger, plan.examples, leaves) if bigger else None
+        if again := self.next_guess(route, wrong, leaves):
+            return self._call_by(again, leaves, is_hit=is_hit)
+        return self._run_eagerly(route, wrong.fallback, leaves)
 
     def _run_eagerly(self, route: Route, fallback: Fallback | None, leaves: Sequence[Any]) -> Any:
         assert fallback is not None
         signature, sizes = route.signature, route.sizes
         self._require_compiles_allowed(sizes)
-        self.accept(fallback)
+        if self.on_unsupported == "raise":
+            self.accept(fallback)
         outputs, tree = flatten(run_eagerly(signature.subject.function, leaves, sizes))
+        self.accept(fallback)  # the function's own error goes before the warning
         self.tally.row(()).misses += 1
         counts = self.tally.fallback_count(fallback), self.tally.method_count(EXACT)
         for count in (*counts, *self.tally.size_counts(sizes)):
@@ -355,24 +383,38 @@ class Compiler:
     def route_of(self, call: Call) -> Route:
         return self.route(*self.identify(call), call.leaves)
 
+    def traced_route(self, call: Call) -> Route:
+        """`route_of`, for those that compile nothing and so would not meet a data size."""
+        route = self.route_of(call)
+        if (
+            route.is_exact
+            and not route.fallback
+            and route.signature.subject.needs_data(route.sizes)
+        ):
+            route.signature.needs_data = True
+            return self.route_of(call)
+        return route
+
     def route(
         self,
         signature: Signature,
         sizes: Mapping[str, int],
         leaves: Sequence[Any],
         may_trace: bool = True,
+        data_sizes: Mapping[str, int] = _NONE_FOUND,
     ) -> Route:
         """The first method that can serve these sizes, with its variant and its bucket."""
         has_no_padding = not (any(sizes.values()) or signature.needs_data)
         refusals: list[Refusal] = []
         request = None
         for method in self.methods[-1:] if has_no_padding else self.methods:
-            found = self._recall(signature, method, sizes)
+            found = self._recall(signature, method, sizes, data_sizes)
             if found is None:
-                request = request or self._request(signature, sizes, refusals)
+                request = request or self._request(signature, sizes, data_sizes, refusals)
                 found = self._trace(signature, method, request, may_trace)
             if isinstance(found, Variant | Instance):
                 route = self._place(signature, sizes, found, leaves, tuple(refusals))
+                route.data_sizes = data_sizes
                 fallback = signature.unmaskable.get((route.variant, route.bucket))
                 if fallback is None:
                     if request and route.is_exact:  # compiling it runs the Python once more
@@ -408,23 +450,35 @@ class Compiler:
         # Where a compile is forbidden, so is the stall of a trace that could only lead to one.
         return self.route(signature, sizes, call.leaves, may_trace=self.on_miss != "raise")
 
-    def _recall(self, signature: Signature, method: Method, sizes: Mapping[str, int]) -> Found:
-        instance = self._instances.get((signature, method, *sizes.values()))
-        return instance or signature.recall(method, sizes)
+    def _recall(
+        self,
+        signature: Signature,
+        method: Method,
+        sizes: Mapping[str, int],
+        data_sizes: Mapping[str, int],
+    ) -> Found:
+        instance = self._instances.get((signature, method, *sizes.items(), *data_sizes.items()))
+        return instance or signature.recall(method, sizes, data_sizes)
 
     def _request(
-        self, signature: Signature, sizes: Mapping[str, int], refusals: Sequence[Refusal]
+        self,
+        signature: Signature,
+        sizes: Mapping[str, int],
+        data_sizes: Mapping[str, int],
+        refusals: Sequence[Refusal],
     ) -> Request:
+        guesses = Guesses(data_sizes, signature.usual_data_sizes)
+        subject = dataclasses.replace(signature.subject, guesses=guesses)
         ranges = {name: self.ladders.span(name, size) for name, size in sizes.items()}
-        served = signature.capacities[signature.rungs(self.ladders, sizes)]
-        return Request(signature.subject, sizes, ranges, served, refusals)
+        served = signature.capacities.of[signature.rungs(self.ladders, sizes)]
+        return Request(subject, sizes, ranges, served, refusals)
 
     def _trace(
         self, signature: Signature, method: Method, request: Request, may_trace: bool
     ) -> Found:
-        sizes = request.sizes
+        sizes, data_sizes = request.sizes, request.subject.guesses.found
         with signature.lock:
-            if found := self._recall(signature, method, sizes):
+            if found := self._recall(signature, method, sizes, data_sizes):
                 return found
             known, place = signature.traced[method], (method, signature.rungs(self.ladders, sizes))
             is_crowded = signature.traces_in[place] >= _MOST_VARIANTS_IN_A_BUCKET
@@ -437,15 +491,16 @@ class Compiler:
             with compiles.tracing(self.tally, is_warm) as compiled_at, jax.no_tracing(False):
                 found = method.trace(request, [v for v in known if isinstance(v, Variant)])
             learned = found.variant if isinstance(found, Instance) else found
-            if learned and learned not in known:
+            is_for_this_data = data_sizes and isinstance(learned, Refusal)
+            if learned and learned not in known and not is_for_this_data:
                 signature.traces_in[place] += 1
                 # A refusal with no guards overrules the earlier traces: their state is gone.
                 is_total = isinstance(learned, Refusal) and not learned.guards
                 signature.traced[method] = [learned] if is_total else [*known, learned]
             if isinstance(found, Instance):
                 self._make_room(sum(getattr(each, "nbytes", 0) for each in found.constants))
-                self._instances[signature, method, *sizes.values()] = found
-                self._fit_free_sizes(signature.capacities[place[1]], found)
+                self._instances[signature, method, *sizes.items(), *data_sizes.items()] = found
+                self._with_capacities(signature, found.variant, found, Bucket(place[1]))
             if compiled_at:
                 self._advisor.compiled_in_trace(compiled_at[0])
             return found
@@ -457,16 +512,6 @@ class Compiler:
             self._kept_bytes = nbytes
             for table in (self._instances, self._warm_calls, self._example_routes):
                 table.clear()
-
-    @staticmethod
-    def _fit_free_sizes(capacities: dict[Variant, Rungs], instance: Instance) -> Rungs:
-        """A free size has the capacity that seemed enough, or twice a size that outgrew that."""
-        known = dict(capacities.get(instance.variant, ()))
-        for name, size in instance.free_sizes.items():
-            if size > known.setdefault(name, max(instance.largest[name], size, DEFAULT.min)):
-                known[name] = 2 * size
-        capacities[instance.variant] = tuple(known.items())
-        return capacities[instance.variant]
 
     def _place(
         self,
@@ -484,9 +529,7 @@ class Compiler:
             bucket = signature.growing_bucket(self.ladders, variant, sizes, leaves)
         else:
             bucket = Bucket(signature.rungs(self.ladders, sizes))
-        if instance:
-            capacities = self._fit_free_sizes(signature.capacities[bucket.rungs], instance)
-            bucket = dataclasses.replace(bucket, capacities=capacities)
+        bucket = self._with_capacities(signature, variant, instance, bucket)
         return Route(signature, sizes, variant, bucket, refusals, instance)
 
     def compiled_routes(self, signature: Signature) -> Iterator[tuple[Route, Executable]]:
@@ -498,17 +541,84 @@ class Compiler:
                 sizes, variant = dict(key.bucket.rungs), variants[key.variant]
                 yield Route(signature, sizes, variant, key.bucket, batch=key.batch), executable
 
+    def _compiled(self, route: Route) -> tuple[Route, Executable | None]:
+        """A route's executable. Where compiles are unwelcome, one with more capacity will do."""
+        if (slot := self.cache._slot(route.key)) and (executable := slot.use()):
+            return route, executable
+        if route.variant.learned and (self._is_warmed or self.on_miss == "raise"):
+            larger = self._larger(route)
+            if larger and larger[0].rungs == route.rungs:
+                return larger
+        return route, None
+
     def _larger(self, route: Route) -> tuple[Route, Executable] | None:
         """The smallest warm bucket that is valid for a call."""
+        needed = {**dict(route.bucket.capacities), **route.all_sizes}
         valid = [
             (dataclasses.replace(route, bucket=other.bucket), executable)
             for other, executable in self.compiled_routes(route.signature)
-            if (other.variant, other.batch) == (route.variant, None)
+            if (other.variant, other.batch) == (route.variant, route.batch)
             and not route.is_exact
-            and all(route.all_sizes[name] <= n for name, n in other.rungs + other.bucket.capacities)
+            and all(needed.get(name, math.inf) <= n for name, n in other.bucket.lengths)
             and all_hold(other.bucket.growth, route.sizes)
         ]
-        return min(valid, key=lambda v: math.prod(r or 1 for _, r in v[0].rungs), default=None)
+
+        def cost(candidate: tuple[Route, Executable]) -> tuple[int, int]:
+            bucket = candidate[0].bucket
+            return math.prod(n or 1 for _, n in bucket.rungs), sum(n for _, n in bucket.capacities)
+
+        return min(valid, key=cost, default=None)
+
+    # Sizes that the arguments do not show
+
+    def _with_capacities(
+        self, signature: Signature, variant: Variant, instance: Instance | None, bucket: Bucket
+    ) -> Bucket:
+        if not (instance or variant.learned):
+            return bucket
+        # Below its ceiling a size can overflow, which would cost a compile or a second run.
+        learns = self._on_miss != "raise" and not (self._is_warmed or self.origin)
+        chosen = signature.capacities.choose(variant, instance, bucket.rungs, self.ladders, learns)
+        return dataclasses.replace(bucket, capacities=chosen)
+
+    def next_guess(self, route: Route, wrong: WrongGuess, leaves: Sequence[Any]) -> Route | None:
+        """The route to try after a void run. None if no trace can be true for the data."""
+        if wrong.overflowed:
+            bucket = resized(route.variant, route.bucket, wrong.overflowed, self.ladders)
+            return dataclasses.replace(route, bucket=bucket)
+        if wrong.unexpected.keys() <= route.data_sizes.keys():
+            return None
+        route.signature.needs_data = True
+        found = {**route.data_sizes, **wrong.unexpected}
+        return self.route(route.signature, route.sizes, leaves, data_sizes=found)
+
+    def _keep_guesses(self, route: Route) -> None:
+        """Start the next call from this route, unless it is for data sizes as odd as 0 and 1."""
+        signature, variant = route.signature, route.variant
+        has_changed = variant.learned and signature.capacities.keep(variant, route.bucket)
+        if min(route.data_sizes.values(), default=0) > 1:
+            with signature.lock:
+                signature.usual_data_sizes = {**signature.usual_data_sizes, **route.data_sizes}
+                others = [each for each in signature.traced[variant.method] if each is not variant]
+                signature.traced[variant.method] = [variant, *others]
+                if route.instance:
+                    self._instances[signature, variant.method, *route.sizes.items()] = (
+                        route.instance
+                    )
+            has_changed = True
+        if has_changed:
+            self._forget_plans()
+
+    def _shrink_if_far_too_large(self, plan: Plan, executable: Executable) -> None:
+        route, capacities = plan.route, plan.route.signature.capacities
+        facts = executable.reported, plan.largest, self.ladders
+        if smaller := capacities.shrunk(route.variant, route.bucket, *facts):
+            capacities.keep(route.variant, smaller)
+            self._forget_plans()
+
+    def _forget_plans(self) -> None:
+        self._warm_calls.clear()
+        self._example_routes.clear()
 
     # Compiling
 
@@ -534,7 +644,9 @@ class Compiler:
         except CannotMask as error:
             self.note_unmaskable(route, error.fallback)
             return self.outline(call)
-        except NeedsData:
+        except JAX_REFUSALS:  # at its exact shape, a size that depends on data
+            if not route.is_exact:
+                raise
             return route, None
         outline = outlines[key]
         if instance := route.instance:
@@ -543,7 +655,7 @@ class Compiler:
         return route, outline
 
     def lower(self, call: Call) -> jax.stages.Lowered:
-        route = self.route_of(call)
+        route = self.traced_route(call)
         try:
             return self.source(route).lower(route.signature.donated)
         except CannotMask as error:
@@ -571,7 +683,7 @@ class Compiler:
         """Compile, changing the route if it must. No executable means running eagerly."""
         signature = route.signature
         if route.fallback and self.on_unsupported == "raise":
-            signature.subject.concrete_trace(route.sizes)  # the function's own error goes first
+            signature.subject.needs_data(route.sizes)  # raises the function's own error
             self.accept(route.fallback)
         if route.fallback and signature.needs_data:
             return route, None
@@ -579,15 +691,22 @@ class Compiler:
             executable = self._compile(route)
         except CannotMask as error:
             self.note_unmaskable(route, error.fallback)
-        except NeedsData:
-            if not route.is_exact:
+        except JAX_REFUSALS:
+            if not (route.is_exact and signature.subject.needs_data(route.sizes)):
                 raise
             signature.needs_data = True
         else:
             if route.fallback:
                 self.accept(route.fallback)
             return route, executable
-        return self._prepare(self.route(signature, route.sizes, leaves), leaves)
+        return self._prepare(
+            self.route(signature, route.sizes, leaves, data_sizes=route.data_sizes), leaves
+        )
+
+    def route_past(self, route: Route, fallback: Fallback, leaves: Sequence[Any]) -> Route:
+        """The next route to try, since this one cannot be masked."""
+        self.note_unmaskable(route, fallback)
+        return self.route(route.signature, route.sizes, leaves, data_sizes=route.data_sizes)
 
     def note_unmaskable(self, route: Route, fallback: Fallback) -> None:
         """From now on `route` passes over this variant in this bucket."""
@@ -634,15 +753,30 @@ class Compiler:
         self._background.submit(route.key, label(route.rungs), job)
 
     def _run_uncounted(self, route: Route, executable: Executable, leaves: list[Any]) -> None:
-        with route.signature.contexts(), contextlib.suppress(AssumptionFailed):
+        with route.signature.contexts(), contextlib.suppress(WrongGuess):
             plan = Plan(route, executable, leaves, self.transfers)
             jax.block_until_ready(plan.run(executable, leaves))
 
-    @contextlib.contextmanager
-    def warming(self) -> Iterator[None]:
+    def begin_warming(self) -> None:
         self._is_warmed = True
-        yield
+        self._forget_plans()
+
+    def end_warming(self) -> None:
         self.tally.warmed_at = time.time()
+
+    def settle(self, route: Route | None, leaves: list[Any]) -> None:
+        """Run a call, uncounted, until its data sizes fit. The next one starts from there."""
+        while route:
+            route, executable = self._prepare(route, leaves)
+            if not (executable and executable.reported):
+                return
+            self._keep_guesses(route)
+            try:
+                Plan(route, executable, leaves, self.transfers).run(executable, leaves)
+            except WrongGuess as wrong:
+                route = self.next_guess(route, wrong, leaves)
+            else:
+                return
 
     def warm(self, route: Route, example: Sequence[Any], leaves: list[Any]) -> None:
         """Compile a route for calls like `example`, and run it once on `leaves`."""
@@ -706,7 +840,7 @@ class Compiler:
         if best:
             for route in best.routes:  # all compiled first, so that no call waits for the new rung
                 self._compile(route)
-                route.signature.capacities[route.rungs][route.variant] = route.bucket.capacities
+                route.signature.capacities.keep(route.variant, route.bucket)
             self._learn([*self.ladders.learned, (best.name, best.rung)])
             self._keep_to_budget({})
 
@@ -720,8 +854,7 @@ class Compiler:
 
     def _learn(self, rungs: Sequence[tuple[str, int]]) -> None:
         self.ladders = self.ladders.with_learned(rungs)
-        self._warm_calls.clear()
-        self._example_routes.clear()
+        self._forget_plans()
 
     def _buckets(self) -> list[Route]:
         every = map(self.compiled_routes, list(self._signatures.values()))

@@ -10,8 +10,9 @@ import numpy as np
 
 from .._arguments.leaves import placement
 from .._jax.source import standing_for
+from .._masking.data_sizes import Limit
 from .._masking.program import Program, SizeArguments
-from .._sizes.expr import Expr
+from .._sizes.expr import Expr, variables
 from .._sizes.region import Guard
 from .._tracing.trace import ArrayType
 from .batching import run_batch
@@ -40,7 +41,7 @@ class Executable:
     size_arguments: SizeArguments
     out_tree: Any
     outputs: Sequence[ArrayType]
-    reported: Sequence[str]
+    reported: Mapping[str, Limit]
     assumptions: Sequence[Guard]
     capacities: Sequence[tuple[int, ...]]
     """The padded shape of each argument leaf."""
@@ -132,7 +133,10 @@ class Source:
 
     def outline(self) -> Outline:
         effects, program = jax.make_jaxpr(self.function())(*self.arguments()).effects, self.program
-        return Outline(program.out_tree, program.outputs, bool(effects), bool(program.reported))
+        lengths = {name for out in program.outputs for n in out.shape for name in variables(n)}
+        unbounded = (limit.ceiling is None for limit in program.reported.values())
+        on_data = bool(program.assumptions or lengths & program.reported.keys() or any(unbounded))
+        return Outline(program.out_tree, program.outputs, bool(effects), on_data)
 
     def jit(self, function: Callable[..., Any], donated: Sequence[int] = ()) -> Any:
         options = dict(self.compiler_options) if self.compiler_options else None
@@ -141,8 +145,12 @@ class Source:
     def lower(self, donated: Collection[int] = ()) -> jax.stages.Lowered:
         program, function, arguments = self.program, self.function(), self.arguments()
         usable = []
-        # After a wrong assumption the call runs again, and needs its arguments.
-        if donated and not program.assumptions and (not self.batch or self.batch.separate_results):
+        # After a wrong guess the call runs again, and needs its arguments.
+        if (
+            donated
+            and not program.may_run_again
+            and (not self.batch or self.batch.separate_results)
+        ):
             # JAX warns of a donation that no output can reuse, as when a cache outgrows it.
             outputs = jax.eval_shape(function, *arguments)
             if self.batch:

@@ -52,12 +52,12 @@ class Explanation:
 
 
 def explain(compiler: Compiler, call: Call) -> Explanation:
-    route = compiler.route_of(call)
+    route = compiler.traced_route(call)
     signature, lengths = route.signature, dict(route.bucket.rungs)
     useful = signature.elements(route.sizes)
     is_compiled = compiler.is_compiled(route)
-    if route.is_exact:  # an error of the function's own is not a fallback
-        signature.subject.concrete_trace(route.sizes)
+    if route.is_exact:
+        signature.subject.needs_data(route.sizes)  # raises the function's own error
     elif not is_compiled:
         try:
             source = compiler.source(route)

@@ -29,7 +29,7 @@ def plain_caller(function: Callable[..., Any]) -> Callable[[Call], Any]:
             call.form.require_hashable(call.static)
             try:
                 return jitted(leaves, call._replace(leaves=()))
-            except datasize.NeedsData:  # `grad` has concrete data to offer, but not through `jit`
+            except datasize.JAX_REFUSALS:  # `grad` has data to offer, but not through `jit`
                 pass
         # With no tracer among the arguments one may be in the closure, so nothing is cached.
         return run([x if isinstance(x, jax.Ref) else jnp.asarray(x) for x in leaves], call)

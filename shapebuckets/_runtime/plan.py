@@ -14,15 +14,12 @@ from .._padded import Padded
 from .._sizes.region import all_hold
 from .cache import Slot
 from .executable import Executable
+from .guessing import read_report
 from .signature import Route
 from .transfers import Transfers
 
 # Putting the true sizes on the device costs as much as passing them from the host this many times.
 _RUNS_PER_DEVICE_PUT = 20
-
-
-class AssumptionFailed(Exception):
-    """A size that depends on data turned out to be one that the trace is not true for."""
 
 
 class Plan:
@@ -57,6 +54,8 @@ class Plan:
         )
         self._finishers: list[tuple[int, Move]] | None = None
         self._charge: tuple[int, int, list[Count]] | None = None
+        self.largest: dict[str, int] = {}
+        """The greatest value of each data size in the latest run."""
         self._row: Row | None = None
         slots = route.batch.slots if route.batch else 1
         self._all_elements = slots * route.signature.elements(dict(route.bucket.rungs))
@@ -146,13 +145,9 @@ class Plan:
         """Only after the first run, since an output's placement shows in the output itself."""
         sizes = [example.all_sizes for example in self.examples]
         if executable.reported:
-            found = np.asarray(outputs.pop()).reshape(-1, len(executable.reported)).tolist()
-            sizes = [
-                {**known, **dict(zip(executable.reported, row, strict=True))}
-                for known, row in zip(sizes, found, strict=False)
-            ]
-            if not all(all_hold(executable.assumptions, each) for each in sizes):
-                raise AssumptionFailed
+            reports = np.asarray(outputs.pop()).reshape(-1, len(executable.reported), 2).tolist()
+            sizes = [read_report(executable, *each) for each in zip(sizes, reports, strict=False)]
+            self.largest = {n: max(each.get(n, 0) for each in sizes) for n in executable.reported}
         finishers, batch, transfers = [], self.route.batch, self._transfers
         last, true_shapes = None, []
         for i, (output, axes) in enumerate(zip(outputs, executable.out_axes, strict=True)):

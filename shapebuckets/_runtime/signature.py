@@ -28,6 +28,7 @@ from .._sizes.spec import Axes
 from .._tracing.trace import ArrayType, FlatFunction, Refusal
 from .cache import Key
 from .executable import Batch, Outline
+from .guessing import Capacities
 
 _serials = itertools.count()
 
@@ -83,8 +84,8 @@ class Signature:
         self.traced: defaultdict[Method, list[Variant | Refusal]] = defaultdict(list)
         self.traces_in: Counter[tuple[Method, Rungs]] = Counter()
         self.unmaskable: dict[tuple[Variant, Bucket], Fallback] = {}
-        self.capacities: defaultdict[Rungs, dict[Variant, Rungs]] = defaultdict(dict)
-        """In each bucket, the padded lengths of the free sizes of each template that serves it."""
+        self.capacities = Capacities()
+        self.usual_data_sizes: dict[str, int] = {}
         self.outlines: dict[tuple[Variant, Bucket | None], Outline] = {}
         self.unbatchable: set[Variant] = set()
         self.separate: dict[tuple[int, ...], frozenset[int]] = {}
@@ -92,12 +93,20 @@ class Signature:
         self.needs_data = False
         """Whether a size depends on data, so that `jit` cannot run the function."""
 
-    def recall(self, method: Method, sizes: Mapping[str, int]) -> Variant | Refusal | None:
+    def recall(
+        self, method: Method, sizes: Mapping[str, int], data_sizes: Mapping[str, int]
+    ) -> Variant | Refusal | None:
         """What an earlier trace found that holds for these sizes too."""
         for found in self.traced[method]:
-            is_for_many = isinstance(found, Refusal) or not method.traces_each_size
-            if is_for_many and all_hold(found.guards, sizes):
-                return found
+            if isinstance(found, Refusal):
+                if all_hold(found.guards, sizes):
+                    return found
+            elif not method.traces_each_size and all_hold(found.guards, sizes):
+                known = {**sizes, **data_sizes}
+                if all_hold(
+                    (g for g in found.assumptions if g.expr.variables <= known.keys()), known
+                ):
+                    return found
         return None
 
     def elements(self, lengths: Mapping[str, int]) -> int:
@@ -169,6 +178,8 @@ class Route:
     instance: Instance | None = None
     """For a template: what the trace at these sizes found."""
     batch: Batch | None = None
+    data_sizes: Mapping[str, int] = field(default_factory=dict)
+    """Values that earlier runs of this call found, against the assumptions of their variants."""
     _charge: tuple[int, list[Count]] | None = field(default=None, init=False)
 
     @property

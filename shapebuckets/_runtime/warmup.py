@@ -1,6 +1,8 @@
 """`f.warmup`: compiles and runs every executable that a range of sizes can need."""
 
+import contextlib
 import contextvars
+import dataclasses
 import itertools
 import math
 import os
@@ -19,8 +21,10 @@ from .._jax import jit_is_disabled
 from .._padded import held_array, host_data
 from .._sizes.ladders import positive
 from .._sizes.region import grid, passing
+from .._tracing.datasize import JAX_REFUSALS
 from .cache import Key
 from .compiler import Compiler
+from .guessing import WrongGuess, resized
 from .mapping import batch_slots
 from .signature import Route, Signature
 
@@ -31,6 +35,8 @@ _MOST_POINTS = 2**20
 # A template is traced at every size if there are this few, and else at a few in each bucket.
 _MOST_TEMPLATE_SIZES = 1024
 _SAMPLED_SIZES = 16
+_SMALL_DATA_SIZES = (0, 1, 2, 3)
+_MOST_FOR_DATA_SIZES = 32
 
 
 def warm_up(
@@ -61,7 +67,15 @@ def warm_up(
         name: _rungs(compiler, name, max_sizes, list(sizes)) for name in {**sizes, **max_sizes}
     }
     _require_cache_holds(compiler, math.prod(map(len, ladders.values())) * (1 + len(batches)))
+    compiler.begin_warming()
+    _settle(compiler, signature, sizes, call.leaves)
+    # At the largest sizes the example is repeated, which its function may not accept.
+    with contextlib.suppress(*JAX_REFUSALS):
+        _settle(
+            compiler, signature, {name: rungs[-1] for name, rungs in ladders.items()}, call.leaves
+        )
     routes = _routes(compiler, signature, ladders, call.leaves)
+    routes = _for_other_data(compiler, routes, call.leaves)
     batched = [r.batched(b) for r in routes if r.can_batch for b in batches]
     _require_cache_holds(compiler, len(routes) + len(batched))
 
@@ -69,16 +83,16 @@ def warm_up(
     # XLA compiles outside the GIL, so the buckets overlap.
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "shapebuckets-warmup")
     try:
-        with compiler.warming():
-            jobs = [
-                pool.submit(contextvars.copy_context().run, _warm, compiler, route, call.leaves)
-                for route in (*routes, *batched)
-            ]
-            for done, job in enumerate(as_completed(jobs), 1):
-                job.result()
-                report(done, len(jobs))
+        jobs = [
+            pool.submit(contextvars.copy_context().run, _warm, compiler, route, call.leaves)
+            for route in (*routes, *batched)
+        ]
+        for done, job in enumerate(as_completed(jobs), 1):
+            job.result()
+            report(done, len(jobs))
     finally:
         pool.shutdown(cancel_futures=True)
+    compiler.end_warming()
     return len(jobs)
 
 
@@ -180,21 +194,72 @@ def _checked(route: Route) -> Route | Exception:
     """A route may fall back only because the function rejects its sizes."""
     try:
         if route.fallback:
-            route.signature.subject.concrete_trace(route.sizes)
+            route.signature.subject.needs_data(route.sizes)  # raises the function's own error
     except Exception as error:  # the function's own, and so of any type
         return error
     return route
 
 
-def _warm(compiler: Compiler, route: Route, example: Sequence[Any]) -> None:
-    signature = route.signature
-    with signature.contexts():
-        leaves = [
-            _resized(leaf, each.shape_at(route.sizes))
-            if i in signature.axes or i in signature.donated
-            else leaf
-            for i, (leaf, each) in enumerate(zip(example, signature.inputs, strict=True))
+def _settle(
+    compiler: Compiler, signature: Signature, sizes: Mapping[str, int], example: Sequence[Any]
+) -> None:
+    """A size with no ceiling is warmed as far as the example takes it."""
+    route = compiler.route(signature, sizes, example)
+    if route.variant.learned or route.variant.assumptions or not sizes:
+        compiler.settle(route, _at_sizes(signature, example, sizes))
+
+
+def _for_other_data(compiler: Compiler, routes: list[Route], leaves: Sequence[Any]) -> list[Route]:
+    """The routes, with those that other values of their data sizes would lead to."""
+    found = {route.key: route for route in routes}
+    while routes:
+        routes = [
+            found.setdefault(other.key, other)
+            for route in routes
+            for other in _small_data_sizes(compiler, route, leaves)
+            if other.key not in found
         ]
+    every = (each for route in found.values() for each in _capacities(compiler, route, len(found)))
+    return [*{route.key: route for route in every}.values()]
+
+
+def _small_data_sizes(compiler: Compiler, route: Route, leaves: Sequence[Any]) -> Iterator[Route]:
+    """A trace assumes that its data sizes are large, so it is small ones that take other paths."""
+    for guard, value in itertools.product(route.variant.assumptions, _SMALL_DATA_SIZES):
+        known = {**route.all_sizes, **route.data_sizes}
+        unknown = dict.fromkeys(guard.expr.variables - known.keys(), value)
+        if len(unknown) == 1 and not guard.holds(known | unknown):
+            with contextlib.suppress(*JAX_REFUSALS):  # then a call raises it too, with no compile
+                other = compiler.next_guess(route, WrongGuess(unexpected=unknown), leaves)
+                yield from [other] if other else []
+
+
+def _capacities(compiler: Compiler, route: Route, route_count: int) -> Iterator[Route]:
+    """A route at the largest capacities, and at each smaller one if that makes only a few."""
+    names = [name for name, has_ceiling in route.variant.learned.items() if not has_ceiling]
+    if not names:
+        yield route
+        return
+    ladders = compiler.ladders
+    largest = ladders[names[0]].max or max(route.signature.capacities.latest(names), default=1)
+    rungs = ladders.rungs(names[0], largest)
+    for rung in rungs if len(rungs) * route_count <= _MOST_FOR_DATA_SIZES else rungs[-1:]:
+        bucket = resized(route.variant, route.bucket, dict.fromkeys(names, rung), ladders)
+        yield dataclasses.replace(route, bucket=bucket)
+
+
+def _at_sizes(signature: Signature, example: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:
+    return [
+        _resized(leaf, each.shape_at(sizes))
+        if i in signature.axes or i in signature.donated
+        else leaf
+        for i, (leaf, each) in enumerate(zip(example, signature.inputs, strict=True))
+    ]
+
+
+def _warm(compiler: Compiler, route: Route, example: Sequence[Any]) -> None:
+    with route.signature.contexts():
+        leaves = _at_sizes(route.signature, example, route.sizes)
         for i in route.batch.mapped if route.batch else ():
             leaves[i] = [leaves[i]]
         compiler.warm(route, example, leaves)

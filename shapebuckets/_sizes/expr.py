@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 Term: TypeAlias = "Expr | int"
+Ceiling: TypeAlias = "Term | None"
+"""The most that a size can be, if there is a most."""
 Monomial: TypeAlias = tuple["Expr", ...]
 Function: TypeAlias = Callable[..., Any]
 

@@ -4,13 +4,13 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from .bounds import Interval, Ranges, bounds
 from .columns import UNDEFINED, Columns, is_defined
-from .expr import Expr, Function, Term, evaluate
+from .expr import Expr, Function, Term, Var, evaluate
 
 # Past this many points, loose interval bounds stand in for trying every size.
 _MOST_POINTS = 2**20
@@ -44,6 +44,15 @@ class Bucket:
     """For a growing `Padded`: its next size fits the same rung, so it can grow in place."""
     capacities: tuple[tuple[str, int], ...] = ()
     """The padded length of each size that no formula bounds, such as `int(0.8 * n)`."""
+
+    @property
+    def lengths(self) -> tuple[tuple[str, int], ...]:
+        return self.rungs + self.capacities
+
+
+def between(ranges: Mapping[str, tuple[int, int]]) -> tuple[Guard, ...]:
+    margins = ((Var(name) - low, high - Var(name)) for name, (low, high) in ranges.items())
+    return tuple(Guard(cast(Expr, margin), operator.ge) for pair in margins for margin in pair)
 
 
 def all_hold(guards: Iterable[Guard], sizes: Mapping[str, int]) -> bool:

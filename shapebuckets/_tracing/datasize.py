@@ -1,107 +1,189 @@
-"""`prefix` and `compress`: arrays whose length depends on data."""
+"""Sizes that depend on data: a traced integer becomes a symbol that can be an axis length.
 
+The program gives the symbol its value in a `define_size` equation, and reports that value with
+its results. Python cannot know it while tracing, so its questions are answered from a guess and
+kept as *assumptions*. If one fails, the function is traced again with the value that was found.
+"""
+
+import contextlib
 import contextvars
-from typing import Any
+import operator
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import jax
 import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.interpreters import batching
 from jax.typing import ArrayLike
-from numpy.lib.array_utils import normalize_axis_index
 
-from .. import _jax
+from .._errors import SizeError
+from .._jax import hooks
+from .._sizes.ladders import positive
 from .session import Session
-from .symbols import SymbolicInt, is_symbol, term_of
+from .symbols import is_symbol, term_of, wrap
 
+T = TypeVar("T")
+
+# What JAX raises when it is given a tracer for a size. The wording is its own in each place.
+JAX_REFUSALS = (TypeError, IndexError, ValueError)
+# It divides by every small number, so that `x[:k].reshape(-1, 2)` traces.
+_LARGE_GUESS = 1_441_440
+
+DEFINES = hooks.lasting_effect()
 define_size_p = jex.Primitive("define_size")
-"""Gives a data size its value. It returns 0, as the slice's start, so that it is not dead code."""
-define_size_p.def_abstract_eval(lambda _length, *, name: _jax.ShapedArray((), np.int32))
+define_size_p.multiple_results = True
+define_size_p.def_effectful_abstract_eval(lambda _length, *, name: ([], {DEFINES}))
 
 
 class NeedsData(TypeError):
-    """A length depends on traced data, and no bucketed trace is there to carry it."""
+    """The function has a size that depends on data, and this trace cannot carry it."""
+
+
+class MisplacedSize(TypeError):
+    """A size that depends on data is where no one shape could be right, as under `vmap`."""
+
+
+def _refuse_batching(*_args: Any, **_params: Any) -> Any:
+    raise MisplacedSize(
+        "under vmap, a size that depends on the data would differ from row to row, so the rows "
+        "would have no common shape. Keep the full shape and use `jnp.where`, give a fixed "
+        "`size=`, or bucket the function of one row and run the rows with `f.map`"
+    )
+
+
+batching.fancy_primitive_batchers[define_size_p] = _refuse_batching
+
+
+@dataclass(frozen=True)
+class Guesses:
+    """What a trace is told about its data sizes, by name."""
+
+    found: Mapping[str, int] = field(default_factory=dict)
+    """Values that this very call has turned out to have."""
+    usual: Mapping[str, int] = field(default_factory=dict)
+    """Values that an earlier call had."""
 
 
 class DataSizes:
-    """The data sizes of one trace. One mask gives one size, so `x[mask] * y[mask]` lines up."""
+    """The data sizes of one trace."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, guesses: Guesses | None) -> None:
+        self.are_allowed = guesses is not None
+        self.were_wanted = False
+        self.are_all_exact = True
+        """Whether Python has seen only true ints, so that its errors are those of eager JAX."""
+        self.must_not_escape = False
+        """`prefix` and `compress` may leave a loop's body, at the price of a fallback."""
         self._session = session
-        self._known: dict[tuple[int, Any], tuple[Any, SymbolicInt, jax.Array]] = {}
+        self.guesses = guesses or Guesses()
+        self._known: dict[Hashable, tuple[Any, Any]] = {}
+        self._contexts = contextlib.ExitStack()
 
-    def slice(self, x: jax.Array, axis: int, length: jax.Array, origin: Any) -> jax.Array:
-        ceiling = term_of(x.shape[axis])
-        key = id(origin), ceiling
-        if key not in self._known:
-            variable = self._session.new_data_size(ceiling)
-            start = define_size_p.bind(length.astype(np.int32), name=variable.text)
-            self._known[key] = origin, SymbolicInt(variable, self._session), start
-        _, size, start = self._known[key]
-        sizes: list[Any] = [size if i == axis else d for i, d in enumerate(x.shape)]
-        return lax.dynamic_slice(x, [start] * x.ndim, sizes, allow_negative_indices=False)
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        token = current.set(self)
+        try:
+            with self._contexts:
+                if self.are_allowed:
+                    self._contexts.enter_context(hooks.fresh_trace_caches())
+                yield
+        finally:
+            current.reset(token)
+
+    def once(self, purpose: Hashable, operands: tuple[Any, ...], make: Callable[[], T]) -> T:
+        """`make()`, but only once for the same tracers, so that `x[mask] * y[mask]` lines up."""
+        with hooks.where_made(*operands) as trace:
+            key = purpose, id(trace), *(id(x) if is_traced(x) else _as_key(x) for x in operands)
+            if key not in self._known:
+                self._known[key] = make(), (trace, operands)  # they must keep their `id`s
+            made: T = self._known[key][0]
+        return made
+
+    def define(self, length: jax.Array, ceiling: Any, is_in_range: bool) -> Any:
+        """A symbol for `length`, or an int if it has been found to be an unusual value.
+
+        Unless `is_in_range` promises it, that it lies from 0 to `ceiling` is an assumption.
+        """
+        session, top = self._session, None if ceiling is None else term_of(ceiling)
+        name = f"#{len(session.ceilings)}"  # not an identifier, so never a user's name
+        define_size_p.bind(as_int32(length), name=name)
+        # Or JAX would reuse the trace of a jitted helper, and so this size, in its next call.
+        self._contexts.enter_context(hooks.fresh_trace_caches())
+        found = self.guesses.found.get(name)
+        # Empty and broadcast axes take paths of their own through JAX, as do its errors.
+        if found is not None and (found < 2 or (top is not None and found > session.value(top))):
+            session.assume(session.new_data_size(name, 0, found) - found, operator.eq)
+            return found
+        self.are_all_exact = False
+        guess = found or self.guesses.usual.get(name, _LARGE_GUESS)
+        size = session.new_data_size(name, top, guess)
+        if not is_in_range:
+            session.assume(size, operator.ge)
+            if top is not None:
+                session.assume(top - size, operator.ge)
+        return wrap(size, session)
 
 
 current: contextvars.ContextVar[DataSizes | None] = contextvars.ContextVar("sizes", default=None)
 
 
-def prefix(x: ArrayLike, length: ArrayLike, axis: int = 0) -> jax.Array:
-    """`x[:length]` along `axis`, where inside a bucketed function `length` may be traced.
-
-    As in a slice, a length past the end gives all of `x` and a negative one counts from the end.
-    """
-    x = jnp.asarray(x)
-    axis = normalize_axis_index(axis, x.ndim)
-    if np.ndim(length) or not jnp.issubdtype(jnp.result_type(length), jnp.integer):
-        raise TypeError(f"prefix: length must be one integer, not {jax.typeof(length)}")
-    known = length if is_symbol(length) else _concrete(length)
-    if known is not None:
-        return x[(slice(None),) * axis + (slice(known),)]
-    size, signed = x.shape[axis], jnp.asarray(length).astype(int)
-    clamped = jnp.clip(jnp.where(signed < 0, signed + size, signed), 0, size)
-    return _data_sizes("prefix").slice(x, axis, clamped, origin=length)
-
-
-def compress(mask: ArrayLike, x: ArrayLike, axis: int = 0) -> jax.Array:
-    """`x[mask]` along `axis`, where inside a bucketed function the boolean `mask` may be traced."""
-    keep, x = jnp.asarray(mask), jnp.asarray(x)
-    axis = normalize_axis_index(axis, x.ndim)
-    if keep.dtype != bool or keep.shape != (x.shape[axis],):
-        raise TypeError(
-            f"compress: mask must be bool[{x.shape[axis]}] to match axis {axis} of x, "
-            f"not {jax.typeof(keep)}"
-        )
-    known = _concrete(mask)
-    if known is not None:
-        return jnp.take(x, np.flatnonzero(known), axis)
-    size = x.shape[axis]
-    if size == 0:
-        return x
-    slots = jnp.where(keep, jnp.cumsum(keep) - 1, size)
-    order = jnp.zeros(size, int).at[slots].set(jnp.arange(size), mode="drop")
-    # Slicing the indices, not the rows, keeps the rows that are left out of any gradient.
-    kept = _data_sizes("compress").slice(order, 0, keep.sum(), origin=mask)
-    return lax.gather(
-        x,
-        kept[:, None],
-        lax.GatherDimensionNumbers(tuple(i for i in range(x.ndim) if i != axis), (axis,), (axis,)),
-        [1 if i == axis else d for i, d in enumerate(x.shape)],
-        mode="clip",
-    )
-
-
-def _concrete(value: Any) -> Any:
-    """The value on the host, if it has one yet."""
-    known = value.to_concrete_value() if isinstance(value, jax.core.Tracer) else value
-    return None if known is None else np.asarray(known)[()]
-
-
-def _data_sizes(function: str) -> DataSizes:
+def data_sizes(function: str, may_escape: bool = False) -> DataSizes:
     sizes = current.get()
-    if sizes is None:
+    if sizes is not None:
+        sizes.were_wanted = True
+        sizes.must_not_escape |= not may_escape
+    if sizes is None or not sizes.are_allowed:
         raise NeedsData(
-            f"sb.{function} got traced data outside a bucketed call, so its result has no shape. "
+            f"{function} got traced data outside a bucketed call, so its result has no shape. "
             "Put @sb.bucketed outermost, around any jit, vmap or scan."
         )
     return sizes
+
+
+def as_size(k: ArrayLike, max: int | None = None) -> int:
+    """Makes a traced integer a size, inside a bucketed function: `jnp.arange(sb.as_size(k))`.
+
+    With `max`, that is its capacity, and a larger value is a `SizeError`. Without, its bucket is
+    learned: a call that overflows the bucket runs again in a larger one. Outside a trace this is
+    `int(k)`.
+    """
+    if np.ndim(k) or not jnp.issubdtype(jnp.result_type(k), np.integer):
+        raise TypeError(f"as_size: k must be one integer, not {jax.typeof(k)}")
+    if max is not None and not is_symbol(max):
+        positive("as_size: max", max)
+    size: Any = size_of(k, max)
+    if max is not None and current.get() and size > max:
+        raise SizeError(f"as_size got {size}, past its max of {max}; raise max, or leave it out")
+    return size  # type: ignore[no-any-return]
+
+
+def size_of(k: Any, ceiling: Any = None) -> Any:
+    """`k` as a size. A value past the ceiling comes back as an int, for its user to refuse."""
+    if not is_traced(k):
+        return k if is_symbol(k) else int(k)
+    sizes = data_sizes("sb.as_size")
+    # `zeros(k)` after `as_size(k, max=8)` is the same size, and so takes the ceiling too.
+    return sizes.once("size", (k,), lambda: sizes.define(k, ceiling, is_in_range=False))
+
+
+def is_traced(value: Any) -> bool:
+    """Under a `grad` with no `jit` around it, a tracer has a value."""
+    return issubclass(type(value), jax.core.Tracer) and value.to_concrete_value() is None
+
+
+def as_int32(value: Any) -> jax.Array:
+    """Any integers as int32, with those out of its range staying out of any axis's."""
+    array = jnp.asarray(value)
+    limits, target = jnp.iinfo(array.dtype), np.iinfo(np.int32)
+    if limits.max > target.max:
+        low, high = np.array([max(limits.min, target.min), target.max], array.dtype)
+        array = lax.clamp(low, array, high)
+    return array.astype(np.int32)
+
+
+def _as_key(value: Any) -> Hashable:
+    return value if value is None else term_of(value)

@@ -41,8 +41,10 @@ FALL_BACK = {
     "`sb.pad_to_bucket`",
     "branches": "Python takes a different path for almost every size; "
     "use `jnp.where`, `lax.cond` or `lax.fori_loop`",
-    "data-dependent size": "Python branched on a size that depends on the data; "
-    "use `jnp.where` or `lax.cond`",
+    "data-dependent size": "Python takes too many paths for a size that depends on the data, or "
+    "branches on one inside a loop; use `jnp.where` or `lax.cond`",
+    "size from a callback": "a size that depends on the data comes from a callback, which would "
+    "run twice if the size overflowed; make the callback outside the function",
     "kept data size": "a size that depends on the data is kept in Python state, a callback or the "
     "result's metadata; return it as an array",
 }

@@ -11,15 +11,12 @@ import jax
 from .._errors import Fallback
 from .._jax import callers
 from .._sizes.bounds import Interval, bounds
-from .._sizes.expr import Call, Expr, Function, Term, Var, evaluate
+from .._sizes.expr import Call, Ceiling, Expr, Function, Term, Var, evaluate
 from .._sizes.region import Guard, verdict
 from . import idioms
 
 LARGEST_SIZE = 2**31 - 1
 
-# A size that depends on data is assumed to be a large prime. The guards that this
-# leads to are checked after the call, when the size is known.
-_ASSUMED_DATA_SIZE = 1_000_003
 # Nested `min` and `max` double in length with each layer of a model; past this they become guards.
 _LONGEST_EXPRESSION = 120
 _MOST_GUARDS = 256
@@ -55,8 +52,8 @@ class Session:
             Guard(cast(Expr, Var(name) - size), operator.eq if name in fixed else operator.ge)
             for name, size in ((name, size if name in fixed else 1) for name, size in sizes.items())
         )
-        self.ceilings: dict[str, Term] = {}
-        """The sizes that depend on data, each with the size that it cannot exceed."""
+        self.ceilings: dict[str, Ceiling] = {}
+        """The sizes that depend on data, each with the size that it cannot exceed, if any."""
         self.scalars: dict[Expr, Any] = {}
         """Values that the program may need, with their dtypes."""
         self.refusal: Fallback | None = None
@@ -67,12 +64,16 @@ class Session:
         self._inexactly_answered: set[FrameType] = set()
         self._bounds: dict[Term, Interval] = {}
 
-    def new_data_size(self, ceiling: Term) -> Var:
-        name = f"#{len(self.ceilings)}"  # not an identifier, so never a user's name
+    def new_data_size(self, name: str, ceiling: Ceiling, guess: int) -> Var:
         self.ceilings[name] = ceiling
-        self.sizes[name] = _ASSUMED_DATA_SIZE
+        self.sizes[name] = guess
         self._ranges[name] = (0, LARGEST_SIZE)
         return Var(name)
+
+    def assume(self, term: Term, relation: Function) -> None:
+        """Take `relation(term, 0)` for granted, to be checked once the call has run."""
+        assert isinstance(term, Expr)
+        self.guards.setdefault(Guard(term, relation, callers.source()))
 
     def value(self, term: Any) -> Any:
         return evaluate(term, self.sizes)
@@ -153,7 +154,7 @@ class Session:
             if isinstance(term, Expr) and term.variables & self.ceilings.keys():
                 # Writing a data size k as `ceiling - k` also shows that `ceiling - k >= 0`.
                 flipped: dict[str, Term] = {name: Var(name) for name in term.variables}
-                flipped |= {name: top - Var(name) for name, top in self.ceilings.items()}
+                flipped |= {n: top - Var(n) for n, top in self.ceilings.items() if top is not None}
                 other = bounds(evaluate(term, flipped, _symbolically), self._ranges)
                 low, high = max(low, other[0]), min(high, other[1])
             self._bounds[term] = low, high

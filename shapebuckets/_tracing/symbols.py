@@ -163,7 +163,7 @@ class Symbol:
         if not self.session.is_open:
             if not callers.is_jax() and not callers.may_be_a_jax_cache() and _has_expired(self):
                 return hash(_value(self))
-        elif callers.checks_agreement():
+        elif callers.checks_agreement() or (self._depends_on_data() and callers.is_jax()):
             self.session.note_inexact_answer()
         elif not (callers.is_cache() or callers.is_ours()):
             self.session.refuse("hash(n)")
@@ -209,6 +209,10 @@ class Symbol:
             self.session.note_inexact_answer()
             raise NeedsConcreteSize(f"the size {self.expr} varies, but a constant is needed")
         self.session.refuse(idiom)
+
+    def _depends_on_data(self) -> bool:
+        """No template can stand in for such a size."""
+        return not self.expr.variables.isdisjoint(self.session.ceilings)
 
     def _text(self) -> str:
         if self.session.is_open and not callers.only_words_a_message():

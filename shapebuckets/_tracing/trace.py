@@ -1,5 +1,7 @@
 """Traces a function with symbolic sizes, and checks the trace against a concrete one."""
 
+import contextlib
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,13 +10,15 @@ import jax
 import numpy as np
 
 from .. import _jax
-from .._errors import Fallback
+from .._errors import Fallback, SizeError
 from .._jax.caches import forget_shapes
-from .._jax.source import raised_at, standing_for
-from .._sizes.expr import Expr, Term, Var, evaluate, variables
+from .._jax.source import raised_at, raised_by_control_flow, standing_for, user_line
+from .._sizes.expr import Ceiling, Expr, Term, Var, evaluate, variables
 from .._sizes.region import Guard, all_hold
-from . import datasize, escapes, idioms
+from . import escapes, idioms, scopes
+from .datasize import JAX_REFUSALS, DataSizes, Guesses, MisplacedSize, NeedsData
 from .jaxprs import nested
+from .natural import HOOKS
 from .places import Change
 from .session import NeedsConcreteSize, Session, Specialization
 from .state import Snapshot
@@ -60,8 +64,8 @@ class Trace:
     outputs: tuple[ArrayType, ...]
     guards: tuple[Guard, ...]
     """The trace is true for the sizes that pass these."""
-    data_sizes: Mapping[str, Term]
-    """The sizes that depend on data, with their ceilings."""
+    data_sizes: Mapping[str, Ceiling]
+    """The sizes that depend on data, with their ceilings if they have any."""
     assumptions: tuple[Guard, ...]
     """Guards on data sizes, which can only be checked after a run."""
     scalars: Mapping[Expr, Any]
@@ -73,18 +77,19 @@ class Trace:
     arguments: tuple[ArrayType, ...] = ()
     """In a template, these stand among the jaxpr's constants for those that differ by size."""
     keeps_a_data_size: bool = False
+    is_partial: bool = False
+    """Whether it stops early, and serves only to find the values of its data sizes."""
 
     def fallback_for_data_sizes(self) -> Fallback | None:
         """Why only running it operation by operation gives Python its data sizes."""
-        if self.assumptions and self.has_effects:  # a wrong assumption would run them twice
-            return idioms.fallback("data-dependent size", self.assumptions[0].source)
+        may_run_again = self.assumptions or None in self.data_sizes.values()
+        if may_run_again and scopes.sizes_follow_an_effect(self.jaxpr):
+            return idioms.fallback("size from a callback", "")
         return idioms.fallback("kept data size", "") if self.keeps_a_data_size else None
 
     @property
     def has_effects(self) -> bool:
-        """JAX does not count a `pure_callback`, but whoever wrote one can count its calls."""
-        equations = (equation for each in nested(self.jaxpr) for equation in each.eqns)
-        return bool(self.jaxpr.effects) or any("callback" in each.params for each in equations)
+        return scopes.has_effects(self.jaxpr)
 
     @property
     def can_batch(self) -> bool:
@@ -117,6 +122,7 @@ def trace(
     sizes: Mapping[str, int],
     prepare: Prepare,
     concrete: Trace | Exception,
+    guesses: Guesses,
 ) -> Trace | Refusal:
     """Trace for `sizes`, and for as many other sizes as take the same path.
 
@@ -126,9 +132,11 @@ def trace(
     """
     # Empty arrays take paths of their own through JAX, so zero is never symbolic.
     fixed = {name for name, size in sizes.items() if not size}
-    result = _trace_most_general(function, inputs, sizes, fixed, prepare, concrete)
+    result = _trace_most_general(function, inputs, sizes, fixed, prepare, concrete, guesses)
     if isinstance(result, Refusal) and (tiny := _only_tiny(result.guards)):
-        return _trace_most_general(function, inputs, sizes, fixed | tiny, prepare, concrete)
+        return _trace_most_general(
+            function, inputs, sizes, fixed | tiny, prepare, concrete, guesses
+        )
     return result
 
 
@@ -153,10 +161,14 @@ def _trace_most_general(
     fixed: set[str],
     prepare: Prepare,
     concrete: Trace | Exception,
+    guesses: Guesses,
 ) -> Trace | Refusal:
     """Try each level of specialization in turn, until one traces or a retry cannot help."""
     terms = {name: size if name in fixed else Var(name) for name, size in sizes.items()}
     concrete_changes = concrete.changes if isinstance(concrete, Trace) else ()
+    needs_data = (
+        concrete.data_sizes if isinstance(concrete, Trace) else isinstance(concrete, NeedsData)
+    )
     for level in Specialization:
         session, snapshot = Session(sizes, level, fixed), Snapshot(function)
         outcome: Trace | Fallback
@@ -164,7 +176,14 @@ def _trace_most_general(
             # The session keeps stack frames, whose tracers would be reported as leaks. A real leak
             # shows in the concrete trace.
             with jax.check_tracer_leaks(False):
-                outcome = _trace(function, inputs, terms, session, prepare)
+                outcome = _trace(
+                    function,
+                    inputs,
+                    terms,
+                    session,
+                    DataSizes(session, guesses if needs_data else None),
+                    prepare,
+                )
             may_retry = False
         except Exception as error:  # the function's own, and so of any type
             outcome = _describe(error)
@@ -202,20 +221,45 @@ def _exact_type_test(snapshot: Snapshot) -> Fallback | None:
 
 
 def concrete_trace(
-    function: FlatFunction, inputs: Sequence[ArrayType], sizes: Mapping[str, int], prepare: Prepare
+    function: FlatFunction,
+    inputs: Sequence[ArrayType],
+    sizes: Mapping[str, int],
+    prepare: Prepare,
+    guesses: Guesses,
 ) -> Trace:
-    """The trace that `jit` would make, except that data sizes are allowed."""
-    session, snapshot = Session({}, Specialization.EQUALITY, ()), Snapshot(function)
+    """The trace that `jit` would make or, if `jit` refuses a size, one that has data sizes."""
+    snapshot = Snapshot(function)
+    session = Session({}, Specialization.EQUALITY, ())
+    plain = DataSizes(session, None)
     try:
-        traced = _trace(function, inputs, sizes, session, prepare)
-    finally:
-        # A data size is a symbol even here.
-        kept = escapes.with_symbols(snapshot.changes()) if session.ceilings else []
-        Snapshot.restore(kept)
-    escaped = bool(session.ceilings) and (
-        bool(kept) or escapes.in_a_callback(traced.jaxpr) or escapes.holds_a_symbol(traced.out_tree)
-    )
-    return replace(traced, changes=snapshot.changes(), keeps_a_data_size=escaped)
+        traced = _trace(function, inputs, sizes, session, plain, prepare)
+    except JAX_REFUSALS as error:
+        refusal: Exception = error
+    else:
+        if not plain.were_wanted:
+            return replace(traced, changes=snapshot.changes())
+        refusal = NeedsData("the function caught the error of a size that depends on data")
+
+    for level in (Specialization.NONE, Specialization.EQUALITY):
+        Snapshot.restore(snapshot.changes())
+        session = Session({}, level, ())
+        data = DataSizes(session, guesses)
+        try:
+            is_last = level == Specialization.EQUALITY
+            traced = _trace(function, inputs, sizes, session, data, prepare, may_stop=is_last)
+            break
+        except Exception as error:  # the function's own, and so of any type
+            Snapshot.restore(snapshot.changes())
+            if not data.were_wanted:
+                raise refusal from None
+            if data.are_all_exact or isinstance(error, MisplacedSize | SizeError):
+                raise
+            if is_last or session.refusal:
+                raise NeedsData(f"the function cannot be traced: {error}") from error
+    kept = escapes.with_symbols(snapshot.changes())
+    Snapshot.restore(snapshot.changes() if traced.is_partial else kept)
+    escaped = kept or escapes.in_a_callback(traced.jaxpr) or escapes.holds_a_symbol(traced.out_tree)
+    return replace(traced, changes=snapshot.changes(), keeps_a_data_size=bool(escaped))
 
 
 def _trace(
@@ -223,33 +267,79 @@ def _trace(
     inputs: Sequence[ArrayType],
     terms: Mapping[str, Term],
     session: Session,
+    data: DataSizes,
     prepare: Prepare,
+    may_stop: bool = False,
 ) -> Trace:
+    """With `may_stop`, an error that a wrong guess may have caused ends the trace where it is."""
     sizes = {name: wrap(term, session) for name, term in terms.items()}
     structs = [
         jax.ShapeDtypeStruct(each.shape_at(sizes), each.dtype, weak_type=each.weak_type)
         for each in inputs
     ]
-    token = datasize.current.set(datasize.DataSizes(session))
+    stopped_by: list[Exception] = []
+
+    def run(*leaves: Any) -> Any:
+        try:
+            return function(leaves, sizes)
+        except Exception as error:  # the function's own, and so of any type
+            if not may_stop or session.refusal or isinstance(error, MisplacedSize | SizeError):
+                raise
+            stopped_by.append(error)
+            return ()
+
     try:
-        flat = standing_for(function, lambda *leaves: function(leaves, sizes))
-        jaxpr, result = jax.make_jaxpr(flat, return_shape=True)(*structs)
-        if session.caught_a_jax_error():
+        with data.in_use(), HOOKS.installed() if data.are_allowed else contextlib.nullcontext():
+            jaxpr, result = jax.make_jaxpr(standing_for(function, run), return_shape=True)(*structs)
+        if is_partial := bool(stopped_by):
+            _ask_for_values(session, data, jaxpr, stopped_by.pop())
+        elif session.caught_a_jax_error():
             raise _CaughtError
         jaxpr = prepare(_jax.to_base_primitives(jaxpr))
         for each in nested(jaxpr):
             guard_values(each)
+        if data.must_not_escape and (loop := scopes.first_escape(jaxpr)):
+            raise _escaped(user_line(_jax.equation_frames(loop)))
     finally:
         session.close()
-        datasize.current.reset(token)
         if session.sizes:
             forget_shapes(lambda size: is_symbol(size) and not size.session.is_open)
     guards, assumptions = _split_guards(session)
-    outputs = tuple(map(ArrayType.of, jaxpr.out_avals))
-    tree = jax.tree.structure(result)
-    fixed = any(isinstance(term, int) for term in terms.values())
     return Trace(
-        jaxpr, tree, outputs, guards, session.ceilings, assumptions, session.scalars, fixed
+        jaxpr,
+        jax.tree.structure(result),
+        tuple(map(ArrayType.of, jaxpr.out_avals)),
+        guards,
+        session.ceilings,
+        assumptions,
+        session.scalars,
+        has_fixed_sizes=any(isinstance(term, int) for term in terms.values()),
+        is_partial=is_partial,
+    )
+
+
+def _ask_for_values(session: Session, data: DataSizes, jaxpr: _jax.Jaxpr, error: Exception) -> None:
+    """Make a trace that stopped early fail an assumption, so that running it finds its sizes."""
+    defined = scopes.defined(jaxpr)
+    if defined <= data.guesses.found.keys():  # no guess is left to blame
+        if (
+            data.must_not_escape
+            and session.ceilings.keys() - defined
+            and raised_by_control_flow(error)
+        ):
+            raise _escaped(raised_at(error)) from error
+        raise error
+    for lost in session.ceilings.keys() - defined:
+        session.guards = {g: None for g in session.guards if lost not in g.expr.variables}
+        del session.ceilings[lost]
+    session.assume(sum(Var(name) * Var(name) for name in defined) + 1, operator.eq)
+
+
+def _escaped(source: str) -> MisplacedSize:
+    return MisplacedSize(
+        f"a size that depends on the data leaves the body of a loop or a branch at {source}, but "
+        "what a body returns must have one shape. Reduce it inside the body, keep the full shape "
+        "and use `jnp.where`, or loop in Python around the bucketed function"
     )
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..moves import aligned, as_index, fit, slack
+from ..._tracing.datasize import as_int32
+from ..moves import aligned, fit, slack
 from ..operand import Operand, positions, where
 from ..size import Dim, Shape, Unmaskable, capacity, length, same, varies
 from ..table import Step, rule
@@ -19,7 +20,7 @@ _UNORDERED = {"indices_are_sorted": False, "unique_indices": False}
 
 def _judged(indices: Operand, last_starts: Sequence[Dim], clip: bool) -> jax.Array:
     """Clamp each index to its last valid start, or else turn those beyond it into -1."""
-    array = as_index(indices.array)
+    array = as_int32(indices.array)
     if not last_starts:
         return array
     limits = jnp.stack([jnp.asarray(length(last), np.int32) for last in last_starts])

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..moves import as_index, fit, padded, replaced, slack, window, write
+from ..._tracing.datasize import as_int32
+from ..moves import fit, padded, replaced, slack, window, write
 from ..operand import Operand
 from ..size import Dim, Shape, Size, capacities, capacity, length, same, varies
 from ..table import Step, require_fixed, rule
@@ -44,7 +45,7 @@ def split(step: Step, x: Operand, *, sizes: Shape, axis: int) -> list[Operand]:
 def _clamped(starts: tuple[Operand, ...], shape: Shape, sizes: Shape) -> list[jax.Array]:
     """XLA slides a window back until it fits. It must fit the data, not the capacity."""
     return [
-        jnp.clip(as_index(start.array), 0, length(dim - size))
+        jnp.clip(as_int32(start.array), 0, length(dim - size))
         for start, dim, size in zip(starts, shape, sizes, strict=True)
     ]
 

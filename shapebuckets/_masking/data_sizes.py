@@ -1,0 +1,111 @@
+"""Gives each data size its value on the device, and reports the values to the host."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._sizes.expr import Var, terms
+from .._sizes.region import Guard
+from .._tracing import scopes
+from .._tracing.trace import Trace
+from .size import Sizes, Unmaskable
+
+_NEVER_MADE = np.array([np.iinfo(np.int32).max, np.iinfo(np.int32).min], np.int32)
+
+
+class Limit(NamedTuple):
+    capacity: int
+    ceiling: int | None
+    """The most that it can be in this bucket."""
+
+    @property
+    def can_overflow(self) -> bool:
+        return self.ceiling is None or self.capacity < self.ceiling
+
+
+def learnable(trace: Trace) -> dict[str, bool]:
+    """The sizes whose capacity may follow the data, and whether each has a ceiling.
+
+    One with a ceiling keeps that where watching it would be costly: in a loop, or beside effects.
+    """
+    if not trace.data_sizes:
+        return {}
+    kept = trace.data_sizes.keys() if trace.has_effects else scopes.local(trace.jaxpr)
+    return {
+        name: ceiling is not None
+        for name, ceiling in trace.data_sizes.items()
+        if ceiling is None or (ceiling != 0 and name not in kept)
+    }
+
+
+def reports_from_a_loop(trace: Trace) -> bool:
+    assumed = {name for guard in trace.assumptions for name in guard.expr.variables}
+    return bool(trace.data_sizes and scopes.local(trace.jaxpr) & {*assumed, *learnable(trace)})
+
+
+class Definitions:
+    """The values of the data sizes during one evaluation."""
+
+    def __init__(self, sizes: Sizes, limits: Mapping[str, Limit], in_loops: Sequence[str]) -> None:
+        self._sizes = sizes
+        self._limits = limits
+        # No value leaves a loop's body, but a write to a reference does.
+        self._extremes = {name: jax.new_ref(jnp.asarray(_NEVER_MADE)) for name in in_loops}
+
+    def define(self, name: str, value: jax.Array, is_recomputed: bool) -> None:
+        if name in self._sizes.values and not is_recomputed:
+            raise Unmaskable("a traced helper that makes a data size is evaluated twice")
+        # Past its capacity the results are thrown away, but every index must stay in range.
+        self._sizes.values[name] = jnp.clip(value, 0, self._limits[name].capacity)
+        self._sizes.values[f"true {name}"] = value
+        if name in self._extremes:
+            low, high = self._extremes[name][...]
+            self._extremes[name][...] = jnp.stack(
+                [jnp.minimum(low, value), jnp.maximum(high, value)]
+            )
+
+    def report(self, names: Sequence[str]) -> jax.Array:
+        """The least and the greatest value that each size has had."""
+        return jnp.stack([self._range(name) for name in names])
+
+    def are_as_guessed(self, names: Sequence[str], assumptions: Sequence[Guard]) -> jax.Array:
+        """What the host will conclude from the report."""
+        passes: list[Any] = [
+            self._range(name)[1] <= self._limits[name].capacity
+            for name in names
+            if self._limits[name].can_overflow
+        ]
+        for guard in assumptions:
+            made = sorted(guard.expr.variables & self._limits.keys())
+            if is_monotonic(guard, made):
+                low, high = self._range(made[0])
+                at_ends = [
+                    guard.relation(self._sizes.at(guard.expr, {made[0]: end}), 0)
+                    for end in (low, high)
+                ]
+                passes.append((low > high) | (at_ends[0] & at_ends[1]))
+            else:
+                true = {name: self._true_value(name) for name in made}
+                passes.append(guard.relation(self._sizes.at(guard.expr, true), 0))
+        return jnp.stack(passes).all()
+
+    def _range(self, name: str) -> jax.Array:
+        if name in self._extremes:
+            return jnp.asarray(self._extremes[name][...])
+        return jnp.stack([self._true_value(name)] * 2)
+
+    def _true_value(self, name: str) -> jax.Array:
+        if f"true {name}" not in self._sizes.values:
+            raise Unmaskable("Python branches on a data size that only a loop or a branch makes")
+        value: jax.Array = self._sizes.values[f"true {name}"]
+        return value
+
+
+def is_monotonic(guard: Guard, data_sizes: Sequence[str]) -> bool:
+    """Whether a guard that holds at two values of its one data size holds between them too."""
+    is_linear = all(len(m) < 2 and all(type(a) is Var for a in m) for m in terms(guard.expr))
+    return len(data_sizes) == 1 and is_linear and guard.relation is not operator.ne
