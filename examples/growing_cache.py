@@ -20,12 +20,12 @@ def append_row(table, row):
     """Write to the first empty row. Returns the table, and the rows so far."""
     first_empty = (table == 0).all(axis=1).argmax()
     table = table.at[first_empty].set(row)
-    return table, sb.prefix(table, first_empty + 1)
+    return table, table[: first_empty + 1]
 
 
 @sb.bucketed({"x": "n"})
 def mean_of_positives(x):
-    return sb.compress(x > 0, x).mean()
+    return x[x > 0].mean()
 
 
 if __name__ == "__main__":

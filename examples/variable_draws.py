@@ -7,15 +7,17 @@ import numpy as np
 import shapebuckets as sb
 
 
-@sb.bucketed(size_argnames={"n_max": lambda n: int(n.max())})
-def binomial(key, p, n, n_max):
+@sb.bucketed({})
+def binomial(key, p, n):
+    n_max = n.max()
     draws = jax.random.uniform(key, (*n.shape, n_max))
     counted = jnp.arange(n_max) < n[..., None]
     return (counted & (draws < p[..., None])).sum(axis=-1)
 
 
-@sb.bucketed(size_argnames={"n_max": lambda n: int(n.max())})
-def multinomial(key, probabilities, n, n_max):
+@sb.bucketed({})
+def multinomial(key, probabilities, n):
+    n_max = n.max()
     draws = jax.random.categorical(key, jnp.log(probabilities), shape=(*n.shape, n_max))
     counted = jnp.arange(n_max) < n[..., None]
     return (jax.nn.one_hot(draws, probabilities.size, dtype=int) * counted[..., None]).sum(axis=-2)

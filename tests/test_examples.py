@@ -53,8 +53,8 @@ def test_samplers_draw_the_same_bits_with_one_compile_per_bucket():
         sampler = samplers[name]
         for n_max in (9, 13, 16, 17):
             n = np.array([2, n_max, 0])
-            assert_same(sampler(key, p, n), sampler.__wrapped__(key, p, n, n_max))
-        assert (sampler.stats().compiles, sampler.stats().fallbacks) == (2, 0)
+            assert_same(sampler(key, p, n), sampler.__wrapped__(key, p, n))
+        assert (sampler.stats().compiles, sampler.stats().fallbacks) == (3, 0)  # at 8, 16 and 32
 
 
 def test_the_binomial_sampler_fits_scipy():

@@ -163,4 +163,32 @@ NEED_AN_INT = {
     "searchsorted": lambda x, y, k: jnp.searchsorted(jnp.sort(first(x)), first(y)),
     "unique": lambda x, y, k: jnp.unique(x, size=len(y), fill_value=k),
 }
-OPERATIONS = SYMBOLIC | NEED_AN_INT
+
+
+def count(x, k):
+    """From 0 to the length of `x`."""
+    return (first(x) > k - 4).sum()
+
+
+LINEAR_ON_DATA = {
+    "mask": lambda x, y, k: x[first(x) > k - 4],
+    "mask of every axis": lambda x, y, k: x[x > k - 4],
+    "update by mask": lambda x, y, k: x.at[first(x) > k - 4].add(x.sum(0)),
+    "traced slice": lambda x, y, k: x[y.sum() % 5 - 2 : count(y, k) : (1, 1, 2, -1)[k % 4]],
+    "update a traced slice": lambda x, y, k: x.at[count(y, k) :].set(x.sum(0)),
+    "lax.slice": lambda x, y, k: lax.slice(x, (0,) * x.ndim, (count(x, k), *x.shape[1:])),
+    "compress": lambda x, y, k: jnp.compress(first(x) > k - 4, x, 0),
+    "repeat by counts": lambda x, y, k: jnp.repeat(x, small(first(x)) % 3, 0),
+    "segments with no count": lambda x, y, k: jax.ops.segment_sum(x, small(first(x)) % (k + 1)),
+}
+ON_DATA = {
+    **with_gradients(LINEAR_ON_DATA),
+    "nonzero with no size": lambda x, y, k: jnp.nonzero(x > k - 4)[-(k % 2)],
+    "argwhere": lambda x, y, k: jnp.argwhere(x > k - 4),
+    "unique with no size": lambda x, y, k: jnp.unique(first(x), True, True, True)[k % 4],
+    "bincount": lambda x, y, k: jnp.bincount(small(first(x)), minlength=k % 3),
+    "traced arange": lambda x, y, k: jnp.arange(k % 2, count(x, k), k % 3 + 1),
+    "traced draw": lambda x, y, k: jax.random.randint(jax.random.key(k), (count(x, k),), 0, 9),
+    "traced top k": lambda x, y, k: lax.top_k(first(x), count(x, k))[k % 2],
+}
+OPERATIONS = SYMBOLIC | NEED_AN_INT | ON_DATA

@@ -1,7 +1,8 @@
 """Random programs, each at every size of a bucket. `FUZZ_PROGRAMS=5000` is the long mode.
 
 A program is one test, and depends only on its number and `FUZZ_SEED`. The reference is eager JAX,
-which is made to compile little. `jit` settles any disagreement.
+which is made to compile little. `jit` settles any disagreement, or plain eager JAX if a size
+depends on data.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ import numpy as np
 import pytest
 from helpers import integers
 from numpy_primitives import eagerly
-from operations import NEED_AN_INT, OPERATIONS, SYMBOLIC, small
+from operations import NEED_AN_INT, ON_DATA, OPERATIONS, SYMBOLIC, small
 
 import shapebuckets as sb
 from shapebuckets._masking import poison
@@ -36,7 +37,8 @@ MOST_EXECUTABLES = 8000
 
 def draw(number):
     rng = random.Random(f"{SEED} {number}")
-    tables = rng.choices([SYMBOLIC, NEED_AN_INT], [3, 1], k=rng.randint(1, 4))
+    others = rng.choice([NEED_AN_INT, NEED_AN_INT, ON_DATA])
+    tables = rng.choices([SYMBOLIC, others], [3, 1], k=rng.randint(1, 4))
     steps = [(rng.choice(sorted(table)), rng.randrange(6), rng.randrange(9)) for table in tables]
     (bucket,) = rng.choices([*BUCKETS], [*BUCKETS.values()])
     sizes = [*zip(*(rng.sample(bucket, len(bucket)) for _ in "nm"), strict=True)]
@@ -108,7 +110,7 @@ def _bound_memory_maps(compiles, kept):
 def test_random_program_matches_jax(number, compiles, monkeypatch):
     steps, sizes, columns, is_poisoned = drawn = draw(number)
     print("steps, sizes, columns, is_poisoned =", drawn)
-    program = program_of(steps)
+    program, is_on_data = program_of(steps), any(name in ON_DATA for name, _, _ in steps)
     f = sb.bucketed({"x": "n, ...", "y": "m"}, buckets=RUNGS)(program)
     kind = poison_executables(monkeypatch) if is_poisoned else np.zeros(())
     for n, m in sizes:
@@ -122,12 +124,18 @@ def test_random_program_matches_jax(number, compiles, monkeypatch):
                 got = outcome(f, call)
             after, compiled = f.stats(), len(compiles) - compiled
             if not agree(got, expected):
-                expected = outcome(jax.jit(program), call)
+                expected = outcome(
+                    program if is_on_data else jax.jit(program), jax.device_put(call)
+                )
             assert agree(got, expected), f"at {n}, {m}: {got!r} is not {expected!r}"
             if isinstance(got, Exception):
                 break
+            if is_on_data and after.fallbacks > before.fallbacks:  # operation by operation
+                assert caught or before.fallbacks, "it fell back with no warning"
+                print("fell back:", *(each.message for each in caught))
+                break
             assert compiled == after.compiles - before.compiles, "a compile was not counted"
-            if kind:
+            if kind and not is_on_data:  # whose second call may start from another path
                 assert (compiled, after.traces) == (0, before.traces), "a known size was not warm"
             if caught and n in ORDINARY:
                 assert "changing program" in str(caught[0].message)
