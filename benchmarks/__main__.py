@@ -14,7 +14,16 @@ from .harness import collect
 
 NAMES = [
     *("cold_start", "warm", "tiny_call", "adaptive", "compile_time", "scaling"),
-    *("templates", "outer_grad", "decode", "ragged_batch", "stalls", "soak", "serving"),
+    *(
+        "templates",
+        "outer_grad",
+        "decode",
+        "data_sizes",
+        "ragged_batch",
+        "stalls",
+        "soak",
+        "serving",
+    ),
 ]
 
 
