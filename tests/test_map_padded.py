@@ -107,6 +107,24 @@ def test_a_short_cache_joins_a_long_one_only_to_save_reading_the_weights(weights
     assert_close(states, [step_in_numpy(*start(n)) for n in (3, 20)])
 
 
+@pytest.mark.parametrize(
+    ("work", "joins"),
+    [
+        (lambda x, w: x @ w[0], True),
+        (lambda x, w: x @ w.T, False),
+        (lambda x, w: x @ x.T, False),
+        (lambda x, w: lax.scan(lambda h, row: (h + row @ w.T, None), w[:, 0], x)[0], False),
+    ],
+)
+def test_a_short_one_does_not_join_a_long_one_where_padding_costs_more_than_a_read(work, joins):
+    def grow(x):
+        return jnp.concatenate([x, x[:1]]), work(x, jnp.asarray(HEAVY_WEIGHTS)).sum()
+
+    f = masked(grow, {"x": "n, _"}, returns="padded")
+    results = f.map(sb.each([sb.Padded(normal(n, 4), "n, _") for n in (3, 20)]))
+    assert results[0][0].capacity == (32 if joins else 8, 4)
+
+
 def test_one_that_is_not_donated_never_changes():
     f, total = decoder(donate_argnames=None), masked(lambda cache: cache[0].sum(), DIMS)
     expected = [step_in_numpy(*start(n)) for n in (9, 10, 11)]

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from .._jax import flatten
+from .. import _jax
 from .call import Call, Form
-from .leaves import fingerprints, loose_fingerprints
+from .leaves import fingerprints, loose_fingerprint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,8 +95,8 @@ class Examples:
             if self._has_extras:  # a plain instance is static, and so is not among the leaves
                 dynamic, *parts = self._form.split(*self.arguments(index))
                 row, extras = tuple(dynamic[i] for i in self._mapped), tuple(parts)
-            leaves, tree = flatten(row)
-            yield (tree, extras, *loose_fingerprints(leaves)), leaves
+            leaves, tree = _jax.flatten(row)
+            yield (tree, extras, *_jax.fingerprints(leaves, loose_fingerprint)), leaves
 
     def own_positions(self, call: Call) -> tuple[int, ...]:
         """Which of a call's leaves are the example's own."""

@@ -18,10 +18,6 @@ def fingerprints(leaves: Iterable[Any]) -> list[Any]:
     return _jax.fingerprints(leaves, _fingerprint)
 
 
-def loose_fingerprints(leaves: Iterable[Any]) -> list[Any]:
-    return _jax.fingerprints(leaves, loose_fingerprint)
-
-
 def fingerprints_without_sizes(leaves: Sequence[Any], axes: Mapping[int, Axes]) -> list[Any]:
     """Fingerprints with each varying axis known by its name."""
     found = fingerprints(leaves)

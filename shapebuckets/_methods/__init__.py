@@ -69,6 +69,10 @@ class Variant:
     """What it takes for granted about sizes that depend on data."""
     learned: Mapping[str, bool] = field(default_factory=dict)
     """The data sizes whose capacity can be learned, and whether each has a ceiling."""
+    is_light_step: bool = False
+    """Whether it grows an array, and does little more with that array than read it."""
+    constant_bytes: int = 0
+    """The size of the large arrays that the function closes over."""
     template: Any = None
     """For the method of that name: what the trace of each size must agree with."""
     serial: int = field(default_factory=_serials.__next__)

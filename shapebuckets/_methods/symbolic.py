@@ -10,6 +10,7 @@ from .._masking.program import MaskedProgram, hoist_constants
 from .._masking.table import prepare
 from .._sizes.expr import Expr, Var, variables
 from .._sizes.region import between
+from .._tracing.costs import padding_is_only_read
 from .._tracing.trace import Refusal, Trace, trace
 from . import Method, Request, Variant
 
@@ -29,15 +30,18 @@ class Symbolic(Method):
 
 
 def masked(method: Method, traced: Trace, dimensions: Set[str]) -> Variant:
+    hoisted, growth = hoist_constants(traced), _growth(traced, dimensions)
     return Variant(
         method,
-        functools.partial(MaskedProgram, traced, hoist_constants(traced)),
+        functools.partial(MaskedProgram, traced, hoisted),
         traced.guards,
-        _growth(traced, dimensions),
+        growth,
         traced.can_batch and not (traced.is_partial or reports_from_a_loop(traced)),
         knows_varying_axes=not traced.has_fixed_sizes,
         assumptions=traced.assumptions,
         learned=learnable(traced),
+        is_light_step=bool(growth and not traced.data_sizes) and padding_is_only_read(traced.jaxpr),
+        constant_bytes=sum(each.nbytes for each in hoisted.values()),
     )
 
 

@@ -66,10 +66,10 @@ def _merged(
 ) -> list[list[_Example]]:
     """Move growing caches up to a larger bucket of the same `map`, where one batch is cheaper.
 
-    A step that adds little to a cache takes as long as reading its arguments, and each batch
+    A light step takes as long as reading its arguments, and each batch
     reads the shared ones again. A cache is copied once, and then has the larger capacity.
     """
-    growing = [g for g in groups if g[0][1].bucket.growth and len(g) < max_batch]
+    growing = [g for g in groups if g[0][1].variant.is_light_step and len(g) < max_batch]
     if len(growing) < 2:
         return groups
     mapped = {id(g): examples.leaves(g[0][0])[1] for g in growing}
@@ -103,7 +103,8 @@ def _pays(
 
     count, route, host = len(small) + len(large), small[0][1], large[0][1]
     added = own_bytes(count, host) - own_bytes(len(large), host) - own_bytes(len(small), route)
-    shared = _bytes(host, range(len(host.signature.inputs))) - _bytes(host, mapped)
+    every = _bytes(host, range(len(host.signature.inputs))) + host.variant.constant_bytes
+    shared = every - _bytes(host, mapped)
     return count <= max_batch and added * _COST_OF_OWN_BYTES <= shared
 
 

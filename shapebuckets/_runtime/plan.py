@@ -1,6 +1,6 @@
 """The warm path: pad, run, trim and count, with every decision made beforehand."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from .._host import Move
 from .._observe.tally import Count, Row, Tally
 from .._padded import Padded
 from .._sizes.region import all_hold
+from .._tracing.trace import ArrayType
 from .cache import Slot
 from .executable import Executable
 from .guessing import read_report
@@ -153,7 +154,7 @@ class Plan:
         for i, (output, axes) in enumerate(zip(outputs, executable.out_axes, strict=True)):
             # The leaves of a cache are many, and mostly of one shape.
             if axes and (kind := executable.outputs[i]).shape != last:
-                last, true_shapes = kind.shape, [*map(kind.shape_at, sizes)]
+                last, true_shapes = kind.shape, _shapes(kind, sizes)
             if batch is None:
                 finish = transfers.finisher(output, true_shapes[0] if axes else output.shape, axes)
             elif batch.separate_results:
@@ -181,6 +182,14 @@ class Plan:
 def _size_arguments(route: Route, executable: Executable) -> list[Any]:
     constants = route.instance.constants if route.instance else ()
     return executable.size_arguments(route.all_sizes, constants)
+
+
+def _shapes(output: ArrayType, sizes: Sequence[Mapping[str, int]]) -> list[tuple[int, ...]]:
+    """Examples of one route share their sizes, so each such shape is worked out once."""
+    if len(sizes) == 1:
+        return [output.shape_at(sizes[0])]
+    shapes = {key: output.shape_at(each) for key, each in {id(s): s for s in sizes}.items()}
+    return [*map(shapes.__getitem__, map(id, sizes))]
 
 
 def invalidate(donated: Any) -> None:

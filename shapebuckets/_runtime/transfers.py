@@ -7,7 +7,6 @@ does, and nor does a function that has been warmed up or may not compile.
 """
 
 import functools
-import operator
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -146,17 +145,13 @@ class Transfers:
         def deal(output: Any) -> list[Any]:
             self.tally.host_round_trips += self.returns != "numpy" and _is_on_accelerator(output)
             host = _host.raw(output)
-            finisher = functools.cache(functools.partial(self._row_finisher, output))
-            return [finisher(shape)(host[slot, ...]) for slot, shape in enumerate(shapes)]
+            rows = [host[_place(slot, shape)] for slot, shape in enumerate(shapes)]
+            if self._ends_on_host(output):
+                return rows
+            makers = {shape: _host.maker(shape, output) for shape in set(shapes)}
+            return [makers[shape](row) for shape, row in zip(shapes, rows, strict=True)]
 
         return deal
-
-    def _row_finisher(self, output: Any, shape: Shape) -> Move:
-        cut = operator.itemgetter((*_host.front(shape), ...))
-        if self._ends_on_host(output):
-            return cut
-        make = _host.maker(shape, output)
-        return make if shape == output.shape[1:] else lambda row: make(cut(row))
 
     def _ends_on_host(self, output: Any) -> bool:
         is_float0 = isinstance(output, np.ndarray)  # the gradient of an integer
@@ -189,6 +184,12 @@ def _compile_resize(like: jax.Array, shape: Shape) -> Any:
     return jax.jit(lambda x: _jax.with_weak_type(fit(x, shape), weak_type)).lower(like).compile()
 
 
+@functools.lru_cache(maxsize=4096)
+def _place(slot: int, shape: Shape) -> Any:
+    """The index of an example's data in a stacked batch."""
+    return slot, *_host.front(shape), ...
+
+
 def _stacked(leaves: Sequence[Any], slots: int, capacity: Shape, dtype: Any) -> Any:
     if _host.is_key(dtype):
         bits = [host_data(keys) for keys in leaves]
@@ -196,7 +197,7 @@ def _stacked(leaves: Sequence[Any], slots: int, capacity: Shape, dtype: Any) -> 
         return _host.as_keys(_stacked(bits, slots, whole, bits[0].dtype), dtype)
     stack = np.zeros((slots, *capacity), dtype)
     for slot, leaf in enumerate(leaves):
-        stack[slot, ...][_host.front(getattr(leaf, "shape", ()))] = leaf
+        stack[_place(slot, getattr(leaf, "shape", ()))] = leaf
     stack[len(leaves) :] = stack[0]
     return stack
 
