@@ -206,3 +206,24 @@ def test_one_warmup_covers_arrays_and_padded_values(first, compiles):
     for examples in (xs, [sb.Padded(x, "n") for x in xs], [xs[0], sb.Padded(xs[1], "n")]):
         assert_close(f.map(sb.each(examples)), [x - x.mean() for x in xs])
     assert compiles == []
+
+
+USES = {
+    "sliding window": lambda x: jnp.concatenate([x[1:], x[:1] * 2]),
+    "indexed update": lambda x: x.at[x[:, 0].argmax()].set(7.0).at[-1].add(x[0]),
+    "appended twice": lambda x: jnp.concatenate([x, x[:2], x]),
+    "repeated heads": lambda x: jnp.repeat(x.T[:, None], 2, 1).astype(jnp.float16).max(0),
+    "scan over layers": lambda x: lax.map(lambda layer: jnp.append(layer, layer.sum()), x.T),
+    "branch": lambda x: lax.cond(x[0, 0] > 0, jax.nn.relu, jnp.negative, x),
+    "shared matrix": lambda x: x + jnp.where(x > 0, x, 0) @ WEIGHTS,
+    "template": lambda x: x[: int(0.8 * len(x))] * np.arange(len(x)).sum(),
+    "ignored": lambda x: jnp.arange(3.0),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_batch_of_them_returns_what_jit_does(use):
+    f = masked(USES[use], {"x": "n, _"}, returns="padded", donate_argnames="x")
+    xs = [normal(n, 4, seed=n) for n in (10, 11, 13)]
+    got = f.map(sb.each(sb.Padded(x, "n, _") for x in xs))
+    assert_close(got, [np.asarray(jax.jit(USES[use])(x)) for x in xs])

@@ -84,6 +84,10 @@ class SizeArguments:
         texts = [*self.names, *(expr.text for expr, _ in self.scalars)]
         return dict(zip(texts, values, strict=False)), values[len(texts) :]
 
+    @property
+    def are_only_sizes(self) -> bool:
+        return bool(self.names) and not self._others
+
     def __call__(self, sizes: Mapping[str, int], constants: Sequence[Any] = ()) -> list[Any]:
         vector, apart = [sizes[name] for name in self.names], []
         if self._others:

@@ -1,5 +1,6 @@
 """The warm path: pad, run, trim and count, with every decision made beforehand."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -116,10 +117,15 @@ class Plan:
         batch, examples = self.route.batch, self.examples
         if batch is None:
             return _size_arguments(self.route, executable)
-        of = {route: _size_arguments(route, executable) for route in set(examples)}
         # Spare slots repeat a real example, since garbage could keep a loop running.
         slots = [*examples, *[examples[0]] * (batch.slots - len(examples))]
-        sizes = [*map(_host.stacked, zip(*map(of.__getitem__, slots), strict=True))]
+        if executable.size_arguments.are_only_sizes:
+            read = operator.itemgetter(*executable.size_arguments.names)
+            vectors = np.array([read(route.all_sizes) for route in slots], np.int32)
+            sizes = [vectors.reshape(batch.slots, -1)]
+        else:
+            of = {route: _size_arguments(route, executable) for route in set(examples)}
+            sizes = [*map(_host.stacked, zip(*map(of.__getitem__, slots), strict=True))]
         if batch.is_stacked:
             return sizes
         origins = [*range(len(examples)), *[0] * (batch.slots - len(examples))]

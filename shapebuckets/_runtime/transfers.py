@@ -195,6 +195,8 @@ def _stacked(leaves: Sequence[Any], slots: int, capacity: Shape, dtype: Any) -> 
         bits = [host_data(keys) for keys in leaves]
         whole = (*capacity, *bits[0].shape[len(capacity) :])
         return _host.as_keys(_stacked(bits, slots, whole, bits[0].dtype), dtype)
+    if all(type(leaf) is np.ndarray and leaf.shape == capacity for leaf in leaves):
+        return np.array([*leaves, *[leaves[0]] * (slots - len(leaves))], dtype)
     stack = np.zeros((slots, *capacity), dtype)
     for slot, leaf in enumerate(leaves):
         stack[_place(slot, getattr(leaf, "shape", ()))] = leaf
