@@ -1,6 +1,6 @@
-"""Serves bucketed functions over the Open Inference Protocol."""
+"""Serves bucketed functions over the Open Inference Protocol and OpenAI's routes."""
 
 from .errors import BadRequest
-from .model import Model
+from .model import Model, Result
 
-__all__ = ["BadRequest", "Model"]
+__all__ = ["BadRequest", "Model", "Result"]

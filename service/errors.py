@@ -9,18 +9,20 @@ class UserError(Exception):
 
 
 class Refusal(Exception):
-    """Fails one request. The client sees the message."""
+    """Fails one request. The client sees the message, and on OpenAI's routes the rest too."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code, self.param = status, code, param
 
 
 class BadRequest(Refusal, UserError):
     """Raise it in a model's function to answer 400, with this message for the client."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(HTTPStatus.BAD_REQUEST, message)
+    def __init__(self, message: str, *, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(HTTPStatus.BAD_REQUEST, message, code, param)
 
 
 class ClientGone(Refusal):

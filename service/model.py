@@ -11,12 +11,13 @@ class Model:
     """A function to serve. Its inputs and `bound` are matched to its parameters by name.
 
     A dict result names its outputs, a lone array is `output`, and a tuple is `output_0`,
-    `output_1`...
+    `output_1`... A plain function may be a generator of such results, which can be streamed.
 
     Args:
         name: Its name in URLs and metrics.
         function: A bucketed function, or plain Python that calls bucketed ones. Whichever of
-            those the example reaches are warmed.
+            those the example reaches are warmed. Plain Python runs for several requests at once,
+            on a thread each, and their bucketed calls share batches.
         example: One request's inputs by name, which fix their dtypes and ranks. An array of `str`
             or of `bytes` is a BYTES tensor, and arrives as the same.
         bound: Fixed arguments, such as weights.
@@ -25,8 +26,11 @@ class Model:
         optional: Inputs that a request may leave out. They then take the example's value.
         dims: For a plain function, the spec of each input. Without one, any axis may vary.
         out_dims: For a plain function, the spec of each output, for the metadata.
-        batched: Whether a plain function serves several requests at once, as with `f.map`. It then
-            gets a list for each input, and returns a list of results.
+        batched: Whether one call of a plain function serves several requests. It then gets a list
+            for each input, and returns a list of results.
+        parameters: The type of each of a request's `parameters` that a plain function takes by
+            keyword. One with the name of an optional input is another way to give that input.
+        openai_name: Its name on OpenAI's routes, which may be any text. By default, `name`.
     """
 
     name: str
@@ -40,6 +44,8 @@ class Model:
     dims: Mapping[str, str] = field(default_factory=dict)
     out_dims: Mapping[str, str] = field(default_factory=dict)
     batched: bool = False
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    openai_name: str | None = None
 
     def __post_init__(self) -> None:
         for what, text in (("name", self.name), ("version", self.version)):
@@ -59,3 +65,13 @@ class Model:
                 f"{self.name}: optional or dims names {min(unknown)!r}, "
                 f"but the inputs are {list(self.example)}"
             )
+        if taken := self.parameters.keys() & {*self.bound, *self.example} - {*self.optional}:
+            raise ValueError(f"{self.name}: {min(taken)!r} is in parameters, and is given already")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a function returns or yields when it has facts for the response's `parameters`."""
+
+    outputs: Any
+    parameters: Mapping[str, str | int | float | bool] = field(default_factory=dict)

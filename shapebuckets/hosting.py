@@ -20,7 +20,7 @@ from ._observe.tuning import as_code, suggest
 from ._padded import Padded
 from ._runtime.disk import write_atomically
 from ._runtime.executable import Executable
-from ._runtime.signature import Signature
+from ._runtime.signature import Route, Signature
 from ._runtime.supervision import Supervisor
 from ._sizes.spec import Axes, Spec
 
@@ -71,15 +71,14 @@ class Inspector:
         return serials, has_each(args, kwargs), *padded
 
     def batch_keys(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Hashable | None]:
-        """For each example of a `map`, a key of its executable; None if it cannot be batched."""
+        """For each example of a `map`, a key that its batch has; None if it must run alone."""
         given = self._receiver + args, kwargs
         args, kwargs = self._arguments(args, kwargs)
         if not has_each(args, kwargs):  # they hold objects that a call may change
             return [None] * Examples(self._compiler.form(*given), *given).count
         examples = Examples(self._compiler.form(args, kwargs), args, kwargs)
         routes = self._compiler.route_examples(examples) if examples.count else ()
-        receiver = tuple(map(id, self._receiver))
-        return [(r.key, receiver) if r.can_batch and not r.fallback else None for r, _ in routes]
+        return [self._batch_key(route) for route, _ in routes]
 
     def cache_bytes(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], max_sizes: Mapping[str, int]
@@ -104,6 +103,13 @@ class Inspector:
     def output_shapes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Iterator[Any]:
         """For each executable of such a call, the result with an `ArrayType` at each leaf."""
         return (each.out_tree.unflatten(each.outputs) for each in self._executables(args, kwargs))
+
+    def _batch_key(self, route: Route) -> Hashable | None:
+        # One that would be refused must not cost the others the arguments that they donate.
+        if route.fallback or not (route.can_batch and self._compiler.is_compiled(route)):
+            return None
+        # `map` puts growing caches of different buckets in one batch where that is quicker.
+        return route.variant if route.bucket.growth else route.key, *map(id, self._receiver)
 
     def _executables(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Executable]:
         signature, _ = next(self._identify(args, kwargs))

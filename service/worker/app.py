@@ -1,9 +1,6 @@
 """The worker's routes."""
 
-import asyncio
 import importlib.metadata
-import logging
-import time
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
@@ -19,14 +16,15 @@ from starlette.types import ASGIApp
 
 from shapebuckets.hosting import Document
 
-from ..errors import ClientGone, Refusal, quoted
+from ..errors import Refusal, quoted
 from .auth import RequireToken
+from .exchange import Endpoint, Exchange
 from .inference import infer
 from .lifecycle import Worker
 from .logs import LogRequests
+from .openai_routes import openai_routes
+from .refusals import refusal_response
 from .runner import Runner
-
-_log = logging.getLogger(__name__)
 
 
 def application(routes: list[Route], worker: Worker, returns_ids: bool = True) -> ASGIApp:
@@ -39,14 +37,13 @@ def application(routes: list[Route], worker: Worker, returns_ids: bool = True) -
     return LogRequests(app, worker.settings.access_log, returns_ids)
 
 
-async def _error(_request: Request, error: Exception) -> Response:
+async def _error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-    if isinstance(error, Refusal):
-        is_busy = error.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
-        headers = {"Retry-After": "1"} if is_busy else None
-        return JSONResponse({"error": str(error)}, error.status, headers)
-    return JSONResponse({"error": "the worker failed; see its log"}, 500)
+        refusal = Refusal(error.status_code, error.detail)
+        return refusal_response(request.scope, refusal, error.headers)
+    if not isinstance(error, Refusal):
+        error = Refusal(HTTPStatus.INTERNAL_SERVER_ERROR, "the worker failed; see its log")
+    return refusal_response(request.scope, error)
 
 
 def monitoring_routes(worker: Worker) -> list[Route]:
@@ -73,12 +70,16 @@ def protocol_routes(worker: Worker) -> list[Route]:
     api = _Protocol(worker)
     models = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
     return [
-        *(Route(f"{model}/infer", api.infer, methods=["POST"]) for model in models),
+        *(
+            Route(f"{model}/infer", Endpoint(worker, api.infer), methods=["POST"])
+            for model in models
+        ),
         *(Route(f"{model}/ready", api.model_ready) for model in models),
         *(Route(model, api.model_metadata) for model in models),
         Route("/v2/health/live", api.live),
         Route("/v2/health/ready", api.ready),
         Route("/v2", api.metadata),
+        *openai_routes(worker),
     ]
 
 
@@ -105,7 +106,7 @@ class _Protocol:
 
     async def model_metadata(self, request: Request) -> Response:
         runner = self._runner(request)
-        self._require_ready(runner)
+        self._worker.require_ready(runner)
         model = runner.model
         return JSONResponse(
             {
@@ -117,36 +118,12 @@ class _Protocol:
             }
         )
 
-    async def infer(self, request: Request) -> Response:
-        try:
-            runner = self._runner(request)
-        except Refusal as refusal:
-            self._worker.unrouted.add(refusal.status)
-            raise
-        start, status = time.monotonic(), 500
-        try:
-            self._require_ready(runner)
-            response = await infer(request, runner, self._worker.settings)
-            status = response.status_code
-            return response
-        except Refusal as refusal:
-            status = refusal.status
-            _log.info("%s answered %d: %r", runner.model.name, status, str(refusal))
-            raise
-        except asyncio.CancelledError:
-            if not self._worker.is_draining:  # this is how Ray says that the client has gone
-                status = ClientGone().status
-                raise
-            status = HTTPStatus.SERVICE_UNAVAILABLE
-            message = "the worker stopped before it could answer (--max-drain-seconds)"
-            raise Refusal(status, message) from None
-        finally:
-            runner.metrics.answered(status, time.monotonic() - start)
+    async def infer(self, exchange: Exchange) -> Response | None:
+        return await infer(exchange, exchange.route(self._runner(exchange.request)))
 
     def _runner(self, request: Request) -> Runner:
         name, version = request.path_params["name"], request.path_params.get("version")
-        if not self._worker.runners:
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the worker is still loading its models")
+        self._worker.require_loaded()
         runner = self._worker.runners.get(name)
         if runner is None:
             message = f"there is no model {quoted(name)} on this worker"
@@ -155,10 +132,6 @@ class _Protocol:
             message = f"{name} has version {runner.model.version!r}, not {quoted(version)}"
             raise Refusal(HTTPStatus.NOT_FOUND, message)
         return runner
-
-    def _require_ready(self, runner: Runner) -> None:
-        if reason := self._worker.why_unready(runner):
-            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason)
 
 
 def _readiness(body: dict[str, Any], is_ready: bool) -> Response:

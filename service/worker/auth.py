@@ -8,8 +8,10 @@ from collections.abc import Callable
 from http import HTTPStatus
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ..errors import Refusal
+from .refusals import path_of, refusal_response
 
 _HEALTH = re.compile(r"/v2/(health/(live|ready)|models/[^/]+(/versions/[^/]+)?/ready)")
 _PAGES = re.compile(r"/?|/dashboard(/.*)?")
@@ -27,14 +29,15 @@ class RequireToken:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http":
-            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            path = path_of(scope)
             is_page = bool(_PAGES.fullmatch(path))
             if not _HEALTH.fullmatch(path) and not self._is_allowed(Headers(scope=scope), is_page):
                 if not is_page:  # a browser always tries without the password first
                     self._on_refusal(HTTPStatus.UNAUTHORIZED)
-                app = JSONResponse(
-                    {"error": "this worker needs its token, as Authorization: Bearer TOKEN"},
-                    HTTPStatus.UNAUTHORIZED,
+                message = "this worker needs its token, as Authorization: Bearer TOKEN"
+                app = refusal_response(
+                    scope,
+                    Refusal(HTTPStatus.UNAUTHORIZED, message, "invalid_api_key"),
                     {"WWW-Authenticate": 'Basic realm="shapebuckets"' if is_page else "Bearer"},
                 )
         await app(scope, receive, send)

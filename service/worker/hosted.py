@@ -1,27 +1,35 @@
 """A model as the worker holds it: warmed, described, and run so that it cannot compile."""
 
+import contextlib
 import inspect
 import itertools
 import logging
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 
 import shapebuckets as sb
 from shapebuckets.hosting import Axes, Inspector, Spec, Supervisor, unbucketed_compiles
 
 from ..errors import BadRequest, UserError
-from ..model import Model
+from ..model import Model, Result
 from . import mistakes
+from .calls import Call, Sharing
 from .failures import defined_at, is_stray_compile, one_line, raised_at
 from .interface import Input, require_within
+from .jobs import Arguments
 from .narrowing import Overflow, overflows_in_call
+from .results import as_result, as_tensors, joined, named, nothing_of
 from .settings import Settings
-from .tensors import DATATYPES, VARYING, TensorType, as_tensor
+from .tensors import DATATYPES, VARYING, Tensors, TensorType
+from .warming import Warmer, inspector_of
 
-Tensors = dict[str, np.ndarray]
+Deliver = Callable[[Sequence[Result]], None]
+"""Takes a result for each request. A generator's one request may get many in turn."""
 
 _log = logging.getLogger(__name__)
 
@@ -29,19 +37,28 @@ _log = logging.getLogger(__name__)
 class HostedModel:
     """Calls a `Model`'s function on tensors, within the sizes that were warmed."""
 
+    # These are known after `warm_up`.
     inputs: Mapping[str, Input]
     outputs: Mapping[str, TensorType]
-    """These two are known after `warm_up`."""
+    streams = False
+    """Whether the function is a generator."""
+    max_runs = 1
+    """How many calls of the function may be under way at once."""
+    shares_batches = False
+    """Whether the bucketed calls of those go through a `Batcher`."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.name, self.version, self.max_sizes = model.name, model.version, model.max_sizes
+        self.openai_name, self.parameters = model.openai_name or model.name, model.parameters
         self._model = model
         self._settings = settings
         self._bucketed = model.function if isinstance(model.function, sb.Bucketed) else None
         self._bound = model.bound
         parameters = inspect.signature(model.function).parameters.values()
         self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        self.max_batch = settings.max_batch if self._bucketed or model.batched else 1
+        self._takes_lists = bool(self._bucketed or model.batched)
+        self.requests_per_run = settings.max_batch if self._takes_lists else 1
+        self._sharing = Sharing()
         self._falls_back = False
         self._own_overflows: set[Overflow] = set()
         """Those that the example meets are the model's intent, such as -1e300 for a mask."""
@@ -50,49 +67,68 @@ class HostedModel:
         self, on_function: Callable[[Inspector], None], progress: Callable[[int, int], None]
     ) -> None:
         """Run the example, and warm each bucketed function that it reaches, just before it does."""
-        example = _as_tensors(self._model.example, "example")
+        if self.parameters and self._takes_lists:
+            raise UserError("only plain Python that is not batched=True can take parameters")
+        self._parameter_decoders = {
+            name: msgspec.json.Decoder(kind) for name, kind in self.parameters.items()
+        }
+        example = as_tensors(self._model.example, "example")
         if self._bucketed:  # or NumPy weights would be copied to the device on each call
             self._bound = jax.tree.map(_on_device, self._bound)
         self.inputs = self._describe_inputs(example)
-        dimensions = {name for each in self.inputs.values() for name in each.axes if name}
-        warmed: set[Hashable] = set()
         compiles_before = unbucketed_compiles.total()
+        warmer = Warmer(self.max_sizes, self._settings.max_batch, on_function, progress)
 
-        def warm(function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-            inspector = _inspector(function)
-            self._own_overflows.update(overflows_in_call(args, kwargs))
-            sizes = next(inspector.sizes(args, kwargs), None)
-            if sizes is None or (kind := inspector.kind(args, kwargs)) in warmed:
-                return
-            warmed.add(kind)
-            mistakes.require_max_sizes(inspector.tally.name, sizes, self.max_sizes)
-            dimensions.update(sizes)
-            on_function(inspector)
-            limits = {name: size for name, size in self.max_sizes.items() if name in sizes}
-            options = {"max_sizes": limits, "max_batch": self.max_batch, "progress": progress}
-            function.warmup(*args, **kwargs, **options)
+        def run_example() -> None:
+            self._call([Arguments(example)], lambda _results: None)
+
+        def warm(call: Call) -> None:
+            self._own_overflows.update(overflows_in_call(*call.arguments))
+            self._sharing.see_first_run(call)
+            warmer.warm(call)
 
         try:
-            with Supervisor(warm, self.max_batch, forbids_fallbacks=True).watching():
-                self._call([example])
+            warmer.watch(run_example, warm)
         except sb.UnsupportedError as error:
             if not self._settings.allow_fallback:
                 raise UserError(f"{error}. To compile per size, pass --allow-fallback") from None
             _log.warning("%s will compile for each new size: %r", self.name, str(error))
             self._falls_back = True
-            warmed.clear()
-            with Supervisor(warm, self.max_batch).watching():
-                self._call([example])
+            warmer.allow_fallbacks()
+            warmer.watch(run_example, warm)
+        dimensions = warmer.dimensions.union(*(filter(None, x.axes) for x in self.inputs.values()))
         if unused := self.max_sizes.keys() - dimensions:
             raise UserError(
                 f"max_sizes has {min(unused)!r}, but the example meets only {sorted(dimensions)}"
             )
-        self.outputs = self._describe_outputs(example, *self.run([example]))
+        if not self._takes_lists and (warmer.cache_bytes or self.streams):
+            self._prepare_for_company(warmer, run_example)
+        self.outputs = self._describe_outputs(example, self._try(example))
         if unknown := self._model.out_dims.keys() - self.outputs.keys():
             message = "%s: out_dims has %r, but the outputs are %s"
             _log.warning(message, self.name, min(unknown), list(self.outputs))
         if not (self._bucketed or self._settings.allow_fallback):
             self._warn_of_stray_compiles(unbucketed_compiles.total() > compiles_before)
+
+    def _prepare_for_company(self, warmer: Warmer, run_example: Callable[[], None]) -> None:
+        """Each run is allowed its largest cache, so that none can run short half way through."""
+        needed, limit = sum(warmer.cache_bytes.values()), self._settings.max_cache_bytes
+        if needed > limit:
+            raise UserError(
+                f"one request's cache can take {needed} bytes, but --max-cache-bytes is {limit}; "
+                "raise that, or lower the largest size"
+            )
+        self.max_runs = min(self._settings.max_batch, limit // max(needed, 1))
+        if needed:
+            message = "%s runs up to %d requests at once, each with up to %d bytes of cache"
+            _log.info(message, self.name, self.max_runs, needed)
+        self.shares_batches = self.max_runs > 1 and bool(warmer.cache_bytes)
+        if self.shares_batches:
+            warmer.watch(run_example, self._sharing.see_second_run)
+            warmer.watch(run_example, lambda call: warmer.warm(self._as_map(call)))
+
+    def _as_map(self, call: Call) -> Call:
+        return self._sharing.as_map(call, self.max_runs)
 
     def explain(self, error: BaseException) -> str:
         """Why `warm_up` raised this."""
@@ -110,7 +146,7 @@ class HostedModel:
             trials += mistakes.longer_texts(self.inputs)
         for inputs in trials:
             try:
-                self.run([inputs])
+                self._try(inputs)
             except (Exception, SystemExit) as error:  # a model is free to reject these inputs
                 if is_stray_compile(error):
                     _log.warning(
@@ -122,47 +158,99 @@ class HostedModel:
                     )
                     return
 
+    def _try(self, inputs: Tensors) -> Tensors:
+        results: list[Result] = []
+        self.run([Arguments(inputs)], results.extend)
+        if not results:
+            raise UserError("the example yields nothing, so the outputs are unknown")
+        outputs: Tensors = (joined(results) if self.streams else results[0]).outputs
+        return outputs
+
+    def empty_result(self) -> Result:
+        """The answer of a generator that yields nothing."""
+        return Result({name: nothing_of(each) for name, each in self.outputs.items()})
+
+    def parameter(self, name: str, text: bytes | msgspec.Raw) -> Any:
+        try:
+            return self._parameter_decoders[name].decode(text)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise BadRequest(f"{name} is not valid: {error}", param=name) from None
+
+    def arguments(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Arguments:
+        """An input that a request leaves out is its parameter of that name, or the example's."""
+        complete = {
+            name: np.full_like(each.example, parameters[name])
+            if name in parameters
+            else each.example
+            for name, each in self.inputs.items()
+        }
+        others = {name: value for name, value in parameters.items() if name not in complete}
+        return Arguments(complete | inputs, others)
+
     def run(
-        self, requests: Sequence[Tensors], checkpoint: Callable[[], None] = lambda: None
-    ) -> list[Tensors]:
+        self,
+        requests: Sequence[Arguments],
+        deliver: Deliver,
+        checkpoint: Callable[[], None] = lambda: None,
+        in_batches: Callable[[Call], list[Any]] | None = None,
+    ) -> None:
         """`checkpoint` is called before each bucketed call, and may raise to stop the work."""
+        direct = Supervisor(
+            lambda *_: None,
+            self._settings.max_batch,
+            forbids_compiles=not self._falls_back,
+            admit=lambda sizes: require_within(sizes, self.max_sizes),
+        )
 
         def before_call(_function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
             checkpoint()
             if not self._bucketed:  # or the request's inputs were checked as they were read
                 self._require_in_range(args, kwargs)
 
-        supervisor = Supervisor(
-            before_call,
-            self.max_batch,
-            forbids_compiles=not self._falls_back,
-            admit=lambda sizes: require_within(sizes, self.max_sizes),
-        )
+        def delegate(*parts: Any) -> Any:
+            assert in_batches is not None
+            call = Call.of(*parts)
+            with direct.watching():
+                results = in_batches(self._as_map(call))
+            return results[0] if call.max_batch is None else results
+
+        supervisor = replace(direct, before_call=before_call)
+        if in_batches and self.shares_batches:
+            supervisor = replace(supervisor, delegate=delegate)
         # Plain Python could compile behind our back, with `jnp` on an array of a new size.
         with supervisor.watching(), jax.no_tracing(not self._settings.allow_fallback):
-            return self._call(requests)
+            self._call(requests, deliver)
 
     def _require_in_range(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         for overflow in overflows_in_call(args, kwargs):
             if overflow not in self._own_overflows:
                 raise BadRequest(str(overflow))
 
-    def _call(self, requests: Sequence[Tensors]) -> list[Tensors]:
+    def _call(self, requests: Sequence[Arguments], deliver: Deliver) -> None:
         # Copies, since a request may be run again and a function may write to its arguments.
-        columns = {name: [each[name].copy() for each in requests] for name in requests[0]}
+        columns = {name: [r.inputs[name].copy() for r in requests] for name in requests[0].inputs}
         if self._bucketed:
             marked = {name: sb.each(column) for name, column in columns.items()}
             args, kwargs = self._arguments(marked)
-            results = self._bucketed.map(*args, **kwargs, max_batch=self.max_batch)
+            results = self._bucketed.map(*args, **kwargs, max_batch=self.requests_per_run)
         elif self._model.batched:
             args, kwargs = self._arguments(columns)
             results = list(self._model.function(*args, **kwargs))
         else:
-            args, kwargs = self._arguments({name: value for name, (value,) in columns.items()})
+            inputs = {name: value for name, (value,) in columns.items()}
+            args, kwargs = self._arguments({**inputs, **requests[0].parameters})
             results = [self._model.function(*args, **kwargs)]
+            if isinstance(results[0], Generator):
+                return self._stream(results[0], deliver)
         if len(results) != len(requests):
             raise ValueError(f"it returned {len(results)} results for {len(requests)} requests")
-        return [_as_tensors(_named(result), "result") for result in results]
+        deliver([*map(as_result, results)])
+
+    def _stream(self, generator: Generator[Any], deliver: Deliver) -> None:
+        self.streams = True
+        with contextlib.closing(generator):  # at once, so that its cache goes
+            for piece in generator:
+                deliver([as_result(piece)])
 
     def _arguments(self, inputs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """By position where they can be, which `jax.grad` and `jax.vmap` need."""
@@ -173,7 +261,7 @@ class HostedModel:
     def _describe_inputs(self, example: Tensors) -> dict[str, Input]:
         declared = _declared_axes(self._model.dims, example)
         if self._bucketed:
-            varying = _inspector(self._bucketed).input_axes(*self._arguments(example))
+            varying = inspector_of(self._bucketed).input_axes(*self._arguments(example))
             declared = {name: varying.get(name, (None,) * x.ndim) for name, x in example.items()}
         return {
             name: Input(
@@ -190,7 +278,7 @@ class HostedModel:
         varies: Mapping[str, Sequence[object]] = _declared_axes(self._model.out_dims, result)
         if self._bucketed:
             trees = Inspector(self._bucketed).output_shapes(*self._arguments(example))
-            every = [*map(_named, trees)]
+            every = [*map(named, trees)]
             varies = {
                 name: [
                     any(each[name].shape[axis : axis + 1] != (length,) for each in every)
@@ -205,26 +293,6 @@ class HostedModel:
         return types
 
 
-def _inspector(function: Any) -> Inspector:
-    inspector = Inspector(function)
-    if inspector.infers_its_spec:
-        raise UserError(
-            f"{inspector.tally.name} infers its spec, so a request could change it; "
-            "give it dims, or {} if nothing varies"
-        )
-    return inspector
-
-
-def _as_tensors(values: Mapping[str, Any], owner: str) -> Tensors:
-    tensors = {}
-    for name, value in values.items():
-        try:
-            tensors[name] = as_tensor(value)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"the {owner}'s {name!r} is not a tensor: {error}") from None
-    return tensors
-
-
 def _declared_axes(specs: Mapping[str, str], arrays: Tensors) -> dict[str, Axes]:
     """Without a spec, each axis is a dimension of its own."""
     return {
@@ -233,27 +301,6 @@ def _declared_axes(specs: Mapping[str, str], arrays: Tensors) -> dict[str, Axes]
         else tuple(f"{name}[{axis}]" for axis in range(array.ndim))
         for name, array in arrays.items()
     }
-
-
-def _named(result: Any) -> dict[str, Any]:
-    if not _is_container(result):
-        return {"output": result}
-    prefix = "" if isinstance(result, Mapping) else "output_"
-    return {prefix + name: value for name, value in _flattened(result)}
-
-
-def _flattened(container: Any) -> Iterator[tuple[str, Any]]:
-    for key, value in container.items() if isinstance(container, Mapping) else enumerate(container):
-        if _is_container(value):
-            yield from ((f"{key}.{name}", leaf) for name, leaf in _flattened(value))
-        else:
-            yield str(key), value
-
-
-def _is_container(value: Any) -> bool:
-    """A list of strings or of Python numbers is one tensor."""
-    has_arrays = isinstance(value, list) and any(hasattr(item, "shape") for item in value)
-    return has_arrays or isinstance(value, Mapping | tuple)
 
 
 def _on_device(leaf: Any) -> Any:

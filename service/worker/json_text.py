@@ -8,6 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ..errors import BadRequest
+
+_MAX_OBJECTS = _MAX_VALUES = 2**14
 _PIECE_BYTES = 2**15
 _QUOTE, _SPACE, _OPEN, _CLOSE = np.frombuffer(b'" []', np.uint8)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -26,6 +29,20 @@ def nesting(outline: bytes) -> int:
     """How deep the lists and objects go, up to 32767."""
     steps = np.frombuffer(outline.translate(_STEPS, _NOT_BRACKETS), np.int8)
     return int(steps.cumsum(dtype=np.int16).max(initial=0))
+
+
+def require_simple(outline: bytes, max_nesting: int) -> None:
+    if nesting(outline) > max_nesting:
+        raise BadRequest(f"the JSON is nested more than {max_nesting} deep (--max-nesting)")
+    if outline.count(b"{") > _MAX_OBJECTS:
+        raise BadRequest(f"the JSON has more than {_MAX_OBJECTS} objects")
+
+
+def require_few_values(text: bytes, max_nesting: int) -> None:
+    """For JSON that is about to be parsed whole."""
+    require_simple(outline := outline_of(text), max_nesting)
+    if outline.count(b",") >= _MAX_VALUES:
+        raise BadRequest(f"the JSON has more than {_MAX_VALUES} values")
 
 
 class NestedList:

@@ -4,21 +4,24 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import shapebuckets as sb
 from shapebuckets.hosting import Board, Inspector, Tally
 
-from ..errors import UserError
+from ..errors import Refusal, UserError
 from ..model import Model
 from .hosted import HostedModel
+from .jobs import Admission
 from .metrics import READY, report_device_memory, unrouted_counts
 from .runner import Runner
 from .settings import Settings
 from .sizes_file import SizesFile
 
 _log = logging.getLogger(__name__)
+_WARMING = "the worker is still warming up"
 _SAVE_SECONDS = 30
 _PROGRESS_SECONDS = 5
 _SECONDS_TO_NOTICE = 1
@@ -35,6 +38,8 @@ class Worker:
         self.settings = settings
         self.runners: dict[str, Runner] = {}
         self.unrouted = unrouted_counts()
+        self.arriving = Admission(settings)
+        """Requests that name their model in a body which is still being read."""
         self._is_warm = False
         self._drain_by: float | None = None
         self._sizes_file: SizesFile | None = None
@@ -52,6 +57,10 @@ class Worker:
         for name in names:
             if (count := names.count(name)) > 1:
                 raise UserError(f"{count} models are named {name!r}; give each a name of its own")
+        owners = {name: name for name in names}
+        for model in models:
+            if model.openai_name and owners.setdefault(model.openai_name, model.name) != model.name:
+                raise UserError(f"2 models are named {model.openai_name!r} on /v1; rename one")
         added = {m.name: Runner(HostedModel(m, self.settings), self.settings) for m in models}
         self.runners = self.runners | added  # a new dict, since other threads are reading it
 
@@ -71,9 +80,21 @@ class Worker:
     def busy_models(self) -> list[str]:
         return [name for name, runner in self.runners.items() if runner.is_busy]
 
+    def require_ready(self, runner: Runner) -> None:
+        if reason := self.why_unready(runner):
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, reason)
+
+    def require_loaded(self) -> None:
+        if not self.runners:
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "the worker is still loading its models")
+
+    def require_warm(self) -> None:
+        if not self._is_warm:
+            raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, _WARMING)
+
     def why_unready(self, runner: Runner) -> str | None:
         if not self._is_warm:
-            return "the worker is still warming up"
+            return _WARMING
         if runner.is_stuck:
             return (
                 f"model {runner.model.name!r} has been on one run for over "
@@ -93,6 +114,7 @@ class Worker:
             except (Exception, SystemExit) as error:  # a model may raise anything
                 reason = runner.model.explain(error)
                 raise UserError(f"cannot serve {name!r}: {reason}") from error
+            runner.start()
         if pushed_out := [t.name for t, before in self._evictions.items() if t.evictions > before]:
             raise UserError(
                 f"the models need more executables than the cache of {pushed_out[0]} holds; give "

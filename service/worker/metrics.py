@@ -39,6 +39,20 @@ _BATCH_SIZE = Histogram(
     ["model"],
     buckets=[2**power for power in range(9)],
 )
+_FIRST_TOKEN = Histogram(
+    "shapebuckets_time_to_first_token_seconds",
+    "Time from joining the queue to a generator's first yield.",
+    ["model"],
+    buckets=_SECONDS,
+)
+_PER_TOKEN = Histogram(
+    "shapebuckets_time_per_token_seconds",
+    "Time from one yield of a generator to its next.",
+    ["model"],
+    buckets=_SECONDS,
+)
+_RUNNING = Gauge("shapebuckets_running_sequences", "Requests that are running.", ["model"])
+_RUNNING_LIMIT = Gauge("shapebuckets_running_limit", "The most that may run at once.", ["model"])
 _QUEUE_DEPTH = Gauge("shapebuckets_queue_depth", "Requests arriving or waiting.", ["model"])
 _QUEUE_LIMIT = Gauge("shapebuckets_queue_limit", "The most requests that may wait.", ["model"])
 
@@ -61,48 +75,82 @@ class RequestCounts:
 
 
 def unrouted_counts() -> RequestCounts:
-    """For requests that reach no model: a wrong token, a wrong name, or none has loaded yet."""
-    return RequestCounts(_UNKNOWN_MODEL, (401, 404, 503))
+    """For requests that reach no model: a wrong token or name, or a body whose model is unread."""
+    return RequestCounts(_UNKNOWN_MODEL, (400, 401, 404, 408, 413, 415, 429, 499, 503))
+
+
+class _Timings:
+    """A histogram, and the last few seconds of its values for the dashboard."""
+
+    def __init__(self, histogram: Histogram) -> None:
+        self._histogram = histogram
+        self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=2000)
+
+    def observe(self, seconds: float) -> None:
+        self._histogram.observe(seconds)
+        self._recent.append((time.monotonic(), seconds))
+
+    def percentile(self, percent: int) -> float | None:
+        since = time.monotonic() - _RECENT_SECONDS
+        values = sorted(seconds for at, seconds in self._recent.copy() if at > since)
+        return values[len(values) * percent // 100] if values else None
 
 
 class ModelMetrics:
     """One model's series, and the same figures for the dashboard."""
 
-    def __init__(self, name: str, queue_depth: Callable[[], int], max_queue: int) -> None:
+    def __init__(
+        self, name: str, queue_depth: Callable[[], int], max_queue: int, running: Callable[[], int]
+    ) -> None:
         self._name = name
         self._queue_depth = queue_depth
         self._max_queue = max_queue
         self._requests = RequestCounts(name, (200, 400, 408, 413, 415, 429, 499, 500, 503))
-        self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=2000)
-        self._latency = _LATENCY.labels(name)
+        self._running = running
+        self._max_running = 0
+        self._streams = False
+        self._latency = _Timings(_LATENCY.labels(name))
+        self._first_token = _Timings(_FIRST_TOKEN.labels(name))
+        self._per_token = _Timings(_PER_TOKEN.labels(name))
         self._queue_time = _QUEUE_TIME.labels(name)
         self._batch_size = _BATCH_SIZE.labels(name)
         _QUEUE_DEPTH.labels(name).set_function(queue_depth)
         _QUEUE_LIMIT.labels(name).set(max_queue)
+        _RUNNING.labels(name).set_function(running)
+        _RUNNING_LIMIT.labels(name).set_function(lambda: self._max_running)
         self.stuck = _STUCK.labels(name)
 
-    def started(self, waits: Sequence[float]) -> None:
-        self._batch_size.observe(len(waits))
-        for seconds in waits:
-            self._queue_time.observe(seconds)
+    def describe(self, max_running: int, streams: bool) -> None:
+        self._max_running, self._streams = max_running, streams
+
+    def started(self, waited: float) -> None:
+        self._queue_time.observe(waited)
+
+    def batched(self, requests: int) -> None:
+        self._batch_size.observe(requests)
+
+    def yielded(self, seconds: float, is_first: bool) -> None:
+        (self._first_token if is_first else self._per_token).observe(seconds)
 
     def answered(self, status: int, seconds: float) -> None:
         self._requests.add(status)
         if status == 200:
             self._latency.observe(seconds)
-            self._recent.append((time.monotonic(), seconds))
 
     def summary(self) -> dict[str, Any]:
         """For the dashboard."""
-        since = time.monotonic() - _RECENT_SECONDS
-        latencies = sorted(seconds for at, seconds in self._recent.copy() if at > since)
         return {
             "name": self._name,
             "requests": self._requests.by_status(),
             "queue": self._queue_depth(),
             "max_queue": self._max_queue,
-            "p50_seconds": latencies[len(latencies) // 2] if latencies else None,
-            "p99_seconds": latencies[len(latencies) * 99 // 100] if latencies else None,
+            "p50_seconds": self._latency.percentile(50),
+            "p99_seconds": self._latency.percentile(99),
+            "streams": self._streams,
+            "running": self._running(),
+            "max_running": self._max_running,
+            "first_token_seconds": self._first_token.percentile(50),
+            "token_seconds": self._per_token.percentile(50),
         }
 
 

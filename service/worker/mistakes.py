@@ -16,7 +16,8 @@ def wrong_name(model: Model) -> str | None:
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     names = [p.name for p in named]
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    for where, given in (("example", model.example), ("bound", model.bound)):
+    sources = {"example": model.example, "bound": model.bound, "parameters": model.parameters}
+    for where, given in sources.items():
         if not takes_any and (unknown := [name for name in given if name not in names]):
             return f"{where} has {unknown[0]!r}, but the function's parameters are {names}"
     for p in named:

@@ -1,6 +1,7 @@
 """Inference requests and responses: the Open Inference Protocol, with Triton's binary tensors."""
 
 import contextlib
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -11,15 +12,16 @@ import msgspec
 import numpy as np
 
 from ..errors import BadRequest, quoted
+from ..model import Result
 from . import json_text, tensors
 from .hosted import HostedModel
 from .interface import Input, require_within
+from .jobs import Arguments
 from .settings import Settings
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 
 _Length = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
-_MAX_OBJECTS = 2**14
 _MAX_SHAPE_BYTES = 2**12
 
 
@@ -63,9 +65,12 @@ _shape_decoder = msgspec.json.Decoder(tuple[_Length, ...])
 @dataclass(frozen=True)
 class Inference:
     id: str | None
-    inputs: dict[str, np.ndarray]
+    arguments: Arguments
     outputs: dict[str, bool]
     """The names that are wanted, each with whether it goes as binary data."""
+    streams: bool
+    size: int
+    """The memory that it holds."""
 
 
 @dataclass(frozen=True)
@@ -99,18 +104,38 @@ def decode(
     request = _parse(body[:end], settings.max_nesting)
     shapes = _checked_shapes(request.inputs, model, settings.max_elements)
     outputs = _wanted_outputs(request, model)
+    given = _raw_parameters(body[:end], model) if request.parameters else {}
+    streams = bytes(given.pop("stream", b"")) == b"true"
+    for text in given.values():
+        json_text.require_few_values(bytes(text), settings.max_nesting)
+    parameters = {name: model.parameter(name, text) for name, text in given.items()}
     data = _data_of(request.inputs, memoryview(body)[end:])
     encoded = {name: _Encoded(model.inputs[name], shapes[name], data[name]) for name in data}
-    if any(given.datatype == "BYTES" for given in request.inputs):
+    if any(each.datatype == "BYTES" for each in request.inputs):
         # Short strings take over ten times their text's memory, so find any mistake first.
         for each in encoded.values():
             for _ in each.pieces():
                 pass
-    inputs = {
-        name: encoded[name].decoded() if name in encoded else each.example
-        for name, each in model.inputs.items()
-    }
-    return Inference(request.id, inputs, outputs)
+    arguments = model.arguments({name: x.decoded() for name, x in encoded.items()}, parameters)
+    size = tensors.memory_of_all(arguments.inputs) + sum(map(len, given.values()))
+    wanted = dict.fromkeys(outputs, False) if streams else outputs  # an event is text
+    return Inference(request.id, arguments, wanted, streams, size)
+
+
+def _raw_parameters(text: bytes, model: HostedModel) -> dict[str, msgspec.Raw]:
+    """Those that the model takes. Clients add their own, so the rest are passed over."""
+    names = (*model.parameters, *["stream"] * model.streams)
+    if not names:
+        return {}
+    found = msgspec.structs.asdict(_parameters_decoder(names).decode(text).parameters)
+    return {name: raw for name, raw in found.items() if bytes(raw) != b"null"}
+
+
+@functools.cache
+def _parameters_decoder(names: tuple[str, ...]) -> msgspec.json.Decoder[Any]:
+    fields = [(name, msgspec.Raw, msgspec.Raw(b"null")) for name in names]
+    parameters = msgspec.defstruct("Parameters", fields)
+    return msgspec.json.Decoder(msgspec.defstruct("Request", [("parameters", parameters)]))
 
 
 @contextlib.contextmanager
@@ -154,19 +179,12 @@ def _json_length(header: str | None, body_length: int) -> int:
 
 def _parse(text: bytes, max_nesting: int) -> _Request:
     if text.count(b"[") + text.count(b"{") > max_nesting:
-        _require_simple(json_text.outline_of(text), max_nesting)
+        json_text.require_simple(json_text.outline_of(text), max_nesting)
     try:
         return _decoder.decode(text)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         hint = "; send NaN and Infinity as binary data" * (b"NaN" in text or b"Infinity" in text)
         raise BadRequest(f"the request is not valid: {error}{hint}") from None
-
-
-def _require_simple(outline: bytes, max_nesting: int) -> None:
-    if json_text.nesting(outline) > max_nesting:
-        raise BadRequest(f"the JSON is nested more than {max_nesting} deep (--max-nesting)")
-    if outline.count(b"{") > _MAX_OBJECTS:
-        raise BadRequest(f"the JSON has more than {_MAX_OBJECTS} objects")
 
 
 def _parse_shape(text: msgspec.Raw) -> tuple[int, ...]:
@@ -217,12 +235,12 @@ def _check_names(names: list[str], known: Mapping[str, object], kind: str) -> No
 
 
 def encode(
-    model: HostedModel, inference: Inference, results: Mapping[str, np.ndarray], settings: Settings
+    model: HostedModel, inference: Inference, result: Result, settings: Settings
 ) -> tuple[bytes, dict[str, str]]:
     """The body of the response, and its headers."""
     outputs, blobs = [], []
     for name, is_binary in inference.outputs.items():
-        array = results[name]
+        array = result.outputs[name]
         output: dict[str, Any] = {
             "name": name,
             "datatype": tensors.DATATYPES[array.dtype],
@@ -234,10 +252,12 @@ def encode(
         else:
             output["data"] = tensors.to_json(array, settings.strict_json)
         outputs.append(output)
-    identity = {} if inference.id is None else {"id": inference.id}
-    text = msgspec.json.encode(
-        {"model_name": model.name, "model_version": model.version, **identity, "outputs": outputs}
-    )
+    head: dict[str, Any] = {"model_name": model.name, "model_version": model.version}
+    if inference.id is not None:
+        head["id"] = inference.id
+    if result.parameters:
+        head["parameters"] = dict(result.parameters)
+    text = msgspec.json.encode({**head, "outputs": outputs})
     if not blobs:
         return text, {"Content-Type": "application/json"}
     headers = {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(len(text))}

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..errors import UserError
 
 TOKEN_VARIABLE = "SHAPEBUCKETS_TOKEN"
+MAX_CONTEXT = 512
 
 
 class LogFormat(enum.Enum):
@@ -36,6 +37,7 @@ class Settings:
     max_queue_bytes: int = 256 * 2**20
     max_queue_seconds: float = 30.0
     max_run_seconds: float = 120.0
+    max_cache_bytes: int = 2**31
     max_drain_seconds: float = 30.0
     max_connections: int = 900
     max_header_bytes: int = 2**16

@@ -17,6 +17,8 @@ import numpy as np
 from ..errors import BadRequest
 from .json_text import NestedList
 
+Tensors = dict[str, np.ndarray]
+
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
     **{f"INT{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -58,6 +60,10 @@ def memory_of(array: np.ndarray) -> int:
     """Roughly, in bytes."""
     strings = array.flat if array.dtype == object else ()
     return array.nbytes + sum(_STRING_BYTES + len(string) for string in strings)
+
+
+def memory_of_all(tensors: Tensors) -> int:
+    return sum(map(memory_of, tensors.values()))
 
 
 def from_json(data: msgspec.Raw, datatype: str, shape: Sequence[int]) -> Iterator[np.ndarray]:

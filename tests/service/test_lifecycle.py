@@ -22,7 +22,7 @@ def has_started(gate):
 
 def test_overload_departures_and_draining(tmp_path):
     a, b, c = (tmp_path / name for name in "abc")
-    options = "--max-queue", 2, "--max-queue-seconds", 3
+    options = "--max-queue", 2, "--max-queue-seconds", 3, "--max-batch", 1
     with running(*targets("gated"), *options) as worker, ThreadPoolExecutor(4) as pool:
 
         def send(gate):

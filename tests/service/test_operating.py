@@ -185,12 +185,13 @@ def test_requests_that_reach_no_model_are_counted_from_zero_under_one_label(work
         found = worker.samples("requests_total", model=model)
         return {sample.labels["status"]: sample.value for sample in found}
 
-    assert series("(unknown)") == {"401": 0, "404": 0, "503": 0}
+    zeros = dict.fromkeys(["400", "401", "404", "408", "413", "415", "429", "499", "503"], 0)
+    assert series("(unknown)") == zeros
     assert series("echo").keys() >= {"200", "400", "408", "413", "415", "429", "499", "500", "503"}
     for name in ("a", "b", "echo/versions/9"):
         assert worker.infer(name)[0] == 404
     for name in ("a", "echo"):
         assert worker.request(f"/v2/models/{name}/infer", body_of(), {})[0] == 401
-    assert series("(unknown)") == {"401": 2, "404": 3, "503": 0}
+    assert series("(unknown)") == zeros | {"401": 2, "404": 3}
     assert series("a") == {}
     assert worker.request("/dashboard/data")[1]["unrouted"] == series("(unknown)")

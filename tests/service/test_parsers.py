@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from starlette.requests import Request
 
-from shapebuckets_service import Model
+from shapebuckets_service import Model, Result
 from shapebuckets_service.errors import BadRequest, Refusal
 from shapebuckets_service.worker import bodies, json_text, protocol, tensors
 from shapebuckets_service.worker.hosted import HostedModel
@@ -137,8 +137,9 @@ def test_any_bytes_are_a_request_or_a_400(echo, body):
         inference = protocol.decode(body, None, echo, SETTINGS)
         for each in json.loads(body)["inputs"]:
             expected = np.array(each["data"], DTYPES[each["datatype"]]).reshape(each["shape"])
-            assert inference.inputs[each["name"]].tolist() == expected.tolist()
-        assert json.loads(protocol.encode(echo, inference, inference.inputs, SETTINGS)[0])
+            assert inference.arguments.inputs[each["name"]].tolist() == expected.tolist()
+        result = Result(inference.arguments.inputs)
+        assert json.loads(protocol.encode(echo, inference, result, SETTINGS)[0])
 
 
 @seeded

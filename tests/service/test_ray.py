@@ -15,6 +15,7 @@ from workers import (
     is_right_for_pool,
     pool_inputs,
     running,
+    streaming_targets,
     targets,
     triton_inputs,
 )
@@ -89,10 +90,21 @@ def cluster():
         yield process
 
 
+def assert_streams_and_notices_a_departure(worker):
+    body = {"model": "parrot", "prompt": "a", "max_tokens": 10**7, "stream": True}
+    with worker.events("/v1/completions", body) as events:
+        assert next(events)["choices"][0]["text"] == "a"
+    eventually(lambda: worker.metric("requests_total", status="499") == 1)
+    eventually(lambda: worker.metric("running_sequences") == 0)
+    assert worker.request("/v1/models/absent")[1]["error"]["code"] == "model_not_found"
+
+
 def test_workers_share_a_cluster_and_restart_on_it(cluster):
     def worker(*names, gpus=0, **options):
         flags = "--ray", "--gpus-per-replica", gpus
-        return running(*targets(*names), *flags, env=cluster.variables, **options)
+        return running(
+            *targets(*names), *streaming_targets("parrot"), *flags, env=cluster.variables, **options
+        )
 
     def variable(worker, name):
         return worker.infer("environment", name=name)[1]["outputs"][0]["data"][0]
@@ -104,6 +116,7 @@ def test_workers_share_a_cluster_and_restart_on_it(cluster):
             assert variable(first, "XLA_PYTHON_CLIENT_MEM_FRACTION") == "0.375"
             assert variable(second, "XLA_PYTHON_CLIENT_PREALLOCATE") == "false"
             assert (first.infer("echo")[0], second.infer("echo")[0]) == (404, 200)
+            assert_streams_and_notices_a_departure(second)
             taken = command("serve", "--ray", "--route-prefix", "/2", env=cluster.variables)
             assert "another worker is serving /2" in taken.stderr
 

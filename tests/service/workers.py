@@ -24,6 +24,10 @@ def targets(*names):
     return [f"{MODELS}:{name}" for name in names]
 
 
+def streaming_targets(*names):
+    return [f"{MODELS.with_name('streaming_models.py')}:{name}" for name in names]
+
+
 def command(*args, env=None, timeout=240):
     environment = {**os.environ, **(env or {})}
     arguments = [*COMMAND, *map(str, args)]
@@ -59,6 +63,15 @@ class Endpoint:
             response = connection.getresponse()
             is_json = response.getheader("Content-Type") == "application/json"
             return response.status, json.load(response) if is_json else response.read()
+
+    @contextlib.contextmanager
+    def events(self, path, body):
+        """The server-sent events, parsed. It waits for the first, and leaving disconnects."""
+        with contextlib.closing(self.connect()) as connection:
+            connection.request("POST", self.prefix + path, json.dumps(body), self.headers)
+            with connection.getresponse() as response:
+                assert response.headers.get_content_type() == "text/event-stream", response.read()
+                yield (json.loads(x.removeprefix(b"data: ")) for x in response if x.strip())
 
     def infer(self, model, **inputs):
         return self.request(f"/v2/models/{model}/infer", body_of(**inputs))

@@ -1,0 +1,140 @@
+"""A request as the event loop and a model's threads share it."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+from ..errors import ClientGone, Refusal
+from ..model import Result
+from . import logs
+from .settings import Settings
+from .tensors import Tensors
+
+_MOST_UNREAD = 64
+
+
+class Arguments(NamedTuple):
+    """What one request gives to a model's function."""
+
+    inputs: Tensors
+    parameters: Mapping[str, Any] = {}
+
+
+class Job:
+    """One request, from the first byte of its body to its last result."""
+
+    def __init__(self) -> None:
+        self.arguments = Arguments({})
+        self.queued_at = 0.0
+        self.is_abandoned = False
+        self.request_id = logs.request_id.get()
+        self._loop = asyncio.get_running_loop()
+        self._unread: asyncio.Queue[Result | Refusal | None] = asyncio.Queue()
+        self._credit = threading.Semaphore(_MOST_UNREAD)
+
+    def put(self, result: Result, patience: float) -> None:
+        """It waits for a client that reads slowly, so that a generator cannot fill the memory."""
+        if not self._credit.acquire(timeout=patience):
+            message = f"the client read nothing for {patience:g} s (--max-queue-seconds)"
+            raise Refusal(HTTPStatus.REQUEST_TIMEOUT, message)
+        self._send(result)
+
+    def end(self, refusal: Refusal | None = None) -> None:
+        self._send(refusal)
+
+    def abandon(self) -> None:
+        self.is_abandoned = True
+        self._credit.release()
+
+    def __aiter__(self) -> "Job":
+        return self
+
+    async def __anext__(self) -> Result:
+        item = await self._unread.get()
+        if not isinstance(item, Result):
+            raise item or StopAsyncIteration
+        self._credit.release()
+        return item
+
+    def _send(self, item: Result | Refusal | None) -> None:
+        with contextlib.suppress(RuntimeError):  # a drain that runs out of time closes the loop
+            self._loop.call_soon_threadsafe(self._unread.put_nowait, item)
+
+
+class Run:
+    """One call of a model's function, and the clock that tells whether it is stuck."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.jobs = jobs
+        self._since: float | None = time.monotonic()
+
+    @property
+    def is_abandoned(self) -> bool:
+        return all(job.is_abandoned for job in self.jobs)
+
+    @property
+    def seconds(self) -> float:
+        """Since it started or last yielded, less its waits. It is 0 during one."""
+        since = self._since
+        return 0 if since is None else time.monotonic() - since
+
+    def checkpoint(self) -> None:
+        if self.is_abandoned:
+            raise ClientGone
+
+    def restart_clock(self) -> None:
+        self._since = time.monotonic()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """For other requests or for its client, which is no sign that the model hangs."""
+        spent, self._since = self.seconds, None
+        try:
+            yield
+        finally:
+            self._since = time.monotonic() - spent
+
+
+class Admission:
+    """Keeps the requests that have not started within `--max-queue` and `--max-queue-bytes`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._bytes: dict[Job, int] = {}
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return len(self._bytes)
+
+    @contextlib.contextmanager
+    def admit(self) -> Iterator[Job]:
+        job, most = Job(), self._settings.max_queue
+        with self._lock:
+            if len(self._bytes) >= most:
+                raise _full(f"{most} requests (--max-queue)")
+            self._bytes[job] = 0
+        try:
+            yield job
+        finally:
+            self.release(job)
+
+    def charge(self, job: Job, size: int) -> None:
+        """Record that a job now holds `size` bytes. One that is alone may hold any number."""
+        most = self._settings.max_queue_bytes
+        with self._lock:
+            others = sum(self._bytes.values()) - self._bytes[job]
+            if others and others + size > most:
+                raise _full(f"{most} bytes (--max-queue-bytes)")
+            self._bytes[job] = size
+
+    def release(self, job: Job) -> None:
+        with self._lock:
+            self._bytes.pop(job, None)
+
+
+def _full(limit: str) -> Refusal:
+    return Refusal(HTTPStatus.TOO_MANY_REQUESTS, f"the queue is full at {limit}")

@@ -1,0 +1,206 @@
+"""OpenAI's routes. Which of them a model has follows from the names of its inputs and outputs."""
+
+import base64
+import functools
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from ..errors import BadRequest, Refusal, quoted
+from ..model import Result
+from . import tensors
+from .exchange import Answer, Endpoint, Exchange, without_stalling
+from .hosted import HostedModel
+from .lifecycle import Worker
+from .openai_requests import Body
+from .runner import Runner
+
+_EMBEDDINGS, _COMPLETIONS, _CHAT = "/v1/embeddings", "/v1/completions", "/v1/chat/completions"
+_JSON = {"Content-Type": "application/json"}
+
+
+def openai_routes(worker: Worker) -> list[Route]:
+    api = _Api(worker)
+    answers: dict[str, Answer] = {
+        _EMBEDDINGS: api.embed,
+        _COMPLETIONS: functools.partial(api.complete, _COMPLETIONS),
+        _CHAT: functools.partial(api.complete, _CHAT),
+    }
+    return [
+        *(Route(path, Endpoint(worker, each), methods=["POST"]) for path, each in answers.items()),
+        Route("/v1/models", api.models),
+        Route("/v1/models/{name:path}", api.model),
+    ]
+
+
+def _paths_of(model: HostedModel) -> list[str]:
+    def takes_only(name: str) -> bool:
+        given = model.inputs.get(name)
+        is_text = given is not None and given.example.dtype == object and given.example.ndim == 1
+        return is_text and all(each.is_optional or each is given for each in model.inputs.values())
+
+    embedding, text = model.outputs.get("embedding"), model.outputs.get("text")
+    if takes_only("text") and embedding and len(embedding.shape) == 2:
+        return [_EMBEDDINGS]
+    if takes_only("prompt") and text and text.datatype == "BYTES":
+        return [_COMPLETIONS, _CHAT] if "messages" in model.parameters else [_COMPLETIONS]
+    return []
+
+
+class _Api:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._started_at = int(time.time())
+
+    async def models(self, _request: Request) -> Response:
+        self._worker.require_warm()
+        models = (runner.model for runner in self._worker.runners.values())
+        listed = [self._described(model) for model in models if _paths_of(model)]
+        return JSONResponse({"object": "list", "data": listed})
+
+    async def model(self, request: Request) -> Response:
+        return JSONResponse(self._described(self._runner(request.path_params["name"]).model))
+
+    async def embed(self, exchange: Exchange) -> Response:
+        runner, body = await self._open(exchange, _EMBEDDINGS)
+        encoding = body.take("encoding_format", Literal["float", "base64"], "float")
+        with runner.admit() as job:
+            runner.admission.charge(job, body.size)
+            decode = functools.partial(body.for_embedding, runner.model)
+            with exchange.running(runner, job, await without_stalling(decode, body.size)):
+                del body, decode
+                result, _ = await exchange.whole(runner, job)
+                encode = functools.partial(_embeddings, runner.model, result, encoding)
+                return await exchange.respond(encode, result)
+
+    async def complete(self, path: str, exchange: Exchange) -> Response | None:
+        runner, body = await self._open(exchange, path)
+        streams, wants_usage = body.take_streaming()
+        completion = _Completion(runner.model, path == _CHAT, wants_usage)
+        with runner.admit() as job:
+            runner.admission.charge(job, body.size)
+            read: Callable[..., Any] = body.for_chat if path == _CHAT else body.for_completion
+            decode = functools.partial(read, runner.model)
+            with exchange.running(runner, job, await without_stalling(decode, body.size)):
+                del body, read, decode
+                if not streams:
+                    result, count = await exchange.whole(runner, job)
+                    return await exchange.respond(lambda: completion.whole(result, count), result)
+                async for piece in job:
+                    for event in completion.events(piece):
+                        await exchange.send_event(event)
+                for event in completion.last_events():
+                    await exchange.send_event(event)
+        return None
+
+    async def _open(self, exchange: Exchange, path: str) -> tuple[Runner, Body]:
+        """The model is named in the body, so until that is read it is in no model's queue."""
+        self._worker.require_warm()
+        arriving, settings = self._worker.arriving, self._worker.settings
+        with arriving.admit() as job:
+            body = await exchange.read(arriving, job, lambda text: Body(text, settings))
+        runner = exchange.route(self._runner(body.take("model", str)))
+        if path not in (paths := _paths_of(runner.model)):
+            message = f"{runner.model.openai_name!r} serves {' and '.join(paths)}, not {path}"
+            raise BadRequest(message, param="model")
+        return runner, body
+
+    def _runner(self, name: str) -> Runner:
+        self._worker.require_warm()
+        for runner in self._worker.runners.values():
+            if name in (runner.model.openai_name, runner.model.name) and _paths_of(runner.model):
+                return runner
+        message = f"there is no model {quoted(name)} on this worker; /v1/models lists them"
+        raise Refusal(HTTPStatus.NOT_FOUND, message, "model_not_found", "model")
+
+    def _described(self, model: HostedModel) -> dict[str, Any]:
+        facts = {"object": "model", "created": self._started_at, "owned_by": "shapebuckets"}
+        return {"id": model.openai_name, **facts}
+
+
+def _embeddings(model: HostedModel, result: Result, encoding: str) -> tuple[bytes, dict[str, str]]:
+    def encoded(vector: np.ndarray) -> Any:
+        if encoding == "base64":
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return tensors.to_json(vector, is_strict=True)
+
+    cut = set(str(result.parameters.get("truncated", "")).split(","))
+    data = [
+        {"object": "embedding", "index": i, "embedding": encoded(row), "truncated": str(i) in cut}
+        for i, row in enumerate(result.outputs["embedding"])
+    ]
+    usage = dict.fromkeys(
+        ["prompt_tokens", "total_tokens"], result.parameters.get("prompt_tokens", 0)
+    )
+    answer = {"object": "list", "data": data, "model": model.openai_name, "usage": usage}
+    return msgspec.json.encode(answer), _JSON
+
+
+class _Completion:
+    """Writes the answer to a completion or a chat, whole or as events."""
+
+    def __init__(self, model: HostedModel, is_chat: bool, wants_usage: bool) -> None:
+        self._is_chat = is_chat
+        self._wants_usage = wants_usage
+        self._head = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model.openai_name,
+        }
+        self._pieces = 0
+        self._facts: dict[str, Any] = {}
+
+    def whole(self, result: Result, pieces: int) -> tuple[bytes, dict[str, str]]:
+        self._pieces, self._facts, text = pieces, dict(result.parameters), _text_of(result)
+        message = {"role": "assistant", "content": text, "refusal": None}
+        choice = _choice({"message": message} if self._is_chat else {"text": text}, self._reason)
+        kind = "chat.completion" if self._is_chat else "text_completion"
+        answer = {**self._head, "object": kind, "choices": [choice], "usage": self._usage}
+        return msgspec.json.encode(answer), _JSON
+
+    def events(self, piece: Result) -> list[bytes]:
+        self._pieces += 1
+        self._facts.update(piece.parameters)
+        text = _text_of(piece)
+        if self._pieces == 1:
+            return [self._delta({"role": "assistant", "content": text})]
+        return [self._delta({"content": text})] if text else []
+
+    def last_events(self) -> list[bytes]:
+        usage = [self._chunk([], self._usage)] if self._wants_usage else []
+        return [self._delta({}, self._reason), *usage, b"[DONE]"]
+
+    @property
+    def _reason(self) -> str:
+        return str(self._facts.get("finish_reason", "stop"))
+
+    @property
+    def _usage(self) -> dict[str, int]:
+        prompt = self._facts.get("prompt_tokens", 0)
+        reply = self._facts.get("completion_tokens", self._pieces)
+        return {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}
+
+    def _delta(self, delta: Mapping[str, str], reason: str | None = None) -> bytes:
+        content = {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}
+        return self._chunk([_choice(content, reason)])
+
+    def _chunk(self, choices: list[Any], usage: Mapping[str, int] | None = None) -> bytes:
+        kind = "chat.completion.chunk" if self._is_chat else "text_completion"
+        chunk = {**self._head, "object": kind, "choices": choices}
+        return msgspec.json.encode({**chunk, "usage": usage} if self._wants_usage else chunk)
+
+
+def _choice(content: Mapping[str, Any], reason: str | None) -> dict[str, Any]:
+    return {"index": 0, **content, "logprobs": None, "finish_reason": reason}
+
+
+def _text_of(result: Result) -> str:
+    return "".join(x if isinstance(x, str) else x.decode() for x in result.outputs["text"].flat)
