@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 LIBRARIES := .venv-libraries
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-libraries lint bench docs
+.PHONY: demo test test-weights test-libraries lint bench docs
 
 demo: $(VENV)/service.installed
 	$(BIN)/shapebuckets demo
 
 test: $(VENV)/test.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-weights: $(VENV)/test.installed
+	$(BIN)/pytest tests/weights
 
 test-libraries: $(LIBRARIES)/installed
 	$(LIBRARIES)/bin/pytest --numprocesses auto --maxprocesses 4 tests/libraries

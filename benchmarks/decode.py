@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 import shapebuckets as sb
-from shapebuckets_service.models import smollm
+from shapebuckets_service.models import llama, smollm
 
 from .harness import OURS, Comparison, take_turns
 from .workloads import normal
@@ -99,7 +99,8 @@ def language_model() -> Comparison:
     model = smollm.Generator()
     ids = model.tokenize("Write a long story about a lighthouse.")
     tokens = model.tokens(ids, 80)
-    token, prompt_cache = model.prefill(model.weights, ids)
+    logits, prompt_cache = model.prefill(model.weights, ids)
+    token = logits.argmax(keepdims=True)
     cache = jax.tree.map(lambda padded: padded._buffer, prompt_cache)  # zero-padded to 128
     n = jnp.int32(len(ids))
 
@@ -107,7 +108,8 @@ def language_model() -> Comparison:
         def write(old: jax.Array, new: jax.Array) -> jax.Array:
             return lax.dynamic_update_slice_in_dim(old, new, n, axis=1)
 
-        return *smollm.layers(weights, cache, token, n[None], write), n + 1
+        logits, cache = llama.layers(weights, cache, token, n[None], write)
+        return logits.argmax(keepdims=True), cache, n + 1
 
     step = jax.jit(fixed, donate_argnames="cache")
 

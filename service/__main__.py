@@ -2,16 +2,19 @@
 
 import sys
 
+_FOR_CHECKPOINTS = "huggingface_hub", "jinja2", "safetensors", "tokenizers"
+
 
 def main() -> None:
     try:
         from .cli import run
 
         run()
-    except ModuleNotFoundError as error:
-        extra = "ray" if error.name == "ray" else "service"
+    except ImportError as error:  # not only of a module: an older `tokenizers` lacks names
+        is_workers = "serve" in sys.argv and error.name not in _FOR_CHECKPOINTS
+        extra = "ray" if error.name == "ray" else "worker" if is_workers else "service"
         sys.exit(
-            f"shapebuckets: this command needs the [{extra}] extra ({error.name} is missing). "
+            f"shapebuckets: this needs the [{extra}] extra ({error.name} is missing or too old). "
             f'In a checkout, run: pip install ".[{extra}]"'
         )
 

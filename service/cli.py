@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from .errors import UserError
-from .worker.settings import LogFormat, Settings
+from .worker.settings import MAX_CONTEXT, LogFormat, Settings
 
 app = typer.Typer(
     help="Run JAX functions with one compile per bucket of sizes.",
@@ -98,6 +98,12 @@ def serve(
             help="FILE.py:NAME or MODULE:NAME. Default: the MiniLM embedder.",
         ),
     ] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="REPO_OR_FOLDER", help="A BERT embedder or a Llama chat model. May be repeated."
+        ),
+    ] = None,
     generate: Annotated[bool, typer.Option("--generate", help="Serve SmolLM2 too.")] = False,
     buckets: Annotated[
         str | None, typer.Option(help='The embedder\'s ladder: "adaptive", or such as 24,64,128.')
@@ -127,8 +133,14 @@ def serve(
         float, _limit("Time in the queue, and to send a body.", 0.001)
     ] = Settings.max_queue_seconds,
     max_run_seconds: Annotated[
-        float, _seconds("Time in one run, before the worker is unready.")
+        float, _seconds("Time in one run or between yields, before the worker is unready.")
     ] = Settings.max_run_seconds,
+    max_cache_bytes: Annotated[
+        int, _limit("Memory for the caches of one model's running requests.")
+    ] = Settings.max_cache_bytes,
+    max_context: Annotated[
+        int, _limit("Tokens of prompt and reply, with --generate or --model.", 64)
+    ] = MAX_CONTEXT,
     max_drain_seconds: Annotated[
         float, _seconds("Time to finish the accepted requests, after a signal.")
     ] = Settings.max_drain_seconds,
@@ -154,7 +166,10 @@ def serve(
         typer.Option(help="With --ray: the path to serve under. Default: /, or else /2, /3..."),
     ] = None,
 ) -> None:
-    """Serve models over the Open Inference Protocol. Set SHAPEBUCKETS_TOKEN to require a token."""
+    """Serve models over the Open Inference Protocol and OpenAI's routes.
+
+    Set SHAPEBUCKETS_TOKEN to require a token.
+    """
     flags = dict(locals())
     settings = Settings(
         **{f.name: flags[f.name] for f in dataclasses.fields(Settings) if f.name in flags}
@@ -164,7 +179,9 @@ def serve(
 
     from .worker import loading, server
 
-    selection = loading.Selection(tuple(models or ()), generate, buckets)
+    selection = loading.Selection(
+        tuple(models or ()), generate, buckets, tuple(model or ()), max_context
+    )
     try:
         if ray:
             # Ray reads these on import.

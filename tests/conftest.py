@@ -7,7 +7,7 @@ os.environ["XLA_FLAGS"] = f"{_FLAGS} {os.environ.get('XLA_FLAGS', '')}".strip()
 import jax
 import pytest
 
-collect_ignore = ["libraries"]  # `make test-libraries` has an environment for these
+collect_ignore = ["libraries", "weights"]  # `make test-libraries` and `make test-weights`
 
 _COMPILES = []
 jax.monitoring.register_event_duration_secs_listener(

@@ -1,63 +1,135 @@
-"""The built-in models, as `Model`s."""
+"""The built-in models and other checkpoints, as `Model`s."""
 
-import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypedDict
 
+import msgspec
 import numpy as np
 
 import shapebuckets as sb
 
-from .. import BadRequest, Model
+from .. import BadRequest, Model, Result
 from ..errors import UserError
-from . import minilm, smollm
+from ..worker.settings import MAX_CONTEXT
+from . import bert, generation, minilm, smollm
+from .hub import Checkpoint
+from .sampling import Sampler
 
 MAX_TEXTS = 256
-MAX_POSITIONS = 512
+
+_Stop = Annotated[str, msgspec.Meta(max_length=256)]
+_SAMPLING = {
+    "max_tokens": Annotated[int, msgspec.Meta(ge=1, lt=2**31)],
+    "temperature": Annotated[float, msgspec.Meta(ge=0, le=2)],
+    "top_p": Annotated[float, msgspec.Meta(ge=0, le=1)],
+    "seed": int,
+    "stop": _Stop | Annotated[list[_Stop], msgspec.Meta(max_length=16)],
+    "raw": bool,
+}
+_EMBEDDERS = "BertModel", "BertForMaskedLM", "BertForPreTraining"
+
+
+class _Message(TypedDict):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class _Architecture(msgspec.Struct):
+    model_type: str | None = None
+    architectures: list[str] | None = None
 
 
 def embedder(buckets: str | None = None) -> Model:
-    model = minilm.Embedder(_ladder(buckets))
+    return _embedding_model(minilm.Embedder(_ladder(buckets)), "embed")
 
-    def embed(text: list[np.ndarray]) -> list[dict[str, np.ndarray]]:
-        """Each request has any number of texts, and all go through one `map`."""
-        tokens = [model.tokenize(each)[0] for request in text for each in request]
-        vectors = iter(model.encode.map(model.weights, sb.each(tokens)))
-        rows = ([*itertools.islice(vectors, len(request))] for request in text)
-        return [{"embedding": np.array(r, np.float32).reshape(-1, minilm.WIDTH)} for r in rows]
 
-    return Model(
-        "embed",
-        embed,
-        example={"text": ["An example."]},
-        max_sizes={"texts": MAX_TEXTS, "n": minilm.MAX_TOKENS},
-        dims={"text": "texts"},
-        out_dims={"embedding": "texts, _"},
-        batched=True,
+def generator(max_positions: int = MAX_CONTEXT) -> Model:
+    return _generating_model(smollm.Generator(max_positions), "generate")
+
+
+def from_checkpoint(source: str, directory: Path, max_positions: int) -> Model:
+    """`source` is a folder, or a repository with an optional `@revision`."""
+    folder = directory / source
+    if folder.is_dir():
+        checkpoint, last = Checkpoint(source, folder=folder), folder.resolve().name
+    elif found := re.fullmatch(r"((?:\w[\w.-]*/)?(\w[\w.-]*))(?:@(.+))?", source):
+        checkpoint, last = Checkpoint(found[1], found[3]), found[2]
+    else:
+        raise UserError(f"{source} is neither a folder nor a repository such as OWNER/NAME")
+    name = re.sub(r"^\W|[^\w.-]", "_", last, flags=re.ASCII)
+    kind = checkpoint.read("config.json", _Architecture)
+    architecture = next(iter(kind.architectures or ()), None)
+    if kind.model_type == "bert" and architecture in (None, *_EMBEDDERS):
+        return _embedding_model(bert.Embedder(checkpoint, name), name, source)
+    if kind.model_type == "llama" and architecture in (None, "LlamaForCausalLM"):
+        model = generation.Generator(checkpoint, name, max_positions)
+        return _generating_model(model, name, source)
+    raise checkpoint.refusal(
+        f"its architecture is {architecture or kind.model_type!r}, but --model reads only BERT "
+        "embedders and Llama chat models; serve others as Python, with FILE.py:NAME"
     )
 
 
-def generator() -> Model:
-    model = smollm.Generator(MAX_POSITIONS)
-
-    def generate(prompt: np.ndarray, max_tokens: np.ndarray) -> dict[str, list[str]]:
-        if max_tokens[0] < 1:
-            raise BadRequest(f"max_tokens is {max_tokens[0]}; ask for at least 1")
-        return {"text": ["".join(model.reply(prompt[0], int(max_tokens[0])))]}
+def _embedding_model(model: bert.Embedder, name: str, openai_name: str | None = None) -> Model:
+    def embed(text: np.ndarray) -> Result:
+        tokenized = [model.tokenize(each) for each in text]
+        vectors = model.encode.map(model.weights, sb.each(ids for ids, _ in tokenized))
+        facts: dict[str, Any] = {"prompt_tokens": sum(len(ids) for ids, _ in tokenized)}
+        if cut := [str(i) for i, (_, was_cut) in enumerate(tokenized) if was_cut]:
+            facts["truncated"] = ",".join(cut)
+        return Result({"embedding": np.array(vectors, np.float32).reshape(-1, model.width)}, facts)
 
     return Model(
-        "generate",
+        name,
+        embed,
+        example={"text": ["An example."]},
+        max_sizes={"texts": MAX_TEXTS, "n": model.max_tokens},
+        dims={"text": "texts"},
+        out_dims={"embedding": "texts, _"},
+        openai_name=openai_name,
+    )
+
+
+def _generating_model(
+    model: generation.Generator, name: str, openai_name: str | None = None
+) -> Model:
+    def generate(
+        prompt: np.ndarray,
+        max_tokens: np.ndarray,
+        *,
+        messages: Sequence[Mapping[str, str]] = (),
+        raw: bool = False,
+        stop: str | Sequence[str] = (),
+        **sampling: Any,
+    ) -> Iterator[Result]:
+        if max_tokens[0] < 1:
+            raise BadRequest(f"max_tokens is {max_tokens[0]}; ask for at least 1")
+        ids = model.tokenize(messages or prompt[0], raw)
+        stops = [stop] if isinstance(stop, str) else stop
+        pieces = model.pieces(ids, int(max_tokens[0]), Sampler(**sampling), stops)
+        for count, (text, reason) in enumerate(pieces, 1):
+            usage = {"prompt_tokens": len(ids), "completion_tokens": count}
+            yield Result({"text": [text]}, {"finish_reason": reason, **usage} if reason else {})
+
+    return Model(
+        name,
         generate,
         example={
             "prompt": ["What is the capital of France?"],
             "max_tokens": np.array([128], np.int32),
         },
-        max_sizes={"n": MAX_POSITIONS},
+        max_sizes={"n": model.max_positions - 1},  # the last token is never read
         optional=["max_tokens"],
         dims={"prompt": "1", "max_tokens": "1"},
         out_dims={"text": "1"},
+        parameters=_SAMPLING | ({"messages": list[_Message]} if model.chat.template else {}),
+        openai_name=openai_name,
     )
 
 
-def _ladder(text: str | None) -> sb.PowersOfTwo | sb.Adaptive | list[int]:
+def _ladder(text: str | None) -> bert.Ladder:
     if text in (None, "adaptive"):
         return sb.Adaptive() if text else sb.PowersOfTwo()
     rungs = [part.strip() for part in str(text).strip("[]").split(",")]

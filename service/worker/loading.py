@@ -9,6 +9,7 @@ from pathlib import Path
 from ..errors import UserError
 from ..model import Model
 from .failures import one_line
+from .settings import MAX_CONTEXT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,22 +17,27 @@ class Selection:
     """Which models to serve, in a form that can be sent to another process."""
 
     targets: tuple[str, ...] = ()
-    """Each is `file.py:name` or `package.module:name`. With none, the built-in embedder."""
+    """Each is `file.py:name` or `package.module:name`. With no model at all, MiniLM."""
     generate: bool = False
     buckets: str | None = None
     """The built-in embedder's ladder."""
+    checkpoints: tuple[str, ...] = ()
+    """Each is a repository or a folder."""
+    max_context: int = MAX_CONTEXT
     directory: Path = dataclasses.field(default_factory=Path.cwd)
 
     def load(self) -> list[Model]:
-        if self.targets and self.buckets:
+        if (self.targets or self.checkpoints) and self.buckets:
             raise UserError("--buckets is for the built-in embedder; give yours to sb.bucketed")
         modules: dict[str, dict[str, object]] = {}
         models = [self._find(target, modules) for target in self.targets]
-        if not models or self.generate:
-            from ..models import served
+        if not models or self.generate or self.checkpoints:
+            from ..models import served  # only now, since it needs the [service] extra
 
+            for source in self.checkpoints:
+                models.append(served.from_checkpoint(source, self.directory, self.max_context))
             models = models or [served.embedder(self.buckets)]
-            models += [served.generator()] if self.generate else []
+            models += [served.generator(self.max_context)] if self.generate else []
         return models
 
     def _find(self, target: str, modules: dict[str, dict[str, object]]) -> Model:

@@ -1,7 +1,6 @@
 """The real weights, against values taken once from `transformers` 5.27 on PyTorch, in float32.
 
 MiniLM: `AutoModel`, truncation to 256 tokens, mean pooling, normalised; every 64th value is kept.
-SmolLM2: `apply_chat_template(add_generation_prompt=True)`, then `generate(do_sample=False)`.
 """
 
 import re
@@ -10,8 +9,6 @@ import numpy as np
 import pytest
 from helpers import ROOT, snippets
 from workers import command, running, triton_inputs
-
-from shapebuckets_service.models import smollm
 
 EMBEDDINGS = {
     "Hello": [-0.062772, 0.013188, 0.056107, -0.080744, -0.004633, -0.008696],
@@ -25,11 +22,6 @@ EMBEDDINGS = {
         *(-0.03797, 0.018202, -0.062677, -0.027553, -0.050608, -0.010843)
     ],
 }
-GRAVITY = [
-    *(22007, 6463, 314, 253, 4959, 3075, 282, 2177, 338, 25756, 3401, 351, 2389, 2258, 971, 550),
-    *(30, 657, 314, 260, 3075, 338, 8211, 468, 335, 2591, 28, 260, 8872, 28, 284, 260, 5430, 28),
-    *(284, 357, 314, 3358, 327, 260),
-]
 
 
 def assert_reference(embeddings):
@@ -61,8 +53,8 @@ def test_the_demo_serves_and_prints_the_dashboards_address(texts, tmp_path):
         assert (worker.metric("requests_total"), worker.metric("misses_total")) == (4, 0)
 
 
-def test_the_built_in_models_are_served_with_no_compile_after_ready():
-    options = "--generate", "--buckets", "32", "--max-batch", 2
+def test_the_built_in_embedder_is_served_with_no_compile_after_ready():
+    options = "--buckets", "32", "--max-batch", 2
     with running(*options) as worker, worker.client(network_timeout=200) as client:
         compiles = worker.compiles()
         outputs = client.get_model_metadata("embed")["outputs"]
@@ -71,21 +63,8 @@ def test_the_built_in_models_are_served_with_no_compile_after_ready():
         assert_reference(result.as_numpy("embedding"))
         body = re.search(r"-d '(.*)'", snippets(ROOT / "docs/worker.md", "sh")[0])[1]
         assert worker.request("/v2/models/embed/infer", body)[1]["outputs"][0]["shape"] == [1, 384]
-        # The first reply outgrows the bucket that its prompt is in.
-        question = "What is the capital of France?"
-        for prompt in ("Hi. " * 44 + question, question):
-            reply = client.infer("generate", triton_inputs(prompt=[prompt])).as_numpy("text")
-            assert b"Paris" in reply[0]
-        status, answer = worker.infer("generate", prompt=["word " * 600])
-        assert (status, "must fit in 512" in answer["error"]) == (400, True)
+        assert result.get_response()["parameters"]["truncated"] == "3"
         assert worker.compiles() == compiles
-
-
-def test_greedy_tokens_equal_the_reference(compiles):
-    model = smollm.Generator()
-    ids = model.tokenize("Explain gravity in a few sentences.")
-    assert [*model.tokens(ids, len(GRAVITY))] == GRAVITY
-    assert len(compiles) == 2
 
 
 def test_generate_prints_the_reply():

@@ -1,0 +1,108 @@
+"""The decode loop, written for one sequence. The worker runs many of them in shared batches."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+import shapebuckets as sb
+
+from ..errors import BadRequest
+from . import llama
+from .chat import ChatFormat
+from .hub import Checkpoint, Weights
+from .sampling import Sampler, StopFinder
+
+Choose = Callable[[np.ndarray], int]
+_GREEDY = Sampler()
+
+
+class Piece(NamedTuple):
+    """What one token adds to a reply. That may be no text, as a character may take several."""
+
+    text: str
+    finish_reason: str | None
+
+
+class _Ends(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+class Generator:
+    """Replies to prompts with a Llama checkpoint."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, max_positions: int) -> None:
+        config = checkpoint.read("config.json", llama.Config)
+        self.max_positions = min(max_positions, config.max_position_embeddings)
+        self._tokenizer = checkpoint.tokenizer()
+        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        self.chat = ChatFormat(checkpoint, self._tokenizer)
+        self._ends = {self._tokenizer.token_to_id(self.chat.named_tokens.get("eos_token") or "")}
+        for file in ("config.json", "generation_config.json"):
+            ids = checkpoint.read(file, _Ends, _Ends()).eos_token_id
+            self._ends.update(ids if isinstance(ids, list) else [ids])
+        self.weights: Weights = {**checkpoint.arrays(), "config": config}
+        doublings = (2**power for power in range(7, (self.max_positions - 1).bit_length()))
+        ladder = [*doublings, self.max_positions]
+        self.prefill = sb.bucketed(
+            {"ids": "n"}, buckets=ladder, returns="padded", name=f"{name}_prefill"
+        )(llama.prefill)
+        self.decode = sb.bucketed(
+            {"cache": "_, n, _"},
+            buckets=ladder,
+            returns="padded",
+            donate_argnames="cache",
+            name=f"{name}_decode",
+        )(llama.forward)
+
+    def tokenize(self, prompt: str | Sequence[Mapping[str, str]], raw: bool = False) -> np.ndarray:
+        """A conversation or a user's one message, in the chat format; with `raw`, plain text."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        characters = sum(len(message["content"]) for message in messages)
+        if characters > self.max_positions * self._longest_token:  # too long to be worth counting
+            raise self._too_long(f"{characters} characters")
+        if isinstance(prompt, str) and (raw or not self.chat.template):
+            ids = self._tokenizer.encode(prompt).ids
+        else:
+            ids = self.chat.tokenize(messages)
+        if len(ids) >= self.max_positions:
+            raise self._too_long(f"{len(ids)} tokens")
+        if not ids:
+            raise BadRequest("the prompt is empty")
+        return np.array(ids, np.int32)
+
+    def tokens(self, ids: np.ndarray, most: int, choose: Choose = _GREEDY) -> Iterator[int]:
+        # A prompt keeps the device busy by itself, so batches of them would only cost compiles.
+        ((logits, cache),) = self.prefill.map(self.weights, sb.each([ids]), max_batch=1)
+        for left in reversed(range(min(most, self.max_positions - len(ids)))):
+            yield (token := choose(np.asarray(logits)))
+            if token in self._ends or not left:
+                return
+            logits, cache = self.decode(self.weights, cache, np.array([token], np.int32))  # type: ignore[arg-type]
+
+    def pieces(
+        self, ids: np.ndarray, most: int, choose: Choose = _GREEDY, stop: Sequence[str] = ()
+    ) -> Iterator[Piece]:
+        """One for each token. Only the last has a finish reason."""
+        most, finder = min(most, self.max_positions - len(ids)), StopFinder(stop)
+        # The prompt is context, since a tokenizer may drop the space that begins a text.
+        stream = self._tokenizer.decode_stream(ids.tolist(), skip_special_tokens=True)
+        for count, token in enumerate(self.tokens(ids, most, choose), 1):
+            is_end = token in self._ends
+            text = finder.feed("" if is_end else stream.step(token) or "", is_end or count == most)
+            if is_end or finder.has_stopped:
+                yield Piece(text, "stop")
+                return
+            yield Piece(text, "length" if count == most else None)
+
+    def reply(self, prompt: str, most: int) -> Iterator[str]:
+        """The greedy reply to one message, piece by piece."""
+        return (piece.text for piece in self.pieces(self.tokenize(prompt), most))
+
+    def _too_long(self, size: str) -> BadRequest:
+        return BadRequest(
+            f"the prompt takes {size}, but prompt and reply must fit in {self.max_positions} "
+            "tokens; shorten it",
+            code="context_length_exceeded",
+        )
