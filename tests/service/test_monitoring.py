@@ -16,7 +16,7 @@ from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models.dashboard import Dashboard
 from helpers import ROOT, masked, normal
 from prometheus_client import REGISTRY
-from workers import Endpoint, eventually, pool_inputs, running, targets
+from workers import Endpoint, eventually, pool_inputs, running, streaming_targets, targets
 
 DASHBOARDS = ROOT / "dashboards"
 GRAFANA = json.loads((DASHBOARDS / "grafana.json").read_text())
@@ -26,7 +26,9 @@ PANELS = [panel for panel in GRAFANA["panels"] if panel["type"] != "row"]
 @pytest.fixture(scope="module")
 def worker():
     options = "--allow-fallback", "--max-batch", 1
-    with running(*targets("pool", "exact"), *options, token="s3cret") as worker:
+    with running(
+        *targets("pool", "exact"), *streaming_targets("parrot"), *options, token="s3cret"
+    ) as worker:
         send_traffic(worker)
         yield worker
 
@@ -35,6 +37,7 @@ def send_traffic(worker):
     for n in (9, 17, 18, 33) * 30:
         assert worker.infer("pool", **pool_inputs(n))[0] == 200
     assert worker.infer("exact", x=np.ones(5, "f4"))[1]["outputs"][0]["data"] == [1]
+    assert worker.infer("parrot", prompt=["a"])[0] == 200
 
 
 @needs("promtool")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from browser import chromium, figure, needs, new_page
 from playwright.sync_api import expect
-from workers import command, pool_inputs, running, targets
+from workers import body_of, command, pool_inputs, running, streaming_targets, targets
 
 pytestmark = needs("chromium")
 TOKEN = "s3cret"
@@ -18,7 +18,8 @@ TOKEN = "s3cret"
 @pytest.fixture(scope="module")
 def worker():
     options = "--allow-fallback", "--max-batch", 1
-    with running(*targets("pool", "exact", "letters"), *options, token=TOKEN) as worker:
+    models = *targets("pool", "exact", "letters"), *streaming_targets("tokens")
+    with running(*models, *options, token=TOKEN) as worker:
         yield worker
 
 
@@ -89,6 +90,17 @@ def test_failures_are_on_the_first_screen_by_status(worker, page):
     expect(card).to_have_class(re.compile("bad"))
     expect(card).to_be_in_viewport(ratio=1)
     expect(page.locator(".advice")).to_contain_text("1 request got 401. Check the clients' token.")
+
+
+def test_a_stream_shows_its_timings_and_that_it_is_running(worker, page):
+    body = body_of(start=1, count=60) | {"parameters": {"stream": True, "seconds": 0.3}}
+    page.goto(f"{worker.url}/dashboard")
+    with worker.events("/v2/models/tokens/infer", body) as events:
+        expect(figure(page, "running")).to_have_text("1")
+        expect(figure(page, "first-token")).to_have_text(re.compile(r"\d"))
+        expect(figure(page, "per-token")).to_have_text(re.compile(r"\d"))
+        assert "outputs" in next(events)
+    expect(figure(page, "running")).to_have_text("0")
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from .history import History
 from .report import report
 
 _SCRIPTS = ("dom.js", "charts.js", "findings.js", "cards.js", "page.js")
+_TIMINGS = ("p99_seconds", "first_token_seconds", "token_seconds")
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Board:
             "requests": statuses.total(),
             "statuses": statuses,
             "queue": sum(model["queue"] for model in models),
-            "p99_seconds": max((model["p99_seconds"] or 0 for model in models), default=0),
+            "running": sum(model["running"] for model in models if model["streams"]),
+            **{key: max((model[key] or 0 for model in models), default=0) for key in _TIMINGS},
         }
 
 

@@ -41,6 +41,8 @@ function trends(data) {
   const requestRate = (a, b) => grown("requests")(a, b) / grown("time")(a, b);
   const perSecond = (rate) => `${rate.toFixed(rate < 10 ? 1 : 0)}/s`;
   const slowest = (key) => Math.max(0, ...models.map((model) => model[key] ?? 0)) || null;
+  const generators = models.filter((model) => model.streams);
+  const median = generators.length > 1 ? "median of the slowest model" : "median";
   return [
     keyed("calls", html("div.row",
       tile("hit-rate", `Hit rate, ${latest.when}`, share(latest.hits, callsOf(latest)),
@@ -53,6 +55,12 @@ function trends(data) {
       tile("latency", models.length > 1 ? "Latency, p99 of the slowest model" : "Latency, p99", duration(slowest("p99_seconds")),
         `median ${duration(slowest("p50_seconds"))}`, (_, b) => b.p99_seconds || NaN, duration),
       tile("queue", "Queue", count(now.queue), `of ${count(sum(models, (model) => model.max_queue))}`, (_, b) => b.queue, count))),
+    generators.length > 0 && keyed("tokens", html("div.row",
+      tile("first-token", "Time to first token", duration(slowest("first_token_seconds")), median,
+        (_, b) => b.first_token_seconds || NaN, duration),
+      tile("per-token", "Time per token", duration(slowest("token_seconds")), median, (_, b) => b.token_seconds || NaN, duration),
+      tile("running", "Running sequences", count(now.running),
+        `of ${count(sum(generators, (model) => model.max_running))}`, (_, b) => b.running, count))),
   ];
 }
 
