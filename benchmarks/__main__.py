@@ -23,6 +23,7 @@ NAMES = [
         "stalls",
         "soak",
         "serving",
+        "streams",
     ),
 ]
 
