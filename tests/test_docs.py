@@ -9,7 +9,8 @@ from helpers import ROOT, run_python, snippets
 import shapebuckets as sb
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUNNABLE = [page for page in PAGES if snippets(page, "python") and page.name != "worker.md"]
+NEED_A_WORKER = "worker.md", "openai.md"  # the worker's own tests run these
+RUNNABLE = [page for page in PAGES if snippets(page, "python") and page.name not in NEED_A_WORKER]
 
 
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)

@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import re
 
 import typer
@@ -21,6 +22,17 @@ def test_the_model_and_the_client_run_and_the_metrics_are_all_documented(tmp_pat
     assert [round(float(x), 3) for x in printed.strip("[]\n").split()] == [1, 1, 1]
     documented = (ROOT / "docs/metrics.md").read_text()
     assert [n for n in names if f"`{n}`" not in documented and not n.endswith("_created")] == []
+
+
+def test_the_generator_streams(tmp_path):
+    page = ROOT / "docs/batching.md"
+    (tmp_path / "models.py").write_text(*snippets(page, "python"))
+    body = json.loads(re.search(r"-d '(.*)'", *snippets(page, "sh"), re.DOTALL)[1])
+    with (
+        running(f"{tmp_path}/models.py:model", "--max-batch", 2) as worker,
+        worker.events("/v2/models/forecast/infer", body) as events,
+    ):
+        assert [event["outputs"][0]["data"] for event in events] == [[3], [4]]
 
 
 def test_the_kubernetes_manifests_command_starts_and_its_probes_pass_with_no_token():
