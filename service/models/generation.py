@@ -45,8 +45,10 @@ class Generator:
         self.weights: Weights = {**checkpoint.arrays(), "config": config}
         doublings = (2**power for power in range(7, (self.max_positions - 1).bit_length()))
         ladder = [*doublings, self.max_positions]
+        # Most prompts are short, and a rung costs them one compile, not one for each batch size.
+        prompt_ladder = sorted({min(64, self.max_positions), *ladder})
         self.prefill = sb.bucketed(
-            {"ids": "n"}, buckets=ladder, returns="padded", name=f"{name}_prefill"
+            {"ids": "n"}, buckets=prompt_ladder, returns="padded", name=f"{name}_prefill"
         )(llama.prefill)
         self.decode = sb.bucketed(
             {"cache": "_, n, _"},
