@@ -140,7 +140,6 @@ def test_a_model_that_would_fall_back_is_refused_in_one_line():
     ("names", "message"),
     [
         (targets("inferred"), "infers its spec"),
-        (targets("sometimes"), "data-dependent size"),
         (targets("unlimited"), "give a largest size"),
         (targets("crowded"), "the cache holds 2"),
         (targets("pool", "pool"), "2 models are named 'pool'"),

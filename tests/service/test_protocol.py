@@ -24,7 +24,7 @@ LIMITS = "--max-body-bytes", 100_000, "--max-elements", 1000, "--max-batch", 8
 @pytest.fixture(scope="module")
 def worker():
     names = "pool", "count", "echo", "letters", "sharded", "gradient", "largest", "wide", "doubles"
-    with running(*targets(*names), *LIMITS) as worker:
+    with running(*targets(*names, "sometimes"), *LIMITS) as worker:
         compiles = worker.compiles()
         yield worker
         assert worker.compiles() == compiles
@@ -123,6 +123,12 @@ def test_plain_python_keeps_the_64_bits_that_it_does_not_give_to_jax(worker):
         "floats": [float(np.float32(0.1))],
         "stamp": [2**60 + 1],
     }
+
+
+@pytest.mark.parametrize("x", [[-1, -2], [-1, 2], [1, -2, 4, 8]])
+def test_a_size_that_depends_on_data(worker, x):
+    x = np.array(x, "f4")
+    assert worker.infer("sometimes", x=x)[1]["outputs"][0]["data"] == np.diff(x[x > 0]).tolist()
 
 
 def test_a_large_body(worker):
