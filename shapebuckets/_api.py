@@ -22,7 +22,8 @@ from ._methods.manual import Manual
 from ._methods.symbolic import Symbolic
 from ._methods.template import Templates
 from ._runtime.cache import SHARED, Cache
-from ._runtime.compiler import Compiler, OnMiss, OnUnsupported
+from ._runtime.compiler import Compiler
+from ._runtime.policy import OnMiss, OnUnsupported, Policy
 from ._runtime.transfers import Returns
 from ._sizes.ladders import DEFAULT, Buckets, Ladders
 
@@ -211,8 +212,7 @@ def _compiler(
         methods,
         SHARED if cache is None else cache,
         options.get("returns", "jax"),
-        options.get("on_miss", "compile"),
-        options.get("on_unsupported", "exact"),
+        Policy(options.get("on_miss", "compile"), options.get("on_unsupported", "exact")),
         options.get("compiler_options"),
     )
 

@@ -15,7 +15,7 @@ from ._arguments.examples import Each, Examples
 from ._jax import outside_any_trace
 from ._observe.stats import Stats, snapshot
 from ._runtime.compiler import Compiler
-from ._runtime.explain import Explanation, explain
+from ._runtime.explain import Explanation, eval_shape, explain, lower
 from ._runtime.mapping import MAX_BATCH, map_examples, result_trees
 from ._runtime.supervision import current_supervisor
 from ._runtime.warmup import Progress, warm_up
@@ -61,11 +61,11 @@ class Bucketed(Generic[P, R]):
 
     def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Lowered:
         """The program of this call's bucket. It takes the true sizes, then flat padded arrays."""
-        return self._compiler.lower(self._take_apart(args, kwargs))
+        return lower(self._compiler, self._take_apart(args, kwargs))
 
     def eval_shape(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """The result's true shapes and its dtypes, found without running anything."""
-        return self._compiler.eval_shape(self._take_apart(args, kwargs))
+        return eval_shape(self._compiler, self._take_apart(args, kwargs))
 
     def clear_cache(self) -> None:
         """Drop this function's traces and executables. Its counts stay."""
@@ -221,7 +221,7 @@ class Packing(Bucketed[P, R]):
         form = compiler.form(whole, kwargs)
 
         def run(packed: Arguments) -> Any:
-            return compiler.eval_shape(compiler.take_apart(*form.replaced(whole, kwargs, packed)))
+            return eval_shape(compiler, compiler.take_apart(*form.replaced(whole, kwargs, packed)))
 
         copies = convention.unpack(convention.pack(form.dynamic_arguments(whole, kwargs)))
         return convention.outside(run, copies)

@@ -21,7 +21,7 @@ from ._runtime.compiler import Compiler
 from ._runtime.executable import Executable, Source
 from ._runtime.guessing import WrongGuess
 from ._runtime.plan import Plan
-from ._runtime.signature import Route
+from ._runtime.route import Route
 from ._tracing.datasize import JAX_REFUSALS
 
 
@@ -89,7 +89,7 @@ def _results(
             for padding, executable in built[route.key].items()
         }
     except CannotMask as error:
-        again = compiler.route_past(route, error.fallback, leaves)
+        again = compiler.route_past(route, error, leaves)
     except WrongGuess as wrong:
         if (guess := compiler.next_guess(route, wrong, leaves)) is None:
             compiler.accept(wrong.fallback)

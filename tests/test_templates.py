@@ -343,11 +343,12 @@ def test_what_is_kept_for_each_size_is_bounded(monkeypatch):
     monkeypatch.setattr(compiler, "_MOST_KEPT_BYTES", 200_000)
     f = masked(NEED_AN_INT["causal table"])
     f(normal(65))
-    first = weakref.ref(next(iter(f._compiler._instances.values())).constants[0])
+    (signature,) = f._compiler._signatures.values()
+    first = weakref.ref(next(iter(signature.instances.values())).constants[0])
     for n in range(66, 90):
         f(normal(n))
     gc.collect()
-    assert (first(), len(f._compiler._instances) < 4, f.stats().compiles) == (None, True, 1)
+    assert (first(), len(signature.instances) < 4, f.stats().compiles) == (None, True, 1)
     np.testing.assert_allclose(f(normal(65)), normal(65).cumsum(), atol=1e-4)
 
 

@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-import math
 import threading
 import time
 import types
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,8 +16,8 @@ import numpy as np
 from .._arguments.call import Call, Form, Parameters
 from .._arguments.examples import Examples
 from .._arguments.layout import Dims, Layout, layout_of, read_sizes
-from .._arguments.leaves import aval, fingerprints_without_sizes, loose_fingerprint, struct
-from .._errors import CannotMask, CompileForbiddenError, Fallback, UnsupportedError
+from .._arguments.leaves import fingerprints_without_sizes, loose_fingerprint
+from .._errors import CannotMask, Fallback
 from .._jax import (
     ArrayImpl,
     fingerprints,
@@ -35,9 +34,8 @@ from .._observe.advice import Advisor
 from .._observe.tally import EXACT, Tally, label, new_tally
 from .._padded import Padded
 from .._sizes.ladders import Ladders
-from .._sizes.region import Bucket, all_hold
-from .._tracing import idioms
-from .._tracing.datasize import JAX_REFUSALS, Guesses
+from .._sizes.region import Bucket
+from .._tracing.datasize import JAX_REFUSALS
 from .._tracing.trace import FlatFunction, Refusal
 from .background import Background
 from .cache import Cache, remember
@@ -47,14 +45,12 @@ from .halves import compile_halves
 from .learner import Learner
 from .plain import call_padded, plain_caller
 from .plan import Plan, WarmCall, WarmRoute, invalidate
-from .signature import Route, Signature, describe
-from .supervision import Supervisor, current_supervisor
+from .policy import Policy
+from .route import Route, smallest_valid
+from .signature import Found, Signature, describe
+from .supervision import Supervisor
 from .transfers import Returns, Transfers
 from .transformed import Transformed
-
-OnMiss: TypeAlias = Literal["compile", "borrow", "raise"]
-OnUnsupported: TypeAlias = Literal["exact", "raise"]
-Found: TypeAlias = Variant | Instance | Refusal | None
 
 _ARRAYS = frozenset([np.ndarray, ArrayImpl, Padded])
 _NONE_FOUND: Mapping[str, int] = types.MappingProxyType({})
@@ -63,9 +59,6 @@ _MOST_SHAPES = 4096
 _MOST_FINGERPRINTS = 2**18  # over all warm calls, so that a large tree of weights gets fewer
 _MOST_SHARED_ARGUMENTS = 16
 _MOST_KEPT_BYTES = 2**27
-# Past these, Python is taking a path of its own for nearly every size.
-_MOST_VARIANTS_IN_A_BUCKET = 12
-_MOST_VARIANTS = 256
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,8 +77,7 @@ class Compiler:
     methods: Sequence[Method]
     cache: Cache
     returns: Returns
-    _on_miss: OnMiss
-    _on_unsupported: OnUnsupported
+    policy: Policy
     compiler_options: Mapping[str, Any] | None = None
     origin: "Compiler | None" = None
     """The compiler of the function that this one is derived from, and counted with."""
@@ -104,7 +96,9 @@ class Compiler:
             self.tally.ladders, self.tally.dimensions = self.ladders, self.dims.names
             self._advisor = Advisor(self.tally)
         self.transfers = Transfers(
-            self.returns, self.tally, lambda: self._on_miss == "compile" and not self._is_warmed
+            self.returns,
+            self.tally,
+            lambda: self.policy.own_on_miss == "compile" and not self._is_warmed,
         )
         self._background = Background(self.tally)
         self._learner = Learner(self.tally) if self.ladders.budget else None
@@ -117,8 +111,7 @@ class Compiler:
         self._signatures_by_fingerprint: dict[Hashable, Signature] = {}
         self._warm_calls: dict[Hashable, WarmCall] = {}
         self._example_routes: dict[Hashable, dict[Hashable, WarmRoute]] = {}
-        self._instances: dict[Hashable, Instance] = {}
-        self._kept_bytes = 0
+        self._kept_bytes = self._kept_instances = 0
 
     # Serving calls
 
@@ -163,25 +156,21 @@ class Compiler:
         """Serve a call by its route, and keep its plan under `key`."""
         route, executable = self._compiled(route)
         is_hit = is_hit and executable is not None
-        if executable is None and self.on_miss == "borrow" and (larger := self._larger(route)):
+        if (
+            executable is None
+            and self.policy.on_miss == "borrow"
+            and (larger := self._larger(route))
+        ):
             result = self._serve(Plan(*larger, leaves, self.transfers), larger[1], leaves, False)
             self.tally.borrows += 1
             self._compile_behind(route, leaves)
             return result
         if executable is None:
-            self._require_compiles_allowed(route.sizes)
+            self.policy.allow_compile(self.tally.name, route.sizes)
             route, executable = self._prepare(route, leaves)
             if executable is None:
                 return self._run_eagerly(route, route.fallback, leaves)
-            signature = route.signature
-            varying = [signature.layout.paths[i] for i in signature.axes] or route.sizes
-            is_fallback = route.fallback is not None
-            self._advisor.compiled(
-                self.description or signature.description, varying, route.sizes, is_fallback
-            )
-            self._keep_to_budget(route.sizes)
-            if self.origin and self.origin._on_miss == "raise":
-                self._advisor.compiled_when_forbidden()
+            self._note_compile(route)
         self._advisor.report_lost_update()
         if len(route.rungs) > 1:
             arrays = [*route.signature.inputs, *executable.outputs]
@@ -209,17 +198,21 @@ class Compiler:
 
     def call_batch(self, routes: Sequence[Route], batch: Batch, leaves: list[Any]) -> Any:
         """A result for each example, or None if they must run one by one."""
-        first = routes[0]  # an earlier batch may have changed its capacities
-        bucket = self._with_capacities(first.signature, first.variant, first.instance, first.bucket)
-        route = first if bucket is first.bucket else dataclasses.replace(first, bucket=bucket)
-        return self._batch_by(route.batched(batch), routes, leaves)
+        route = routes[0].batched(batch)
+        # An earlier batch may have changed the capacities, and they must hold every example.
+        for instance in {each.instance for each in routes} if route.instance else [None]:
+            route.bucket = self._with_capacities(
+                route.signature, route.variant, instance, route.bucket
+            )
+        return self._batch_by(route, routes, leaves)
 
     def _batch_by(self, route: Route, routes: Sequence[Route], leaves: list[Any]) -> Any:
         route, ready = self._compiled(route)
         executable = ready
-        if ready is None and self.on_miss == "compile":
-            executable = self._prepare_batch(route)
-        elif ready is None and self.on_miss == "borrow":
+        if ready is None and self.policy.on_miss == "compile":
+            if executable := self._prepare_batch(route):
+                self._note_compile(route)
+        elif ready is None and self.policy.on_miss == "borrow":
             self._compile_behind(route, None)
         if executable is None:
             return None
@@ -254,18 +247,18 @@ class Compiler:
             return self._call_by(again, leaves, is_hit=is_hit)
         return self._run_eagerly(route, wrong.fallback, leaves)
 
+    def accept(self, fallback: Fallback) -> None:
+        """Warn that the function falls back, or raise if it must not."""
+        self.policy.allow_fallback(self.tally.name, fallback)
+        self._advisor.fell_back(fallback)
+
     def _run_eagerly(self, route: Route, fallback: Fallback | None, leaves: Sequence[Any]) -> Any:
         assert fallback is not None
         signature, sizes = route.signature, route.sizes
-        self._require_compiles_allowed(sizes)
-        if self.on_unsupported == "raise":
-            self.accept(fallback)
+        self.policy.allow_compile(self.tally.name, sizes)
+        self.policy.allow_fallback(self.tally.name, fallback)
         outputs, tree = flatten(run_eagerly(signature.subject.function, leaves, sizes))
-        self.accept(fallback)  # the function's own error goes before the warning
-        self.tally.row(()).misses += 1
-        counts = self.tally.fallback_count(fallback), self.tally.method_count(EXACT)
-        for count in (*counts, *self.tally.size_counts(sizes)):
-            count.value += 1
+        self._count_unbucketed(sizes, fallback)
         varying = self.returns == "padded" and signature.varying_axes(sizes)
         for i, output in enumerate(outputs):
             finish = self.transfers.finisher(output, output.shape, varying[i] if varying else ())
@@ -273,6 +266,16 @@ class Compiler:
         returned = {*map(id, outputs)}
         invalidate([leaves[i] for i in signature.donated if id(leaves[i]) not in returned])
         return tree.unflatten(outputs)
+
+    def _count_unbucketed(self, sizes: Mapping[str, int], fallback: Fallback | None) -> None:
+        """After the call, so that the function's own error goes before any warning."""
+        self._advisor.report_lost_update()
+        self.tally.row(()).misses += 1
+        for count in (self.tally.method_count(EXACT), *self.tally.size_counts(sizes)):
+            count.value += 1
+        if fallback:
+            self.tally.fallback_count(fallback).value += 1
+            self._advisor.fell_back(fallback)
 
     # Under a JAX trace
 
@@ -283,13 +286,8 @@ class Compiler:
 
     def call_unbucketed(self, call: Call, fallback: Fallback | None) -> Any:
         """Run and count the plain function, for a transformed call that cannot be bucketed."""
-        result = self.call_plainly(call)  # the function's own error goes before the warning
-        self._advisor.report_lost_update()
-        self.tally.row(()).misses += 1
-        self.tally.method_count(EXACT).value += 1
-        if fallback:
-            self.tally.fallback_count(fallback).value += 1
-            self._advisor.fell_back(fallback)
+        result = self.call_plainly(call)
+        self._count_unbucketed({}, fallback)
         return result
 
     def derive(
@@ -311,8 +309,7 @@ class Compiler:
             ladders=self.ladders.unbounded_for(new_dimensions),
             methods=methods,
             returns="jax",
-            _on_miss="compile",
-            _on_unsupported="exact",
+            policy=Policy(is_supervised=False),
             origin=self.origin or self,
             late=late,
             description=description or self.description,
@@ -378,7 +375,6 @@ class Compiler:
         used = {key.signature for key in self.cache._keys()}
         self._signatures = {k: each for k, each in self._signatures.items() if each.serial in used}
         self._signatures_by_fingerprint.clear()
-        self._instances.clear()
 
     def route_of(self, call: Call) -> Route:
         return self.route(*self.identify(call), call.leaves)
@@ -386,14 +382,8 @@ class Compiler:
     def traced_route(self, call: Call) -> Route:
         """`route_of`, for those that compile nothing and so would not meet a data size."""
         route = self.route_of(call)
-        if (
-            route.is_exact
-            and not route.fallback
-            and route.signature.subject.needs_data(route.sizes)
-        ):
-            route.signature.needs_data = True
-            return self.route_of(call)
-        return route
+        is_rerouted = not route.fallback and self._finds_data_sizes(route)
+        return self.route_of(call) if is_rerouted else route
 
     def route(
         self,
@@ -408,9 +398,9 @@ class Compiler:
         refusals: list[Refusal] = []
         request = None
         for method in self.methods[-1:] if has_no_padding else self.methods:
-            found = self._recall(signature, method, sizes, data_sizes)
+            found = signature.recall(method, sizes, data_sizes)
             if found is None:
-                request = request or self._request(signature, sizes, data_sizes, refusals)
+                request = request or signature.request(self.ladders, sizes, data_sizes, refusals)
                 found = self._trace(signature, method, request, may_trace)
             if isinstance(found, Variant | Instance):
                 route = self._place(signature, sizes, found, leaves, tuple(refusals))
@@ -430,7 +420,7 @@ class Compiler:
         routes = self._example_routes.get(shared)
         if routes is None or len(routes) > _MOST_SHAPES:
             remember(self._example_routes, shared, routes := {}, _MOST_SHARED_ARGUMENTS)
-        supervisor = self._supervisor
+        supervisor = self.policy.supervisor
         for index, (key, leaves) in enumerate(examples.own_parts()):
             warm = routes.get(key)
             route = (warm.route_for(leaves) if warm.padded else warm.route) if warm else None
@@ -445,73 +435,42 @@ class Compiler:
     def _admit(self, call: Call) -> Route:
         """The route of a call that is about to be served."""
         signature, sizes = self.identify(call)
-        if supervisor := self._supervisor:
+        if supervisor := self.policy.supervisor:
             supervisor.admit(sizes)
         # Where a compile is forbidden, so is the stall of a trace that could only lead to one.
-        return self.route(signature, sizes, call.leaves, may_trace=self.on_miss != "raise")
-
-    def _recall(
-        self,
-        signature: Signature,
-        method: Method,
-        sizes: Mapping[str, int],
-        data_sizes: Mapping[str, int],
-    ) -> Found:
-        instance = self._instances.get((signature, method, *sizes.items(), *data_sizes.items()))
-        return instance or signature.recall(method, sizes, data_sizes)
-
-    def _request(
-        self,
-        signature: Signature,
-        sizes: Mapping[str, int],
-        data_sizes: Mapping[str, int],
-        refusals: Sequence[Refusal],
-    ) -> Request:
-        guesses = Guesses(data_sizes, signature.usual_data_sizes)
-        subject = dataclasses.replace(signature.subject, guesses=guesses)
-        ranges = {name: self.ladders.span(name, size) for name, size in sizes.items()}
-        served = signature.capacities.of[signature.rungs(self.ladders, sizes)]
-        return Request(subject, sizes, ranges, served, refusals)
+        return self.route(signature, sizes, call.leaves, may_trace=self.policy.on_miss != "raise")
 
     def _trace(
         self, signature: Signature, method: Method, request: Request, may_trace: bool
     ) -> Found:
-        sizes, data_sizes = request.sizes, request.subject.guesses.found
+        sizes, rungs = request.sizes, signature.rungs(self.ladders, request.sizes)
         with signature.lock:
-            if found := self._recall(signature, method, sizes, data_sizes):
+            found = signature.recall(method, sizes, request.subject.guesses.found)
+            if found := found or signature.refusal_if_crowded(method, rungs):
                 return found
-            known, place = signature.traced[method], (method, signature.rungs(self.ladders, sizes))
-            is_crowded = signature.traces_in[place] >= _MOST_VARIANTS_IN_A_BUCKET
-            if is_crowded or len(known) >= _MOST_VARIANTS:
-                source = next((guard.source for guard in known[-1].guards[-1:]), "")
-                return Refusal(idioms.fallback("branches", source), ())
+            known = signature.variants(method)
             if not (may_trace or (method.traces_each_size and known)):
-                self._require_compiles_allowed(sizes)
+                self.policy.allow_compile(self.tally.name, sizes)
             is_warm = bool(request.served)
             with compiles.tracing(self.tally, is_warm) as compiled_at, jax.no_tracing(False):
-                found = method.trace(request, [v for v in known if isinstance(v, Variant)])
-            learned = found.variant if isinstance(found, Instance) else found
-            is_for_this_data = data_sizes and isinstance(learned, Refusal)
-            if learned and learned not in known and not is_for_this_data:
-                signature.traces_in[place] += 1
-                # A refusal with no guards overrules the earlier traces: their state is gone.
-                is_total = isinstance(learned, Refusal) and not learned.guards
-                signature.traced[method] = [learned] if is_total else [*known, learned]
+                found = method.trace(request, known)
             if isinstance(found, Instance):
-                self._make_room(sum(getattr(each, "nbytes", 0) for each in found.constants))
-                self._instances[signature, method, *sizes.items(), *data_sizes.items()] = found
-                self._with_capacities(signature, found.variant, found, Bucket(place[1]))
-            if compiled_at:
-                self._advisor.compiled_in_trace(compiled_at[0])
-            return found
+                self._make_room(sum(getattr(each, "nbytes", 0) for each in found.constants), 1)
+                self._with_capacities(signature, found.variant, found, Bucket(rungs))
+            signature.record(method, request, rungs, found)
+        if compiled_at:
+            self._advisor.compiled_in_trace(compiled_at[0])
+        return found
 
-    def _make_room(self, nbytes: int) -> None:
+    def _make_room(self, nbytes: int, instances: int = 0) -> None:
         """What templates keep for each size is bounded in count and in bytes."""
         self._kept_bytes += nbytes
-        if self._kept_bytes > _MOST_KEPT_BYTES or len(self._instances) >= _MOST_SHAPES:
-            self._kept_bytes = nbytes
-            for table in (self._instances, self._warm_calls, self._example_routes):
-                table.clear()
+        self._kept_instances += instances
+        if self._kept_bytes > _MOST_KEPT_BYTES or self._kept_instances > _MOST_SHAPES:
+            self._kept_bytes, self._kept_instances = nbytes, instances
+            self._forget_plans()
+            for signature in self._signatures.copy().values():
+                signature.instances.clear()
 
     def _place(
         self,
@@ -534,8 +493,7 @@ class Compiler:
 
     def compiled_routes(self, signature: Signature) -> Iterator[tuple[Route, Executable]]:
         """Each executable of a signature, with its route at the largest sizes of its bucket."""
-        found = (each for known in signature.traced.copy().values() for each in known)
-        variants = {each.serial: each for each in found if isinstance(each, Variant)}
+        variants = {v.serial: v for method in self.methods for v in signature.variants(method)}
         for key in self.cache._keys():
             if key.variant in variants and (executable := self.cache._get(key)):
                 sizes, variant = dict(key.bucket.rungs), variants[key.variant]
@@ -545,7 +503,7 @@ class Compiler:
         """A route's executable. Where compiles are unwelcome, one with more capacity will do."""
         if (slot := self.cache._slot(route.key)) and (executable := slot.use()):
             return route, executable
-        if route.variant.learned and (self._is_warmed or self.on_miss == "raise"):
+        if route.variant.learned and (self._is_warmed or self.policy.on_miss == "raise"):
             larger = self._larger(route)
             if larger and larger[0].rungs == route.rungs:
                 return larger
@@ -553,21 +511,7 @@ class Compiler:
 
     def _larger(self, route: Route) -> tuple[Route, Executable] | None:
         """The smallest warm bucket that is valid for a call."""
-        needed = {**dict(route.bucket.capacities), **route.all_sizes}
-        valid = [
-            (dataclasses.replace(route, bucket=other.bucket), executable)
-            for other, executable in self.compiled_routes(route.signature)
-            if (other.variant, other.batch) == (route.variant, route.batch)
-            and not route.is_exact
-            and all(needed.get(name, math.inf) <= n for name, n in other.bucket.lengths)
-            and all_hold(other.bucket.growth, route.sizes)
-        ]
-
-        def cost(candidate: tuple[Route, Executable]) -> tuple[int, int]:
-            bucket = candidate[0].bucket
-            return math.prod(n or 1 for _, n in bucket.rungs), sum(n for _, n in bucket.capacities)
-
-        return min(valid, key=cost, default=None)
+        return smallest_valid(route, self.compiled_routes(route.signature))
 
     # Sizes that the arguments do not show
 
@@ -577,7 +521,7 @@ class Compiler:
         if not (instance or variant.learned):
             return bucket
         # Below its ceiling a size can overflow, which would cost a compile or a second run.
-        learns = self._on_miss != "raise" and not (self._is_warmed or self.origin)
+        learns = self.policy.own_on_miss != "raise" and not (self._is_warmed or self.origin)
         chosen = signature.capacities.choose(variant, instance, bucket.rungs, self.ladders, learns)
         return dataclasses.replace(bucket, capacities=chosen)
 
@@ -597,14 +541,7 @@ class Compiler:
         signature, variant = route.signature, route.variant
         has_changed = variant.learned and signature.capacities.keep(variant, route.bucket)
         if min(route.data_sizes.values(), default=0) > 1:
-            with signature.lock:
-                signature.usual_data_sizes = {**signature.usual_data_sizes, **route.data_sizes}
-                others = [each for each in signature.traced[variant.method] if each is not variant]
-                signature.traced[variant.method] = [variant, *others]
-                if route.instance:
-                    self._instances[signature, variant.method, *route.sizes.items()] = (
-                        route.instance
-                    )
+            signature.prefer(route.instance or variant, route.sizes, route.data_sizes)
             has_changed = True
         if has_changed:
             self._forget_plans()
@@ -642,7 +579,7 @@ class Compiler:
             if key not in outlines:
                 outlines[key] = self.source(route).outline()
         except CannotMask as error:
-            self.note_unmaskable(route, error.fallback)
+            self.route_past(route, error, call.leaves)
             return self.outline(call)
         except JAX_REFUSALS:  # at its exact shape, a size that depends on data
             if not route.is_exact:
@@ -654,18 +591,6 @@ class Compiler:
             outline = outline._replace(out_tree=instance.out_tree, has_effects=has_effects)
         return route, outline
 
-    def lower(self, call: Call) -> jax.stages.Lowered:
-        route = self.traced_route(call)
-        try:
-            return self.source(route).lower(route.signature.donated)
-        except CannotMask as error:
-            self.note_unmaskable(route, error.fallback)
-            return self.lower(call)
-
-    def eval_shape(self, call: Call) -> Any:
-        structs = [struct(aval(leaf, "an argument")) for leaf in call.leaves]
-        return jax.eval_shape(lambda x: self.call_plainly(call._replace(leaves=x)), structs)
-
     def clear(self) -> None:
         """Forget every trace and executable. The counts stay."""
         for derived in self._transformed.compilers():
@@ -673,8 +598,7 @@ class Compiler:
         with self._lock:
             signatures, self._signatures = self._signatures, {}
         self._signatures_by_fingerprint.clear()
-        for table in (self._instances, self._warm_calls, self._example_routes):
-            table.clear()
+        self._forget_plans()
         self._transformed, self._plain_caller = Transformed(self), plain_caller(self.function)
         for signature in signatures.values():
             self.cache._forget(signature.serial)
@@ -682,7 +606,7 @@ class Compiler:
     def _prepare(self, route: Route, leaves: Sequence[Any]) -> tuple[Route, Executable | None]:
         """Compile, changing the route if it must. No executable means running eagerly."""
         signature = route.signature
-        if route.fallback and self.on_unsupported == "raise":
+        if route.fallback and self.policy.forbids_fallbacks:
             signature.subject.needs_data(route.sizes)  # raises the function's own error
             self.accept(route.fallback)
         if route.fallback and signature.needs_data:
@@ -690,27 +614,26 @@ class Compiler:
         try:
             executable = self._compile(route)
         except CannotMask as error:
-            self.note_unmaskable(route, error.fallback)
+            return self._prepare(self.route_past(route, error, leaves), leaves)
         except JAX_REFUSALS:
-            if not (route.is_exact and signature.subject.needs_data(route.sizes)):
+            if not self._finds_data_sizes(route):
                 raise
-            signature.needs_data = True
         else:
             if route.fallback:
                 self.accept(route.fallback)
             return route, executable
-        return self._prepare(
-            self.route(signature, route.sizes, leaves, data_sizes=route.data_sizes), leaves
-        )
+        return self._prepare(self.route(signature, route.sizes, leaves), leaves)
 
-    def route_past(self, route: Route, fallback: Fallback, leaves: Sequence[Any]) -> Route:
-        """The next route to try, since this one cannot be masked."""
-        self.note_unmaskable(route, fallback)
+    def _finds_data_sizes(self, route: Route) -> bool:
+        """Whether a function that was to run as under `jit` has a size that `jit` refuses."""
+        if is_found := route.is_exact and route.signature.subject.needs_data(route.sizes):
+            route.signature.needs_data = True
+        return is_found
+
+    def route_past(self, route: Route, error: CannotMask, leaves: Sequence[Any]) -> Route:
+        """The next route to try. From now on, this variant is passed over in this bucket."""
+        route.signature.unmaskable[route.variant, route.bucket] = error.fallback
         return self.route(route.signature, route.sizes, leaves, data_sizes=route.data_sizes)
-
-    def note_unmaskable(self, route: Route, fallback: Fallback) -> None:
-        """From now on `route` passes over this variant in this bucket."""
-        route.signature.unmaskable[route.variant, route.bucket] = fallback
 
     def _prepare_batch(self, route: Route) -> Executable | None:
         try:
@@ -718,6 +641,16 @@ class Compiler:
         except (CannotMask, NotImplementedError):  # the latter for a primitive that `vmap` refuses
             route.signature.unbatchable.add(route.variant)
             return None
+
+    def _note_compile(self, route: Route) -> None:
+        """After a compile that a call waited for."""
+        signature = route.signature
+        varying = [signature.layout.paths[i] for i in signature.axes] or route.sizes
+        description = self.description or signature.description
+        self._advisor.compiled(description, varying, route.sizes, route.fallback is not None)
+        self._keep_to_budget(route.sizes)
+        if self.origin and self.origin.policy.own_on_miss == "raise":
+            self._advisor.compiled_when_forbidden()
 
     def _compile(self, route: Route) -> Executable:
         signature = route.signature
@@ -788,37 +721,6 @@ class Compiler:
             self._run_uncounted(route, executable, leaves)
         elif route.fallback:
             self.accept(route.fallback)
-
-    # What the options allow
-
-    @property
-    def _supervisor(self) -> Supervisor | None:
-        return None if self.origin else current_supervisor()
-
-    @property
-    def on_miss(self) -> OnMiss:
-        if supervisor := self._supervisor:
-            return "raise" if supervisor.forbids_compiles else "compile"
-        return self._on_miss
-
-    @property
-    def on_unsupported(self) -> OnUnsupported:
-        supervisor = self._supervisor
-        return "raise" if supervisor and supervisor.forbids_fallbacks else self._on_unsupported
-
-    def accept(self, fallback: Fallback) -> None:
-        """Warn that the function falls back, or raise if it must not."""
-        if self.on_unsupported == "raise":
-            raise UnsupportedError(f"{self.tally.name} cannot be bucketed: {fallback}")
-        self._advisor.fell_back(fallback)
-
-    def _require_compiles_allowed(self, sizes: Mapping[str, int]) -> None:
-        if self.on_miss == "raise":
-            raise CompileForbiddenError(
-                f"{self.tally.name} has no executable for the sizes {dict(sizes)}, and on_miss is "
-                '"raise"; call .warmup() with larger max_sizes, and with the same dtypes, fixed '
-                "axes and static arguments as this call"
-            )
 
     # Rungs that `Adaptive` learns
 

@@ -1,11 +1,13 @@
-"""`f.explain`: what a call would do, found without compiling anything."""
+"""`f.explain`, `f.lower` and `f.eval_shape`: what a call would do, found with no compile."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
 from .._arguments.call import Call
+from .._arguments.leaves import aval, struct
 from .._errors import CannotMask, Fallback
 from .._observe.stats import waste
 from .._sizes.spec import spell
@@ -63,7 +65,7 @@ def explain(compiler: Compiler, call: Call) -> Explanation:
             source = compiler.source(route)
             jax.eval_shape(source.function(), *source.arguments())
         except CannotMask as error:
-            compiler.note_unmaskable(route, error.fallback)
+            compiler.route_past(route, error, call.leaves)
             return explain(compiler, call)
     return Explanation(
         name=compiler.tally.name,
@@ -77,3 +79,17 @@ def explain(compiler: Compiler, call: Call) -> Explanation:
         why_template=route.refusals[-1].fallback if route.instance else None,
         method=route.variant.method.name,
     )
+
+
+def lower(compiler: Compiler, call: Call) -> jax.stages.Lowered:
+    route = compiler.traced_route(call)
+    while True:
+        try:
+            return compiler.source(route).lower(route.signature.donated)
+        except CannotMask as error:
+            route = compiler.route_past(route, error, call.leaves)
+
+
+def eval_shape(compiler: Compiler, call: Call) -> Any:
+    structs = [struct(aval(leaf, "an argument")) for leaf in call.leaves]
+    return jax.eval_shape(lambda x: compiler.call_plainly(call._replace(leaves=x)), structs)

@@ -14,7 +14,7 @@ from .._sizes.ladders import Ladders
 from .._sizes.region import grid, passing
 from .executable import Executable
 from .plan import Plan
-from .signature import Route
+from .route import Route
 
 # Timing a call means waiting for it, so most go untimed.
 _CALLS_PER_TIMING = 8

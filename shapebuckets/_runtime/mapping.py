@@ -11,7 +11,7 @@ from .._jax import jit_is_disabled, outside_any_trace
 from .._sizes.region import all_hold
 from .cache import Key
 from .compiler import Compiler
-from .signature import Route
+from .route import Route
 from .supervision import current_supervisor
 
 MAX_BATCH = 64

@@ -11,7 +11,7 @@ from .._jax.source import standing_for
 from .._masking.moves import fit
 from .._padded import unpadded
 from .._tracing import datasize
-from .signature import Route
+from .route import Route
 
 
 def plain_caller(function: Callable[..., Any]) -> Callable[[Call], Any]:

@@ -17,7 +17,7 @@ from .._tracing.trace import ArrayType
 from .cache import Slot
 from .executable import Executable
 from .guessing import read_report
-from .signature import Route
+from .route import Route
 from .transfers import Transfers
 
 # Putting the true sizes on the device costs as much as passing them from the host this many times.

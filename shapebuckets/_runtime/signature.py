@@ -1,5 +1,6 @@
-"""A signature is all of a call but its sizes. A route is a signature's program for some sizes."""
+"""A signature is all of a call but its sizes."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -7,8 +8,7 @@ import operator
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import jax
 
@@ -18,17 +18,24 @@ from .._arguments.call import Call
 from .._arguments.layout import Layout
 from .._errors import Fallback
 from .._jax.source import standing_for
-from .._methods import Instance, Method, Subject, Variant
-from .._observe.tally import Count, Rungs, Tally
+from .._methods import Instance, Method, Request, Subject, Variant
+from .._observe.tally import Rungs
 from .._padded import Padded
 from .._sizes.expr import Expr, Var, evaluate
 from .._sizes.ladders import Ladders
 from .._sizes.region import Bucket, Guard, all_hold
 from .._sizes.spec import Axes
+from .._tracing import idioms
+from .._tracing.datasize import Guesses
 from .._tracing.trace import ArrayType, FlatFunction, Refusal
-from .cache import Key
-from .executable import Batch, Outline
+from .executable import Outline
 from .guessing import Capacities
+
+Found: TypeAlias = Variant | Instance | Refusal | None
+
+# Past these, Python is taking a path of its own for nearly every size.
+_MOST_VARIANTS_IN_A_BUCKET = 12
+_MOST_VARIANTS = 256
 
 _serials = itertools.count()
 
@@ -81,11 +88,12 @@ class Signature:
 
         self.lock = threading.Lock()
         """Held while tracing, so that threads which miss together trace once."""
-        self.traced: defaultdict[Method, list[Variant | Refusal]] = defaultdict(list)
-        self.traces_in: Counter[tuple[Method, Rungs]] = Counter()
+        self._traced: defaultdict[Method, list[Variant | Refusal]] = defaultdict(list)
+        self.instances: dict[Hashable, Instance] = {}
+        self._traces_in: Counter[tuple[Method, Rungs]] = Counter()
         self.unmaskable: dict[tuple[Variant, Bucket], Fallback] = {}
         self.capacities = Capacities()
-        self.usual_data_sizes: dict[str, int] = {}
+        self._usual_data_sizes: dict[str, int] = {}
         self.outlines: dict[tuple[Variant, Bucket | None], Outline] = {}
         self.unbatchable: set[Variant] = set()
         self.separate: dict[tuple[int, ...], frozenset[int]] = {}
@@ -95,19 +103,71 @@ class Signature:
 
     def recall(
         self, method: Method, sizes: Mapping[str, int], data_sizes: Mapping[str, int]
-    ) -> Variant | Refusal | None:
+    ) -> Found:
         """What an earlier trace found that holds for these sizes too."""
-        for found in self.traced[method]:
+        known = {**sizes, **data_sizes}
+        if instance := self.instances.get((method, *known.items())):
+            return instance
+        for found in self._traced[method]:
             if isinstance(found, Refusal):
                 if all_hold(found.guards, sizes):
                     return found
-            elif not method.traces_each_size and all_hold(found.guards, sizes):
-                known = {**sizes, **data_sizes}
-                if all_hold(
-                    (g for g in found.assumptions if g.expr.variables <= known.keys()), known
-                ):
+            elif not method.traces_each_size:
+                assumed = (g for g in found.assumptions if g.expr.variables <= known.keys())
+                if all_hold(found.guards, sizes) and all_hold(assumed, known):
                     return found
         return None
+
+    def variants(self, method: Method) -> list[Variant]:
+        return [each for each in self._traced[method] if isinstance(each, Variant)]
+
+    def request(
+        self,
+        ladders: Ladders,
+        sizes: Mapping[str, int],
+        data_sizes: Mapping[str, int],
+        refusals: Sequence[Refusal],
+    ) -> Request:
+        guesses = Guesses(data_sizes, self._usual_data_sizes)
+        ranges = {name: ladders.span(name, size) for name, size in sizes.items()}
+        served = self.capacities.of[self.rungs(ladders, sizes)]
+        subject = dataclasses.replace(self.subject, guesses=guesses)
+        return Request(subject, sizes, ranges, served, refusals)
+
+    def refusal_if_crowded(self, method: Method, rungs: Rungs) -> Refusal | None:
+        traced = self._traced[method]
+        if (
+            self._traces_in[method, rungs] < _MOST_VARIANTS_IN_A_BUCKET
+            and len(traced) < _MOST_VARIANTS
+        ):
+            return None
+        source = next((guard.source for guard in traced[-1].guards[-1:]), "")
+        return Refusal(idioms.fallback("branches", source), ())
+
+    def record(self, method: Method, request: Request, rungs: Rungs, found: Found) -> None:
+        """Keep what a method found, for `recall`."""
+        data_sizes = request.subject.guesses.found
+        if isinstance(found, Instance):
+            self.instances[method, *request.sizes.items(), *data_sizes.items()] = found
+            found = found.variant
+        is_for_this_data = data_sizes and isinstance(found, Refusal)
+        if found and found not in self._traced[method] and not is_for_this_data:
+            self._traces_in[method, rungs] += 1
+            # A refusal with no guards overrules the earlier traces: their state is gone.
+            is_total = isinstance(found, Refusal) and not found.guards
+            self._traced[method] = [found] if is_total else [*self._traced[method], found]
+
+    def prefer(
+        self, found: Variant | Instance, sizes: Mapping[str, int], data_sizes: Mapping[str, int]
+    ) -> None:
+        """Try first, from now on, what was traced for these data sizes."""
+        variant = found.variant if isinstance(found, Instance) else found
+        with self.lock:
+            self._usual_data_sizes = {**self._usual_data_sizes, **data_sizes}
+            others = [each for each in self._traced[variant.method] if each is not variant]
+            self._traced[variant.method] = [variant, *others]
+            if isinstance(found, Instance):
+                self.instances[variant.method, *sizes.items()] = found
 
     def elements(self, lengths: Mapping[str, int]) -> int:
         """The number of elements in the arguments that vary."""
@@ -162,79 +222,6 @@ class Signature:
         return [
             tuple(i for i, a in enumerate(x.shape) if a != y.shape[i] or isinstance(a, Expr))
             for x, y in zip(here.outputs, there.outputs, strict=True)
-        ]
-
-
-@dataclass(eq=False, slots=True)
-class Route:
-    """Which program serves a call."""
-
-    signature: Signature
-    sizes: Mapping[str, int]
-    variant: Variant
-    bucket: Bucket
-    refusals: tuple[Refusal, ...] = ()
-    """Why the methods before this variant's own could not serve."""
-    instance: Instance | None = None
-    """For a template: what the trace at these sizes found."""
-    batch: Batch | None = None
-    data_sizes: Mapping[str, int] = field(default_factory=dict)
-    """Values that earlier runs of this call found, against the assumptions of their variants."""
-    _charge: tuple[int, list[Count]] | None = field(default=None, init=False)
-
-    @property
-    def key(self) -> Key:
-        return Key(self.signature.serial, self.variant.serial, self.bucket, self.batch)
-
-    @property
-    def is_exact(self) -> bool:
-        return not self.variant.method.pads
-
-    @property
-    def fallback(self) -> Fallback | None:
-        """Why it runs at its exact shape, unless that is because nothing in it varies."""
-        return self.refusals[-1].fallback if self.refusals and self.is_exact else None
-
-    @property
-    def rungs(self) -> Rungs:
-        return () if self.is_exact else self.bucket.rungs
-
-    @property
-    def all_sizes(self) -> Mapping[str, int]:
-        return {**self.sizes, **self.instance.free_sizes} if self.instance else self.sizes
-
-    @property
-    def guards(self) -> list[Guard]:
-        """Other sizes in the bucket take this route if they pass these, or else a template's."""
-        refused = (guard for refusal in self.refusals for guard in refusal.guards)
-        return [*refused, *(() if self.instance else self.variant.guards), *self.bucket.growth]
-
-    @property
-    def can_batch(self) -> bool:
-        signature = self.signature
-        is_spread = any(len(each.device_set) > 1 for each in signature.placements if each)
-        if is_spread or signature.in_host_memory:
-            return False
-        return self.variant.can_batch and self.variant not in signature.unbatchable
-
-    def batched(self, batch: Batch) -> "Route":
-        fields = self.signature, self.sizes, self.variant, self.bucket, self.refusals, self.instance
-        return Route(*fields, batch)
-
-    def charge(self, tally: Tally) -> tuple[int, list[Count]]:
-        """A call's elements of data, and the counts besides its bucket's that it adds one to."""
-        if self._charge is None:
-            counts = [*tally.size_counts(self.sizes), tally.method_count(self.variant.method.name)]
-            if self.refusals and (fallback := self.fallback):
-                counts.append(tally.fallback_count(fallback))
-            self._charge = self.signature.elements(self.sizes), counts
-        return self._charge
-
-    def padded_inputs(self) -> list[jax.ShapeDtypeStruct]:
-        lengths, signature = dict(self.bucket.rungs), self.signature
-        return [
-            jax.ShapeDtypeStruct(x.shape_at(lengths), x.dtype, weak_type=x.weak_type, sharding=on)
-            for x, on in zip(signature.inputs, signature.placements, strict=True)
         ]
 
 

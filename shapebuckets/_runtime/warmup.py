@@ -26,7 +26,8 @@ from .cache import Key
 from .compiler import Compiler
 from .guessing import WrongGuess, resized
 from .mapping import batch_slots
-from .signature import Route, Signature
+from .route import Route
+from .signature import Signature
 
 Progress: TypeAlias = Callable[[int, int], object]
 
