@@ -13,18 +13,21 @@ from . import report
 from .harness import collect
 
 NAMES = [
-    *("cold_start", "warm", "tiny_call", "adaptive", "compile_time", "scaling"),
-    *(
-        "templates",
-        "outer_grad",
-        "decode",
-        "data_sizes",
-        "ragged_batch",
-        "stalls",
-        "soak",
-        "serving",
-        "streams",
-    ),
+    "cold_start",
+    "warm",
+    "tiny_call",
+    "adaptive",
+    "compile_time",
+    "scaling",
+    "templates",
+    "outer_grad",
+    "decode",
+    "data_sizes",
+    "ragged_batch",
+    "stalls",
+    "soak",
+    "serving",
+    "streams",
 ]
 
 
