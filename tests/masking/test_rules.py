@@ -32,6 +32,7 @@ def test_each_rule_has_a_case():
         *("call", "closed_call", "eval_jaxpr"),
         *("dce_sink", "sharding_constraint", "stage", "empty", "empty2"),
         "debug_print",  # it has no result to compare; see test_printing.py
+        *("debug_callback", "io_callback", "pure_callback"),  # see test_callbacks.py
         *("philox2x32", "philox4x32", "threefry4x32", "raw_bits"),
     }
 

@@ -35,7 +35,8 @@ def test_a_closed_over_tracer_is_never_cached():
         box["w"] = w * w
         return f(np.ones(5, np.float32))
 
-    assert [jax.grad(loss)(w) for w in (1.0, 2.0)] == [10, 20]
+    with pytest.warns(sb.FallbackWarning, match="closed-over tracer"):
+        assert [jax.grad(loss)(w) for w in (1.0, 2.0)] == [10, 20]
     assert jax.jit(loss)(3.0) == 45
 
 

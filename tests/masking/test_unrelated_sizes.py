@@ -17,6 +17,7 @@ from jax import lax
 
 from shapebuckets import _jax
 from shapebuckets._errors import CannotMask
+from shapebuckets._masking.data_sizes import Definitions
 from shapebuckets._masking.evaluate import Evaluator
 from shapebuckets._masking.poison import poisoned
 from shapebuckets._masking.size import Sizes
@@ -102,7 +103,8 @@ def assert_right(function, arguments, rewriter):
         sizes = Sizes(
             Region(rewriter.ranges, ()), {}, dict(zip(rewriter.ranges, values, strict=True))
         )
-        results = Evaluator(sizes, {}, lambda x: poisoned(0, x)).call(jaxpr, leaves)
+        evaluator = Evaluator(sizes, {}, lambda x: poisoned(0, x), Definitions(sizes, {}, ()))
+        results = evaluator.call(jaxpr, leaves)
         return [_jax.with_weak_type(result.array, False) for result in results]
 
     padded = run([*map(np.int32, rewriter.session.sizes.values())], *arguments)
