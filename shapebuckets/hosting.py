@@ -20,7 +20,8 @@ from ._observe.tuning import as_code, suggest
 from ._padded import Padded
 from ._runtime.disk import write_atomically
 from ._runtime.executable import Executable
-from ._runtime.signature import Route, Signature
+from ._runtime.route import Route
+from ._runtime.signature import Signature
 from ._runtime.supervision import Supervisor
 from ._sizes.spec import Axes, Spec
 
