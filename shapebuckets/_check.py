@@ -24,6 +24,10 @@ from ._runtime.plan import Plan
 from ._runtime.route import Route
 from ._tracing.datasize import JAX_REFUSALS
 
+# Unless asked not to, a GPU multiplies float32 matrices in TF32 and a TPU in bfloat16.
+_PRODUCT_STEPS = {"gpu": 2.0**-10, "tpu": 2.0**-7}
+_FULL_PRECISION = ("highest", "float32", "F32_F32_F32")
+
 
 def check(
     f: Bucketed[..., Any],
@@ -36,8 +40,8 @@ def check(
 
     Each call runs as it normally would, and again with NaN, infinities and huge integers in the
     padding of every value on the way. Trees, shapes, dtypes, weak types and integers must be
-    equal. Floats must be close, by default to a tolerance that suits their dtype. Nothing is
-    donated, cached or counted.
+    equal. Floats must be close, by default to a tolerance that suits their dtype and device.
+    Nothing is donated, cached or counted.
     """
     if not isinstance(f, Bucketed):
         raise TypeError(f"check takes a function made by sb.bucketed, not {f!r}")
@@ -106,6 +110,15 @@ def _executables(source: Source) -> dict[str, Executable]:
     }
 
 
+def default_tolerance(dtype: np.dtype, platform: str) -> float:
+    """Suits the coarsest numbers that the platform may use on the way to a result of this dtype."""
+    limits = jnp.finfo(dtype)
+    step = float(limits.eps)
+    if limits.bits == 32 and jax.config.jax_default_matmul_precision not in _FULL_PRECISION:
+        step = _PRODUCT_STEPS.get(platform, step)
+    return float(step**0.6)
+
+
 def _compare(got: Any, expected: Any, rtol: float | None, atol: float | None) -> None:
     trees = [flatten(result)[1] for result in (got, expected)]
     if trees[0] != trees[1]:
@@ -117,7 +130,7 @@ def _compare(got: Any, expected: Any, rtol: float | None, atol: float | None) ->
             raise AssertionError(f"{name} is {jax.typeof(a)!r}, not {jax.typeof(b)!r}")
         if jnp.issubdtype(b.dtype, np.inexact):
             wide = np.complex128 if jnp.issubdtype(b.dtype, np.complexfloating) else np.float64
-            tolerance = float(jnp.finfo(b.dtype).eps) ** 0.6
+            tolerance = default_tolerance(b.dtype, jax.default_backend())
             np.testing.assert_allclose(
                 np.asarray(a).astype(wide),
                 np.asarray(b).astype(wide),
