@@ -28,7 +28,7 @@ class ChatFormat:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self._tokenizer = tokenizer
-        added = tokenizer.get_added_tokens_decoder().items()
+        added = tokenizer.added_tokens.items()
         self._special = {token.content: id_ for id_, token in added if token.special}
         longest_first = sorted(self._special, key=len, reverse=True)
         self._any_special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

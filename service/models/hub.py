@@ -1,6 +1,5 @@
 """A model's files, from a folder or from the Hugging Face Hub and its local cache."""
 
-import contextlib
 import sys
 from pathlib import Path
 from typing import Any, TypeVar
@@ -87,11 +86,12 @@ class Checkpoint:
             self._download(list(names))
 
     def _download(self, patterns: list[str]) -> Path:
+        if not sys.stderr.isatty():  # they would be lines of the log
+            disable_progress_bars()
         try:
-            with contextlib.nullcontext() if sys.stderr.isatty() else disable_progress_bars():
-                folder = huggingface_hub.snapshot_download(
-                    self.source, revision=self._revision, allow_patterns=patterns
-                )
+            folder = huggingface_hub.snapshot_download(
+                self.source, revision=self._revision, allow_patterns=patterns
+            )
         except Exception as error:  # the client raises its HTTP library's errors too
             cause = str(error).strip().partition("\n")[0]
             raise UserError(
