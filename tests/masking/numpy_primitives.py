@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax import lax
 from jax._src import ad_util, lax_reference
+from jax._src.array import ArrayImpl
 
 
 def windows(array_shape, indices, shape, window_axes, indexed_axes, batch_axes, sizes):
@@ -152,7 +153,8 @@ def run(primitive, *arrays, **params):
 
 
 def as_jax(result, aval):
-    return jax.device_put(np.array(result).astype(aval.dtype))
+    array = jax.device_put(np.array(result).astype(aval.dtype))
+    return ArrayImpl(aval, array.sharding, [array], committed=False) if aval.weak_type else array
 
 
 @contextlib.contextmanager

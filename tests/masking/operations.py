@@ -170,13 +170,20 @@ def count(x, k):
     return (first(x) > k - 4).sum()
 
 
+def int_if_eager(k):
+    """Eager JAX hashes the bounds of `lax.slice`, and an array has no hash."""
+    return k if isinstance(k, jax.core.Tracer) else int(k)
+
+
 LINEAR_ON_DATA = {
     "mask": lambda x, y, k: x[first(x) > k - 4],
     "mask of every axis": lambda x, y, k: x[x > k - 4],
     "update by mask": lambda x, y, k: x.at[first(x) > k - 4].add(x.sum(0)),
     "traced slice": lambda x, y, k: x[y.sum() % 5 - 2 : count(y, k) : (1, 1, 2, -1)[k % 4]],
     "update a traced slice": lambda x, y, k: x.at[count(y, k) :].set(x.sum(0)),
-    "lax.slice": lambda x, y, k: lax.slice(x, (0,) * x.ndim, (count(x, k), *x.shape[1:])),
+    "lax.slice": lambda x, y, k: lax.slice(
+        x, (0,) * x.ndim, (int_if_eager(count(x, k)), *x.shape[1:])
+    ),
     "compress": lambda x, y, k: jnp.compress(first(x) > k - 4, x, 0),
     "repeat by counts": lambda x, y, k: jnp.repeat(x, small(first(x)) % 3, 0),
     "segments with no count": lambda x, y, k: jax.ops.segment_sum(x, small(first(x)) % (k + 1)),

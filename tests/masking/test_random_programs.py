@@ -27,7 +27,7 @@ from shapebuckets._runtime.executable import Source
 PROGRAMS = int(os.environ.get("FUZZ_PROGRAMS", "25"))
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
 
-RUNGS = [4, 8, 12]
+RUNGS = [4, 8, 12, 64, 4096]  # the last two are for sizes that depend on data
 ORDINARY = range(9, 13)
 # Small sizes take paths of their own through JAX. Each path is a compile, so they are drawn less.
 BUCKETS = {ORDINARY: 16, range(5, 9): 3, range(5): 1}
