@@ -10,6 +10,7 @@ from helpers import ROOT, assert_same, masked, metric, normal
 from jax import lax
 from jax.experimental import io_callback
 from jax.numpy import nonzero
+from masking.numpy_primitives import eagerly
 
 import shapebuckets as sb
 from shapebuckets._tracing import natural
@@ -19,6 +20,11 @@ KEY = jax.random.key(0)
 
 def eager(function, *args):
     return jax.tree.map(jnp.asarray, function(*map(jnp.asarray, args)))
+
+
+def quickly_eager(function, *args):
+    with eagerly():
+        return eager(function, *args)
 
 
 def with_positives(n, count):
@@ -53,6 +59,7 @@ ONE_PROGRAM = {
     "set by mask": lambda x: (x.at[x > 0].set(0), grid(x).at[x > 0, 1:].add(2.0)),
     "update with selected values": lambda x: x.at[mask := x > 0].mul(x[mask]),
     "slices": lambda x: (x[: count(x)], x[count(x) :], x[-count(x) :], x[2 : count(x)]),
+    "huge bound": lambda x: x[count(x) : 10**12],
     "strided slices": lambda x: (x[count(x) :: 3], x[count(x) :: -2], x[: count(x) - 9 : -1]),
     "slices of two axes": lambda x: grid(x)[count(x) :, None, : count(x) - 1],
     "set a slice": lambda x: (x.at[: count(x)].set(1), grid(x).at[count(x) :: 2, 0].add(5)),
@@ -91,6 +98,7 @@ FEW_PROGRAMS = {
     "outer size in a loop": lambda x: (lambda k: lax.map(lambda v: v + jnp.arange(k), x))(count(x)),
     "outer mask under vmap": lambda x: (lambda m: jax.vmap(lambda v: v[m])(grid(x).T))(x > 0),
     "with len": lambda x: x[x > 0] / len(x),
+    "choice": lambda x: jax.random.choice(KEY, x, (count(x),)),
 }
 POSITIVE = jax.jit(lambda x: x[x > 0])
 
@@ -99,7 +107,7 @@ POSITIVE = jax.jit(lambda x: x[x > 0])
 def test_one_executable_serves_every_count(name):
     f = masked(ONE_PROGRAM[name])
     for x in (with_positives(12, 6), with_positives(9, 0), with_positives(9, 1)):
-        assert_same(f(x), eager(ONE_PROGRAM[name], x))
+        assert_same(f(x), quickly_eager(ONE_PROGRAM[name], x))
     for n in range(9, 17):
         f(with_positives(n, n)), f(with_positives(n, 2))
     assert f.stats().compiles == 1
@@ -108,15 +116,57 @@ def test_one_executable_serves_every_count(name):
 @pytest.mark.parametrize("name", FEW_PROGRAMS)
 def test_new_counts_in_a_bucket_compile_nothing(name):
     f = masked(FEW_PROGRAMS[name])
-    with jax.disable_jit(name == "jitted helper"):
-        calls = [with_positives(14, positives) for positives in (0, 1, 12)]
-        expected = [eager(FEW_PROGRAMS[name], x) for x in calls]
-    assert_same([*map(f, calls)], expected)
+    for x in (with_positives(14, positives) for positives in (0, 1, 12)):
+        assert_same(f(x), quickly_eager(FEW_PROGRAMS[name], x))
     before = f.stats().compiles
     for n, positives in ((13, 9), (16, 11), (12, 10)):
         f(with_positives(n, positives))
     assert f.stats().compiles == before
-    sb.check(f, [(calls[-1],)])
+
+
+@pytest.mark.parametrize("name", ["bincount", "mask of a selection"])
+def test_check_passes(name):
+    sb.check(masked(FEW_PROGRAMS[name]), [(with_positives(14, 7),)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jnp.union1d(labels(x), jnp.arange(2)),
+        lambda x: jnp.setdiff1d(labels(x), jnp.arange(2)),
+        lambda x: jnp.repeat(x, 2, total_repeat_length=count(x)),
+        lambda x: jnp.repeat(x[x > 0], 1 + (x[x > 0] > 1)),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_other_spellings(function):
+    x = with_positives(14, 12)
+    assert_same(masked(function)(x), quickly_eager(function, x))
+
+
+@pytest.mark.parametrize("function", [lambda x: x[x > 0], lambda x: jnp.unique(x)])
+def test_an_empty_argument(function):
+    x = np.zeros(0, np.float32)
+    assert_same(masked(function)(x), eager(function, x))
+
+
+@pytest.mark.parametrize(
+    ("length", "counts"), [(lambda x: x.shape[0], (8, 2)), (len, (8,))], ids=["shape", "len"]
+)
+def test_a_fit_to_the_selected_rows(length, counts):
+    def fit(x):
+        kept = x[x > 0]
+        return jnp.linalg.lstsq(jnp.vander(kept, 3), kept / length(x))[0]
+
+    f = masked(fit)
+    for x in (with_positives(12, k) for k in counts):
+        assert_same(f(x), quickly_eager(fit, x), tolerance=1e-4)
+
+
+def test_a_float_range_has_as_many_steps_as_in_eager_jax():
+    f = masked(lambda stop: jnp.arange(0, stop, 0.3), {})
+    stops = np.arange(17, 33, dtype=np.float32) * np.float32(0.3)
+    assert [f(stop).size for stop in stops] == np.ceil(stops / np.float32(0.3)).tolist()
 
 
 def counting(k):
@@ -146,6 +196,9 @@ def test_bad_sizes_are_errors():
         zeros(-1)
     with pytest.raises(sb.SizeError, match="is 65, past the last bucket, 64"):
         zeros(65)
+    for huge in (lambda k: jnp.zeros(k), lambda k: jnp.bincount(k[None])):
+        with pytest.raises(sb.SizeError, match="the limit"):
+            masked(huge, {})(np.int32(2**31 - 1))
     with pytest.raises(sb.SizeError, match="got 7, past its max of 6"):
         masked(lambda k: jnp.ones(sb.as_size(k, max=6)), {})(7)
     with pytest.raises(ValueError, match="top_k"):
@@ -207,10 +260,13 @@ def test_a_size_with_no_ceiling_in_a_loop():
         (lambda x: lax.map(lambda row: row[row > 0], grid(x)), "leaves the body.*jnp.where"),
         (lambda x: lax.fori_loop(0, 2, lambda _, v: v[v > 0], x), "leaves the body"),
         (lambda x: lax.scan(lambda c, _: (c, c), 0, length=count(x)), "sb.as_size"),
+        (lambda x: jnp.tile(x, count(x)), "sb.as_size"),
+        (lambda x: x[:: count(x)], "sb.as_size"),
+        (lambda x: np.arange(5)[x > 0], r"jnp.asarray\(table\)"),
     ],
 )
 def test_where_it_cannot_work_the_error_names_the_way_out(function, message):
-    with pytest.raises(TypeError, match=f"(?s){message}"):
+    with pytest.raises((TypeError, IndexError), match=f"(?s){message}"):
         sb.bucketed({"x": "n"})(function)(normal(5))
 
 

@@ -9,22 +9,36 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._sizes.expr import Var, terms
-from .._sizes.region import Guard
+from .._sizes.region import Guard, all_hold
 from .._tracing import scopes
 from .._tracing.trace import Trace
 from .size import Sizes, Unmaskable
 
 _NEVER_MADE = np.array([np.iinfo(np.int32).max, np.iinfo(np.int32).min], np.int32)
+_MOST_RULED_OUT = 1024
 
 
 class Limit(NamedTuple):
     capacity: int
     ceiling: int | None
     """The most that it can be in this bucket."""
+    assumed: tuple[int, int]
+    """It lies in this range in any run that counts."""
 
     @property
     def can_overflow(self) -> bool:
         return self.ceiling is None or self.capacity < self.ceiling
+
+
+def assumed_range(trace: Trace, name: str, capacity: int) -> tuple[int, int]:
+    """Bounds the values that the trace is true for, which shows `svd` that a matrix is tall."""
+    own = [guard for guard in trace.assumptions if guard.expr.variables == {name}]
+    values = range(min(capacity, _MOST_RULED_OUT) + 1)
+    least = next((value for value in values if all_hold(own, {name: value})), None)
+    if least is None:
+        return 0, capacity
+    is_pinned = any(each.relation is operator.eq and is_monotonic(each, [name]) for each in own)
+    return least, least if is_pinned else capacity
 
 
 def learnable(trace: Trace) -> dict[str, bool]:
@@ -59,8 +73,8 @@ class Definitions:
     def define(self, name: str, value: jax.Array, is_recomputed: bool) -> None:
         if name in self._sizes.values and not is_recomputed:
             raise Unmaskable("a traced helper that makes a data size is evaluated twice")
-        # Past its capacity the results are thrown away, but every index must stay in range.
-        self._sizes.values[name] = jnp.clip(value, 0, self._limits[name].capacity)
+        # Outside this range the results are thrown away, but every index must stay in range.
+        self._sizes.values[name] = jnp.clip(value, *self._limits[name].assumed)
         self._sizes.values[f"true {name}"] = value
         if name in self._extremes:
             low, high = self._extremes[name][...]

@@ -19,7 +19,7 @@ from .._sizes.region import Bucket, Guard, Region
 from .._tracing import scopes
 from .._tracing.jaxprs import nested
 from .._tracing.trace import ArrayType, Trace
-from .data_sizes import Definitions, Limit
+from .data_sizes import Definitions, Limit, assumed_range
 from .evaluate import Evaluator
 from .moves import fit
 from .operand import Operand
@@ -152,12 +152,13 @@ class MaskedProgram(Program):
         guards = (*trace.guards, *bucket.growth)
         self._limits: dict[str, Limit] = {}
         for name, term in trace.data_sizes.items():
-            ceiling = None if term is None else int(Region(ranges, guards).extent(term)[1])
+            ceiling = None if term is None else max(int(Region(ranges, guards).extent(term)[1]), 0)
             capacity = min(n for n in (learned.get(name), ceiling) if n is not None)
             if ceiling is not None and ceiling <= ALWAYS_AT_CEILING:
                 capacity = ceiling
                 learned.pop(name, None)
-            self._limits[name], ranges[name] = Limit(capacity, ceiling), (0, capacity)
+            ranges[name] = assumed_range(trace, name, capacity)
+            self._limits[name] = Limit(capacity, ceiling, ranges[name])
         terms = [size for output in trace.outputs for size in output.shape]
         terms += [guard.expr for guard in trace.assumptions]
         needed = set().union(*map(variables, terms))

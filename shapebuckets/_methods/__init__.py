@@ -34,7 +34,7 @@ class Subject:
     def needs_data(self, sizes: Mapping[str, int]) -> bool:
         """Whether a size depends on data. An error of the function's own is raised."""
         try:
-            return bool(self.concrete_trace(sizes).data_sizes)
+            return self.concrete_trace(sizes).needs_data
         except NeedsData:
             return True
         except JAX_REFUSALS as error:

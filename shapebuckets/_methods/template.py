@@ -26,6 +26,7 @@ from .._sizes.expr import evaluate
 from .._sizes.formulas import Formulas
 from .._sizes.region import all_hold, between
 from .._tracing import idioms
+from .._tracing.datasize import LARGE_GUESS
 from .._tracing.session import Session, Specialization
 from .._tracing.trace import ArrayType, Refusal, Trace
 from . import Instance, Method, Request, Variant
@@ -84,6 +85,9 @@ class Template:
         session = Session({**sizes, **self.free_sizes(parts)}, Specialization.EQUALITY, ())
         session.guards.clear()
         filler = Filler(self._terms, self._fixed, session)
+        ceilings = filler.ceilings(self.skeleton)
+        for name, ceiling in ceilings.items():
+            session.new_data_size(name, ceiling, LARGE_GUESS)
         with contextlib.closing(session):
             jaxpr = filler.jaxpr(self.skeleton.block)
             add_guards(jaxpr)
@@ -91,8 +95,9 @@ class Template:
             jaxpr,
             parts.out_tree,
             tuple(map(ArrayType.of, jaxpr.out_avals)),
-            tuple(session.guards),
-            filler.ceilings(self.skeleton),
+            # What the rules need of a data size is among the skeleton's assumptions already.
+            tuple(guard for guard in session.guards if guard.expr.variables.isdisjoint(ceilings)),
+            ceilings,
             filler.assumptions(self.skeleton),
             scalars={},
             has_fixed_sizes=any(len({s[name] for s in self.sizes}) == 1 for name in sizes),

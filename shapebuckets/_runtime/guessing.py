@@ -19,6 +19,8 @@ from .executable import Executable
 
 # A size with a ceiling starts there, unless that could take all the memory.
 _MOST_AT_FIRST = 2**20
+# The next power of two does not fit the int32 in which the program keeps a size.
+_MOST_EVER = 2**30
 # A capacity is left once this many calls in a row have used at most this share of it.
 _CALLS_BEFORE_SHRINKING = 8
 _FAR_TOO_LARGE = 4
@@ -157,6 +159,9 @@ def resized(
     for i, (name, value) in enumerate(values.items()):
         if variant.learned[name]:  # the function's ladder is for its dimensions, and may be short
             capacities[name] = DEFAULT.rung(max(value, 1))
+        elif value > _MOST_EVER:
+            if i == 0:
+                raise SizeError(f"a size that depends on the data is over {_MOST_EVER}, the limit")
         elif ladders.holds(name, value):
             capacities[name] = ladders.rung(name, max(value, 1))
         elif i == 0:  # a later value may come from cut data

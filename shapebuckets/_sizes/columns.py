@@ -47,7 +47,8 @@ class Columns:
         if expr.text in self._columns:
             return self._columns[expr.text]
         if fits(expr, self._ranges, bits=64):
-            return np.asarray(evaluate(expr, self._columns, _VECTORISED.__getitem__))
+            with np.errstate(divide="ignore"):  # by a data size of 0, in a run that will not count
+                return np.asarray(evaluate(expr, self._columns, _VECTORISED.__getitem__))
         if not isinstance(expr, Call):
             return self._polynomial(expr)
         args = [self.values(arg) if isinstance(arg, Expr) else arg for arg in expr.args]

@@ -31,7 +31,7 @@ T = TypeVar("T")
 # What JAX raises when it is given a tracer for a size. The wording is its own in each place.
 JAX_REFUSALS = (TypeError, IndexError, ValueError)
 # It divides by every small number, so that `x[:k].reshape(-1, 2)` traces.
-_LARGE_GUESS = 1_441_440
+LARGE_GUESS = 1_441_440
 
 DEFINES = hooks.lasting_effect()
 define_size_p = jex.Primitive("define_size")
@@ -119,7 +119,7 @@ class DataSizes:
             session.assume(session.new_data_size(name, 0, found) - found, operator.eq)
             return found
         self.are_all_exact = False
-        guess = found or self.guesses.usual.get(name, _LARGE_GUESS)
+        guess = found or self.guesses.usual.get(name, LARGE_GUESS)
         size = session.new_data_size(name, top, guess)
         if not is_in_range:
             session.assume(size, operator.ge)
@@ -177,8 +177,11 @@ def is_traced(value: Any) -> bool:
 
 def as_int32(value: Any) -> jax.Array:
     """Any integers as int32, with those out of its range staying out of any axis's."""
+    target = np.iinfo(np.int32)
+    if not is_symbol(value) and isinstance(value, int | np.integer):
+        value = min(max(int(value), target.min), target.max)
     array = jnp.asarray(value)
-    limits, target = jnp.iinfo(array.dtype), np.iinfo(np.int32)
+    limits = jnp.iinfo(array.dtype)
     if limits.max > target.max:
         low, high = np.array([max(limits.min, target.min), target.max], array.dtype)
         array = lax.clamp(low, array, high)

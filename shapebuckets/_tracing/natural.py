@@ -5,6 +5,7 @@ and each changes only the arguments that JAX was about to refuse.
 """
 
 import operator
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,14 @@ from .datasize import current, data_sizes, is_traced, size_of
 from .selection import compress, slice_positions, sliced, true_positions
 
 Original = Callable[..., Any]
+
+_SET_FUNCTIONS = ("jnp.unique", "union1d", "setdiff1d")
+_WANT_A_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 def _is_traced_integer(value: Any) -> bool:
@@ -35,7 +44,7 @@ def _dimension(original: Original, dim: Any) -> Any:
 def _concrete(original: Original, force: Any, val: Any, context: str = "") -> Any:
     if force in (operator.index, int) and _is_traced_integer(val):
         return size_of(val)
-    if is_traced(val) and "jnp.unique" in context and force is None:
+    if is_traced(val) and force is None and any(name in context for name in _SET_FUNCTIONS):
         return val  # the rest of it is boolean indexing
     return original(force, val, context)
 
@@ -138,7 +147,9 @@ def _compress(original: Original, condition: Any, a: Any, axis: Any = None, **op
 
 
 def _repeat(original: Original, a: Any, repeats: Any, axis: Any = None, **options: Any) -> Any:
-    if options.get("total_repeat_length") is None and is_traced(repeats):
+    if (given := options.get("total_repeat_length")) is not None:
+        options["total_repeat_length"] = _size_if_traced(given)
+    elif is_traced(repeats):
         if not repeats.ndim and np.ndim(a):
             return original(a, _size_if_traced(repeats), axis, **options)
         length = np.size(a) if axis is None else np.shape(a)[axis]
@@ -160,7 +171,8 @@ def _bincount(
 
         def length() -> Any:
             largest = jnp.maximum(jnp.asarray(x).astype(int), 0).max(initial=-1)
-            return sizes.define(jnp.maximum(largest + 1, minlength), None, is_in_range=True)
+            count = jnp.maximum(largest, largest + 1)  # which does not wrap around
+            return sizes.define(jnp.maximum(count, minlength), None, is_in_range=True)
 
         options["length"] = (
             sizes.once("bincount", (x, minlength), length) if is_traced(x) else length()
@@ -188,7 +200,8 @@ def _arange(
     if jnp.issubdtype(jnp.result_type(*given), np.integer):
         count = -((jnp.asarray(start).astype(int) - stop) // step)
     else:
-        count = jnp.ceil((stop - start) / step).astype(int)
+        # XLA would turn a division by a constant into a multiplication, which rounds otherwise.
+        count = jnp.ceil(jnp.divide(*lax.optimization_barrier((stop - start, step)))).astype(int)
     # A step of zero is an error, which a negative size is too.
     count = jnp.where(step == 0, -1, jnp.maximum(count, 0))
     wide = jnp.promote_types(dtype, np.float32) if jnp.issubdtype(dtype, np.floating) else dtype
@@ -198,6 +211,12 @@ def _arange(
 
 def _split(original: Original, key: Any, num: Any = 2) -> Any:
     return original(key, jax.tree.map(_size_if_traced, num))
+
+
+def _choice(
+    original: Original, key: Any, a: Any, shape: Any = (), *rest: Any, **options: Any
+) -> Any:
+    return original(key, a, jax.tree.map(_size_if_traced, shape), *rest, **options)
 
 
 def _top_k(original: Original, operand: Any, k: Any, **options: Any) -> Any:
@@ -227,6 +246,7 @@ HOOKS = hooks.Hooks(
         "jax.numpy:bincount": _bincount,
         "jax.numpy:arange": _arange,
         "jax.random:split": _split,
+        "jax.random:choice": _choice,
         "jax.lax:top_k": _top_k,
         "jax.lax:slice": _slice,
     },
@@ -236,11 +256,11 @@ HOOKS = hooks.Hooks(
 
 def suggest_as_size(error: Exception) -> None:
     """Add the way out to an error of JAX's that no hook could prevent."""
-    wants_an_int = isinstance(error, jax.errors.TracerIntegerConversionError)
-    wants_a_value = type(error) is jax.errors.ConcretizationTypeError
-    if error.args and (wants_an_int or wants_a_value or HOOKS.missing):
+    shows_a_traced_integer = re.search(r"Tracer\W+u?int\d+\[\]", str(error))
+    if error.args and (type(error) in _WANT_A_VALUE or shows_a_traced_integer or HOOKS.missing):
         error.args = (
             f"{error.args[0]}\n\nIn a bucketed function, `sb.as_size(k)` makes a traced integer a "
-            "size, and `sb.compress(mask, x)` selects by a traced mask.",
+            "size, and `sb.compress(mask, x)` selects by a traced mask. To index a NumPy array "
+            "by either, write `jnp.asarray(table)[...]`.",
             *error.args[1:],
         )

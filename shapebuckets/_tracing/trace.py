@@ -76,6 +76,8 @@ class Trace:
     """What this run of the Python changed in the state that it can reach."""
     arguments: tuple[ArrayType, ...] = ()
     """In a template, these stand among the jaxpr's constants for those that differ by size."""
+    needs_data: bool = False
+    """Whether `jit` refuses it. It may still have no data size, as when a mask is empty."""
     keeps_a_data_size: bool = False
     is_partial: bool = False
     """Whether it stops early, and serves only to find the values of its data sizes."""
@@ -167,7 +169,7 @@ def _trace_most_general(
     terms = {name: size if name in fixed else Var(name) for name, size in sizes.items()}
     concrete_changes = concrete.changes if isinstance(concrete, Trace) else ()
     needs_data = (
-        concrete.data_sizes if isinstance(concrete, Trace) else isinstance(concrete, NeedsData)
+        concrete.needs_data if isinstance(concrete, Trace) else isinstance(concrete, NeedsData)
     )
     for level in Specialization:
         session, snapshot = Session(sizes, level, fixed), Snapshot(function)
@@ -314,6 +316,7 @@ def _trace(
         assumptions,
         session.scalars,
         has_fixed_sizes=any(isinstance(term, int) for term in terms.values()),
+        needs_data=data.are_allowed,
         is_partial=is_partial,
     )
 
