@@ -357,9 +357,9 @@ def test_every_hook_finds_its_function_and_is_documented():
 
 def test_a_hook_that_jax_has_moved_costs_only_its_own_idiom(monkeypatch):
     hooks = natural.HOOKS._hooks
-    monkeypatch.setitem(hooks, "jax.lax:moved", hooks["jax.lax:top_k"])
-    monkeypatch.delitem(hooks, "jax.lax:top_k")
+    monkeypatch.setitem(hooks, "jax.numpy:moved", hooks["jax.numpy:bincount"])
+    monkeypatch.delitem(hooks, "jax.numpy:bincount")
     with pytest.raises((TypeError, ValueError), match=r"sb\.as_size"):
-        masked(lambda x: lax.top_k(x, count(x)))(normal(5))
-    explicit = masked(lambda x: lax.top_k(x, sb.as_size(count(x)))[0] + x[x > 0].sum())
-    assert explicit(np.array([2.0, -1.0, 3.0])).tolist() == [8, 7]
+        masked(lambda x: jnp.bincount(labels(x)))(normal(5))
+    explicit = masked(lambda x: jnp.bincount(labels(x), length=sb.as_size(count(x))) + x[x > 0])
+    assert explicit(np.array([2.0, -1.0, 3.0])).tolist() == [2, 5]

@@ -256,8 +256,8 @@ HOOKS = hooks.Hooks(
 
 def suggest_as_size(error: Exception) -> None:
     """Add the way out to an error of JAX's that no hook could prevent."""
-    shows_a_traced_integer = re.search(r"Tracer\W+u?int\d+\[\]", str(error))
-    if error.args and (type(error) in _WANT_A_VALUE or shows_a_traced_integer or HOOKS.missing):
+    blames_a_tracer = re.search(r"Tracer\W+u?int\d+\[\]|unhashable type: '\w+Tracer'", str(error))
+    if error.args and (type(error) in _WANT_A_VALUE or blames_a_tracer or HOOKS.missing):
         error.args = (
             f"{error.args[0]}\n\nIn a bucketed function, `sb.as_size(k)` makes a traced integer a "
             "size, and `sb.compress(mask, x)` selects by a traced mask. To index a NumPy array "
