@@ -114,7 +114,7 @@ def default_tolerance(dtype: np.dtype, platform: str) -> float:
     """Suits the coarsest numbers that the platform may use on the way to a result of this dtype."""
     limits = jnp.finfo(dtype)
     step = float(limits.eps)
-    if limits.bits == 32 and jax.config.jax_default_matmul_precision not in _FULL_PRECISION:
+    if limits.bits == 32 and jax.default_matmul_precision.value not in _FULL_PRECISION:
         step = _PRODUCT_STEPS.get(platform, step)
     return float(step**0.6)
 
