@@ -101,7 +101,8 @@ def language_model() -> Comparison:
     tokens = model.tokens(ids, 80)
     logits, prompt_cache = model.prefill(model.weights, ids)
     token = logits.argmax(keepdims=True)
-    cache = jax.tree.map(lambda padded: padded._buffer, prompt_cache)  # zero-padded to 128
+    spare = (0, 0), (0, 128 - len(ids)), (0, 0)  # the bucket that the generator's cache is in
+    cache = jax.tree.map(lambda padded: jnp.pad(padded.unpad(), spare), prompt_cache)
     n = jnp.int32(len(ids))
 
     def fixed(weights: Any, cache: Any, n: jax.Array, token: jax.Array) -> Any:
