@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 LIBRARIES := .venv-libraries
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-weights test-libraries lint bench docs
+.PHONY: demo test test-ray test-weights test-libraries lint bench docs
 
 demo: $(VENV)/service.installed
 	$(BIN)/shapebuckets demo
 
 test: $(VENV)/test.installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not ray"
+
+test-ray: $(VENV)/test.installed
+	$(BIN)/pytest -m ray tests/service
 
 test-weights: $(VENV)/test.installed
 	$(BIN)/pytest tests/weights

@@ -20,6 +20,8 @@ from workers import (
     triton_inputs,
 )
 
+pytestmark = pytest.mark.ray
+
 CLIENTS = 4
 
 

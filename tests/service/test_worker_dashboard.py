@@ -138,8 +138,8 @@ def test_each_way_in_asks_for_the_password_and_works_behind_a_prefix(worker, pag
         page.close()
 
 
+@pytest.mark.ray
 def test_on_ray_the_page_stays_with_one_replica(page):
-    pytest.importorskip("ray")
     options = "--ray", "--replicas", 2, "--max-batch", 1
     with running(*targets("count"), *options, token=TOKEN) as proxy:
         page.goto(proxy.url)
