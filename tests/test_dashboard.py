@@ -91,6 +91,8 @@ def test_it_stays_live_under_a_selection_and_across_a_restart(page):
 
         # A costlier function arrives, and its card goes above the one that is in use.
         script.run("g = summing('g'); call(g, [9, 17, 5000])")
+        # With equal compile times, which a busy machine would not give, padding decides the order.
+        script.run("f._compiler.tally.compile_seconds = g._compiler.tally.compile_seconds = 1.0")
         expect(page.locator("h2")).to_have_text(["g", "f"])
         script.run("call(f, [140] * 200)")
         expect(page.locator("h2")).to_have_text(["f", "g"])
