@@ -13,11 +13,14 @@ TEMPLATE = """\
 # What is supported
 
 This page lists what `bucketed` can mask, what it cannot, and what to write instead. A *primitive* is
-one of the operations that JAX turns a function into. Whatever does not touch a varying size always
-works. Whatever *falls back* still gives the right answer, at [one compile per size](masking.md).
-The warning then names your line and, if the cause is inside a library, that library's line too.
+one of the operations that JAX turns a function into, and to *mask* it is to keep padding out of its
+result. Code that does not touch a varying size always works.
 
-`make docs` generates this page from the rule table.
+Code that cannot be masked [*falls back*](masking.md#the-fallback): it still gives the right answer, but
+compiles for each size, as under `jit`. A warning then names your line and, if the cause is inside a
+library, that library's line too.
+
+`make docs` generates this page from the library's own tables.
 
 ## Primitives that are masked
 
@@ -25,7 +28,7 @@ Some exist only in newer versions of JAX.
 
 {masked}
 
-These uses of them fall back:
+Some of them fall back when they are used in a certain way:
 
 {limits}
 
@@ -67,13 +70,14 @@ These build a different program for nearly every length of a varying axis.
 
 ## Python that falls back
 
-The reason is the one in the warning, in `f.explain` and in the `reason` label.
+Each reason is spelled as it appears in the warning, in `f.explain(...).fallback` and in the metrics'
+`reason` label.
 
 {idioms}
 
 ## Primitives that fall back
 
-So does any of JAX's primitives that is not on this page.
+These fall back when they touch a varying axis, as does any of JAX's primitives that is not on this page.
 
 {unsupported}
 """  # noqa: E501
@@ -97,7 +101,8 @@ def page() -> str:
             ["Family", "Primitives"], ([k, listed(v)] for k, v in sorted(families.items()))
         ),
         limits=table(
-            ["Primitives", "With"], ([listed(v), k] for k, v in sorted(limits.items()) if k)
+            ["Primitives", "Fall back with"],
+            ([listed(v), k] for k, v in sorted(limits.items()) if k),
         ),
         idioms=table(["Reason", "Way out"], ([f"`{k}`", v] for k, v in FALL_BACK.items())),
         templates=table(
