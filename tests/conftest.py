@@ -25,6 +25,15 @@ def compiles():
     return _COMPILES
 
 
+@pytest.fixture(scope="module")
+def browser():
+    """It ends with its file, since `asyncio.run` fails in a thread where Playwright is running."""
+    from browser import chromium  # only now, since not every environment has Playwright
+
+    with chromium() as browser:
+        yield browser
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_plain_jit():
     """Plain `jit`, the reference, keeps every shape, and would run out of memory maps."""

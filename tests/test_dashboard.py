@@ -9,7 +9,7 @@ import sys
 import textwrap
 
 import pytest
-from browser import chromium, figure, needs, new_page
+from browser import figure, needs, new_page
 from playwright.sync_api import expect
 
 pytestmark = needs("chromium")
@@ -61,12 +61,6 @@ def running_script(port=0):
 def script():
     with running_script() as script:
         yield script
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 import pytest
-from browser import chromium, figure, needs, new_page
+from browser import figure, needs, new_page
 from playwright.sync_api import expect
 from workers import body_of, command, pool_inputs, running, streaming_targets, targets
 
@@ -21,12 +21,6 @@ def worker():
     models = *targets("pool", "exact", "letters"), *streaming_targets("tokens")
     with running(*models, *options, token=TOKEN) as worker:
         yield worker
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture
