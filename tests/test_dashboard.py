@@ -18,6 +18,11 @@ INTERPRETER = """
 import gc, json, sys, threading, warnings
 import jax, numpy as np, shapebuckets as sb
 from shapebuckets._observe.dashboard import history
+from shapebuckets._observe.tally import Tally
+
+# Compile times order the cards, so each is given the same.
+Tally.compiled = lambda self, bucket, _seconds, count=Tally.compiled: count(self, bucket, 0.25)
+history._SAMPLES *= 10  # or a hurried history would forget a call after nine seconds
 
 def summing(name, dims={"x": "n"}, **options):
     return sb.bucketed(dims, name=name, **options)(lambda x: x.sum())
@@ -85,8 +90,6 @@ def test_it_stays_live_under_a_selection_and_across_a_restart(page):
 
         # A costlier function arrives, and its card goes above the one that is in use.
         script.run("g = summing('g'); call(g, [9, 17, 5000])")
-        # With equal compile times, which a busy machine would not give, padding decides the order.
-        script.run("f._compiler.tally.compile_seconds = g._compiler.tally.compile_seconds = 1.0")
         expect(page.locator("h2")).to_have_text(["g", "f"])
         script.run("call(f, [140] * 200)")
         expect(page.locator("h2")).to_have_text(["f", "g"])
@@ -195,6 +198,7 @@ def test_many_functions_are_ranked_and_readable_on_a_phone(page, script):
     expect(page.get_by_role("heading", name="close")).to_be_in_viewport()
     script.run("call(many[5], [9, 17, 33])")
     expect(page.get_by_text("of 626 calls in all")).to_be_visible()
+    expect(page.locator("h2").nth(2)).to_have_text("close")  # it has been overtaken
     assert table.evaluate("node => [node.scrollLeft, node.scrollTop]") == [30, 40]
     expect(page.get_by_role("heading", name="close")).to_be_in_viewport()
     expect(page.locator("#status")).to_be_in_viewport()
