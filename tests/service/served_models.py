@@ -108,6 +108,15 @@ def slow_mean(x):
 
 adaptive = Model("adaptive", slow_mean, VECTOR, max_sizes={"n": 128})
 
+
+def keep_compiling(x):
+    for n in range(1, 10_000):
+        jax.jit(jnp.sort)(np.ones(n))
+    return x
+
+
+never_warm = Model("never_warm", keep_compiling, VECTOR)
+
 mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
 sharded = Model(
     "sharded",

@@ -65,10 +65,10 @@ def test_overload_departures_and_draining(tmp_path):
 
 
 def test_it_is_live_but_not_ready_while_it_warms_and_stops_then_too():
-    with running(*targets("adaptive"), "--max-batch", 256, until="warming") as worker:
-        paths = "/v2/health/live", "/v2/health/ready", "/v2/models/adaptive/ready", "/metrics"
+    with running(*targets("never_warm"), until="warming") as worker:
+        paths = "/v2/health/live", "/v2/health/ready", "/v2/models/never_warm/ready", "/metrics"
         assert [worker.request(path)[0] for path in paths] == [200, 503, 503, 200]
-        assert worker.infer("adaptive", x=np.ones(3, "f4"))[0] == 503
+        assert worker.infer("never_warm", x=np.ones(3, "f4"))[0] == 503
         assert (worker.stop(), "INFO ready" in worker.log) == (0, False)
 
 
