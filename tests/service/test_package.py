@@ -22,7 +22,9 @@ def python(*args, cwd, **env):
 def installed(tmp_path_factory):
     """The wheel, unpacked as an installer would."""
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build"), dirs_exist_ok=True)
+    # Other test processes write temporary files in `__pycache__`, which vanish in mid-copy.
+    ignore = shutil.ignore_patterns(".*", "build", "__pycache__")
+    shutil.copytree(ROOT, source, ignore=ignore, dirs_exist_ok=True)
     built = python("-m", "build", "--wheel", "--no-isolation", cwd=source)
     assert built.returncode == 0, built.stdout + built.stderr
     with zipfile.ZipFile(*source.glob("dist/*.whl")) as wheel:
