@@ -12,6 +12,13 @@ import shapebuckets as sb
 from shapebuckets._runtime.executable import Source
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _collect_what_earlier_files_left():
+    """Some of it takes several passes, and would lower a count of executables in mid-test."""
+    while gc.collect():
+        pass
+
+
 def mean(x):
     return x.mean()
 

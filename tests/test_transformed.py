@@ -273,7 +273,7 @@ def test_a_committed_argument_keeps_its_device():
 def test_residuals_are_padded_on_the_device_and_go_with_the_pullback():
     f = masked(loss)
     both(f, W, data(100))
-    before = {*map(id, jax.live_arrays())}
+    before = {id(x): x for x in jax.live_arrays()}  # held, so that no residual reuses an id
     _, pull = jax.vjp(f, W, data(100))
     residuals = [weakref.ref(x) for x in jax.live_arrays() if id(x) not in before and x.size > 1]
     assert {each().shape for each in residuals} == {(128,)}
