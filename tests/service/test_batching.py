@@ -156,8 +156,9 @@ def test_streams_under_the_limits_on_time_and_through_a_drain(tmp_path):
             assert "read nothing" in [*unread][-1]["error"]
 
         with (
-            stream(worker, 1, 3, gate=str(tmp_path / "b")) as finishing,
             stream(worker, 2, 60, seconds=0.3) as cut_short,
+            # It comes last, since the model is stuck, and refuses others, once it has waited 1 s.
+            stream(worker, 1, 3, gate=str(tmp_path / "b")) as finishing,
         ):
             worker.process.terminate()
             eventually(lambda: not worker.is_listening())

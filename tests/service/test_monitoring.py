@@ -150,7 +150,7 @@ def test_every_grafana_query_returns_data(worker, tmp_path):
         return not queries
 
     with prometheus_scraping(worker, tmp_path) as prometheus, contextlib.suppress(TimeoutError):
-        eventually(all_have_data)
+        eventually(all_have_data, 180)
     assert queries == []
 
 

@@ -44,7 +44,7 @@ def test_a_replica_that_is_killed_under_load_comes_back_from_the_disk_cache(tmp_
 
         def send(seed):
             outcomes = []
-            while not stop.is_set() and len(outcomes) < 5000:
+            while not stop.is_set() and len(outcomes) < 30_000:
                 inputs = pool_inputs(len(outcomes) % 60 + 1, seed)
                 status, answer = proxy.infer("pool", **inputs)
                 outcomes.append(is_right_for_pool(inputs, answer) if status == 200 else None)

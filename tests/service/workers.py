@@ -110,7 +110,9 @@ class Worker(Endpoint):
 
     @property
     def log(self):
-        return self._log_file.read_text()
+        """The lines that are complete."""
+        written = self._log_file.read_bytes()
+        return written[: written.rfind(b"\n") + 1].decode()
 
     def wait_for_log(self, pattern):
         eventually(lambda: re.search(pattern, self.log) or self.process.poll() is not None, 300)
