@@ -4,6 +4,7 @@ import base64
 import contextlib
 import gzip
 import json
+import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -282,15 +283,18 @@ def test_one_bad_request_fails_alone(worker):
 
 def test_10000_mixed_requests_from_32_clients(worker):
     def wrong_answers(seed, count):
-        wrong = 0
+        sizes = np.random.default_rng([seed, count]).integers(1, 61, count)
+        inputs = [pool_inputs(n, i) for i, n in enumerate(sizes)]
+        bodies, answers = [json.dumps(body_of(**each)) for each in inputs], []
+        # Batches form only while the clients outpace the worker, so they do nothing but send.
+        together.wait()
         with contextlib.closing(worker.connect()) as connection:
-            for i, n in enumerate(np.random.default_rng([seed, count]).integers(1, 61, count)):
-                inputs = pool_inputs(n, i)
-                connection.request("POST", POOL, json.dumps(body_of(**inputs)))
-                wrong += not is_right_for_pool(inputs, json.load(connection.getresponse()))
-        return wrong
+            for body in bodies:
+                connection.request("POST", POOL, body)
+                answers.append(connection.getresponse().read())
+        return [*map(is_right_for_pool, inputs, map(json.loads, answers))].count(False)
 
-    memory = []
+    memory, together = [], threading.Barrier(32, timeout=180)
     batches = worker.metric("batch_size_count", model="pool")
     for count in (156, 157):
         with ThreadPoolExecutor(32) as pool:
