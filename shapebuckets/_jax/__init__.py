@@ -19,6 +19,7 @@ import jax
 import jax.extend.core as jex
 import numpy as np
 from jax._src import (
+    api,
     api_util,
     compilation_cache,
     config,
@@ -109,22 +110,25 @@ def _splits_evenly(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> b
 def captured_contexts() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """The settings now in force, as a context manager for later, or for another thread."""
     holders = [*config.config._value_holders.values(), core.axis_env_state]
-    holders += [member for module in (config, layout, mesh) for member in vars(module).values()]
+    holders += [each for module in (api, config, layout, mesh) for each in vars(module).values()]
     settings = {id(each): each for each in holders if isinstance(each, config.config_ext.Config)}
     del settings[id(config.no_tracing)]  # it shapes no program
     captured = [(setting, setting.get_local(), setting.value) for setting in settings.values()]
 
     @contextlib.contextmanager
     def enter() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
+        outer = [(setting, setting.swap_local(local)) for setting, local, _ in captured]
+        try:
             for setting, local, value in captured:
-                stack.callback(setting.set_local, setting.swap_local(local))
                 if setting.value is not value:  # the global value has changed since
                     before = trace_context()
                     setting.set_local(value)
                     if trace_context() == before:  # such as logging, which should follow the global
                         setting.set_local(local)
             yield
+        finally:
+            for setting, local in outer:
+                setting.set_local(local)
 
     return enter
 

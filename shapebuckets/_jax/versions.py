@@ -8,6 +8,7 @@ TESTED = "0.10.2 to 0.12"
 
 # A test keeps this list equal to what the modules beside it use.
 PRIVATE_NAMES = {
+    "jax._src.api": "",
     "jax._src.api_util": "InternalFloatingPointError",
     "jax._src.compilation_cache": "_cache _cache_initialized reset_cache",
     "jax._src.config": "config config_ext disable_jit no_tracing trace_context",
