@@ -16,7 +16,8 @@ from ._jax import outside_any_trace
 from ._observe.stats import Stats, snapshot
 from ._runtime.compiler import Compiler
 from ._runtime.explain import Explanation, eval_shape, explain, lower
-from ._runtime.mapping import MAX_BATCH, map_examples, result_trees
+from ._runtime.mapping import map_examples, result_trees
+from ._runtime.slots import MAX_BATCH
 from ._runtime.supervision import current_supervisor
 from ._runtime.warmup import Progress, warm_up
 from ._sizes.ladders import positive

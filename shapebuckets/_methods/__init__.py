@@ -10,6 +10,7 @@ from .._masking.program import Program
 from .._masking.table import prepare
 from .._sizes.expr import Expr
 from .._sizes.region import Bucket, Guard
+from .._tracing.costs import Products
 from .._tracing.datasize import JAX_REFUSALS, Guesses, MisplacedSize, NeedsData
 from .._tracing.natural import suggest_as_size
 from .._tracing.state import Snapshot
@@ -73,6 +74,7 @@ class Variant:
     """Whether it grows an array, and does little more with that array than read it."""
     constant_bytes: int = 0
     """The size of the large arrays that the function closes over."""
+    products: Products | None = None
     template: Any = None
     """For the method of that name: what the trace of each size must agree with."""
     serial: int = field(default_factory=_serials.__next__)

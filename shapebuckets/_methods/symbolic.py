@@ -10,7 +10,7 @@ from .._masking.program import MaskedProgram, hoist_constants
 from .._masking.table import prepare
 from .._sizes.expr import Expr, Var, variables
 from .._sizes.region import between
-from .._tracing.costs import padding_is_only_read
+from .._tracing.costs import Products, padding_is_only_read
 from .._tracing.trace import Refusal, Trace, trace
 from . import Method, Request, Variant
 
@@ -42,6 +42,7 @@ def masked(method: Method, traced: Trace, dimensions: Set[str]) -> Variant:
         learned=learnable(traced),
         is_light_step=bool(growth and not traced.data_sizes) and padding_is_only_read(traced.jaxpr),
         constant_bytes=sum(each.nbytes for each in hoisted.values()),
+        products=Products(traced.jaxpr),
     )
 
 

@@ -1,29 +1,29 @@
 """`f.map`: groups examples by bucket, and runs each group in batches."""
 
+import contextvars
 import dataclasses
+import functools
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from .._arguments.examples import Examples
-from .._jax import jit_is_disabled, outside_any_trace
+from .._jax import captured_contexts, jit_is_disabled, outside_any_trace
 from .._sizes.region import all_hold
 from .cache import Key
 from .compiler import Compiler
 from .route import Route
+from .slots import batch_sizes, is_worth_a_thread, slots_for
 from .supervision import current_supervisor
 
-MAX_BATCH = 64
 # A cache is read in many small products, which are slower for each byte than those of weights.
 _COST_OF_OWN_BYTES = 2
 
 _Example = tuple[int, Route, list[Any]]
 """Its index, its route, and the leaves that it does not share with the others."""
-
-
-def batch_slots(examples: int, max_batch: int) -> int:
-    return min(1 << (examples - 1).bit_length(), max_batch)
 
 
 def map_examples(compiler: Compiler, examples: Examples, max_batch: int) -> list[Any]:
@@ -34,14 +34,35 @@ def map_examples(compiler: Compiler, examples: Examples, max_batch: int) -> list
         )
     results: dict[int, Any] = {}
     if min(examples.count, max_batch) > 1 and outside_any_trace() and not jit_is_disabled():
-        for group in _merged(_grouped(compiler, examples), examples, max_batch):
-            for start in range(0, len(group), max_batch):
-                results |= _run(compiler, examples, group[start : start + max_batch], max_batch)
-    supervisor = current_supervisor()
+        pieces = [*_pieces(compiler, examples, max_batch)]
+        if len(pieces) > 1 and sum(piece.may_overlap for piece in pieces) > 1:
+            results = _two_at_a_time([piece for piece in pieces if piece.may_overlap])
+            pieces = [piece for piece in pieces if not piece.may_overlap]
+        for piece in pieces:
+            results |= piece.run()
     return [
-        results[i] if i in results else compiler.call(*examples.arguments(i), supervisor)
-        for i in range(examples.count)
+        results[i] if i in results else _call(compiler, examples, i) for i in range(examples.count)
     ]
+
+
+def _pieces(compiler: Compiler, examples: Examples, max_batch: int) -> Iterator["_Piece"]:
+    for group in _merged(_grouped(compiler, examples), examples, max_batch):
+        if (route := group[0][1]).can_batch:
+            ends = itertools.accumulate(batch_sizes(route, len(group), max_batch), initial=0)
+            for start, end in itertools.pairwise(ends):
+                yield _Piece(compiler, examples, group[start:end], max_batch)
+
+
+def _two_at_a_time(pieces: Sequence["_Piece"]) -> dict[int, Any]:
+    """JAX runs the calls of one thread in turn, so overlapping them takes two threads."""
+    settings, context = captured_contexts(), contextvars.copy_context()
+
+    def run(piece: _Piece) -> dict[int, Any]:
+        with settings():
+            return context.copy().run(piece.run)
+
+    with ThreadPoolExecutor(2, "shapebuckets-map") as pool:
+        return {i: result for results in pool.map(run, pieces) for i, result in results.items()}
 
 
 def result_trees(compiler: Compiler, examples: Examples) -> list[Any]:
@@ -99,7 +120,7 @@ def _pays(
     small: list[_Example], large: list[_Example], mapped: Sequence[int], max_batch: int
 ) -> bool:
     def own_bytes(count: int, route: Route) -> int:
-        return batch_slots(count, max_batch) * _bytes(route, mapped)
+        return slots_for(count, max_batch) * _bytes(route, mapped)
 
     count, route, host = len(small) + len(large), small[0][1], large[0][1]
     added = own_bytes(count, host) - own_bytes(len(large), host) - own_bytes(len(small), route)
@@ -113,16 +134,40 @@ def _bytes(route: Route, positions: Iterable[int]) -> int:
     return sum(math.prod(x.shape_at(lengths)) * x.dtype.itemsize for x in inputs)
 
 
-def _run(
-    compiler: Compiler, examples: Examples, group: list[_Example], max_batch: int
-) -> dict[int, Any]:
-    """Results by index; none if these examples must run one by one."""
-    indices, routes, own_leaves = zip(*group, strict=True)
-    if len(group) == 1 or not routes[0].can_batch:
-        return {}
-    leaves, mapped = examples.leaves(indices[0])
-    batch = compiler.batch(routes[0].signature, batch_slots(len(group), max_batch), mapped, leaves)
-    for position, column in zip(batch.mapped, zip(*own_leaves, strict=True), strict=True):
-        leaves[position] = list(column)
-    results = compiler.call_batch(routes, batch, leaves)
-    return {} if results is None else dict(zip(indices, results, strict=True))
+class _Piece:
+    """Examples of one bucket that run together."""
+
+    def __init__(
+        self, compiler: Compiler, examples: Examples, group: list[_Example], max_batch: int
+    ) -> None:
+        self._compiler, self._examples = compiler, examples
+        self._indices, self._routes, own_leaves = zip(*group, strict=True)
+        self._batch = None
+        if len(group) > 1:
+            self._leaves, mapped = examples.leaves(self._indices[0])
+            signature, slots = self._routes[0].signature, slots_for(len(group), max_batch)
+            self._batch = compiler.batch(signature, slots, mapped, self._leaves)
+            for position, column in zip(mapped, zip(*own_leaves, strict=True), strict=True):
+                self._leaves[position] = list(column)
+
+    @functools.cached_property
+    def may_overlap(self) -> bool:
+        """Only a plain run goes to another thread, and never a trace, a compile or a donation."""
+        route = self._routes[0]
+        return (
+            is_worth_a_thread(route, len(self._routes))
+            and not (route.variant.learned or route.variant.assumptions or route.signature.donated)
+            and self._compiler.is_compiled(route.batched(self._batch) if self._batch else route)
+        )
+
+    def run(self) -> dict[int, Any]:
+        """Results by index; none if these examples must run one by one."""
+        if self._batch is None:
+            (index,) = self._indices
+            return {index: _call(self._compiler, self._examples, index)}
+        results = self._compiler.call_batch(self._routes, self._batch, self._leaves)
+        return {} if results is None else dict(zip(self._indices, results, strict=True))
+
+
+def _call(compiler: Compiler, examples: Examples, index: int) -> Any:
+    return compiler.call(*examples.arguments(index), current_supervisor())

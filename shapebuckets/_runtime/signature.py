@@ -76,6 +76,7 @@ class Signature:
             function = _with_host_leaves(function, self.in_host_memory)
         self.subject = Subject(function, self.inputs, layout.arguments)
         self.placements = [*map(leaf_facts.placement, call.leaves)]
+        self.platform = _platform(self.placements)
         self.donated = [i for i, argument in enumerate(layout.arguments) if argument in donated]
         self.contexts = _jax.captured_contexts()
         """JAX's settings are per thread, and another thread may compile for this signature."""
@@ -239,6 +240,13 @@ def _with_host_leaves(function: FlatFunction, positions: Collection[int]) -> Fla
         return function(moved, sizes)
 
     return standing_for(function, call)
+
+
+def _platform(placements: Sequence[Any]) -> str:
+    """Where the function runs: beside its committed arguments, or else on the default device."""
+    devices = (device for each in placements if each for device in each.device_set)
+    device = next(devices, jax.config.jax_default_device or jax.default_backend())
+    return device if isinstance(device, str) else str(device.platform)
 
 
 def _rank(array: ArrayType) -> int:

@@ -25,9 +25,9 @@ from .._tracing.datasize import JAX_REFUSALS
 from .cache import Key
 from .compiler import Compiler
 from .guessing import WrongGuess, resized
-from .mapping import batch_slots
 from .route import Route
 from .signature import Signature
+from .slots import most_slots, slots_for
 
 Progress: TypeAlias = Callable[[int, int], object]
 
@@ -57,7 +57,7 @@ def warm_up(
         if not examples.count:
             raise ValueError("warmup needs one example in each sb.each(...)")
         call = examples.call(0)
-        counts = {batch_slots(count, max_batch) for count in range(2, max_batch + 1)}
+        counts = {slots_for(count, max_batch) for count in range(2, max_batch + 1)}
         mapped = examples.own_positions(call)
     else:
         call = compiler.take_apart(args, kwargs)
@@ -77,7 +77,12 @@ def warm_up(
         )
     routes = _routes(compiler, signature, ladders, call.leaves)
     routes = _for_other_data(compiler, routes, call.leaves)
-    batched = [r.batched(b) for r in routes if r.can_batch for b in batches]
+    batched = [
+        route.batched(batch)
+        for route in routes
+        for batch in batches
+        if route.can_batch and batch.slots <= most_slots(route, max_batch)
+    ]
     _require_cache_holds(compiler, len(routes) + len(batched))
 
     report = _reporter(compiler.tally.name, progress)

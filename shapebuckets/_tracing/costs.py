@@ -1,17 +1,64 @@
-"""What padding costs a traced program."""
+"""Rough costs of a traced program, from its shapes alone. They never decide an answer."""
 
 import math
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from jax import lax
 
 from .. import _jax
-from .jaxprs import nested
-from .symbols import is_symbol
+from .._sizes.expr import Term, evaluate, variables
+from .jaxprs import nested, parameter_leaves
+from .symbols import is_symbol, term_of
 
 # A product that uses each element no more often than this is about as quick as reading it.
 _MOST_USES = 16
+# On a CPU, each run pays these many multiplications: to fetch one weight, and to be dispatched.
+_COST_OF_A_WEIGHT = 40
+_COST_OF_DISPATCH = 2**24
+
+
+class Products:
+    """A program's matrix products, which say how much a CPU gains by running it in batches.
+
+    An operand of fixed shape is taken for a weight. A loop's body counts once, since each turn
+    fetches its weights again.
+    """
+
+    def __init__(self, jaxpr: _jax.Jaxpr) -> None:
+        self._shapes: Counter[tuple[Term, ...]] = Counter()
+        """For each product, the lengths that multiply to its number of multiplications."""
+        self.cost_of_a_run = _COST_OF_DISPATCH
+        """What a batch costs before its first example, in multiplications."""
+        for equation in _products(_jax.to_base_primitives(jaxpr)):
+            left, right, out = (
+                tuple(map(term_of, v.aval.shape)) for v in (*equation.invars, *equation.outvars)
+            )
+            (summed, _), _ = equation.params["dimension_numbers"]
+            self._shapes[(*out, *(left[axis] for axis in summed))] += 1
+            for shape in left, right:
+                if not any(map(variables, shape)):
+                    self.cost_of_a_run += _COST_OF_A_WEIGHT * _elements(shape, {})
+
+    def cost_of_an_example(self, lengths: Mapping[str, int]) -> int:
+        return sum(
+            count * _elements(shape, lengths)
+            for shape, count in self._shapes.items()
+            if all(variables(length) <= lengths.keys() for length in shape)
+        )
+
+
+def _products(jaxpr: _jax.Jaxpr) -> Iterator[_jax.Equation]:
+    for equation in jaxpr.eqns:
+        if equation.primitive is lax.dot_general_p:
+            yield equation
+        for inner in filter(_jax.is_jaxpr, parameter_leaves(equation.params)):
+            yield from _products(inner)
+
+
+def _elements(shape: tuple[Term, ...], lengths: Mapping[str, int]) -> int:
+    return math.prod([int(evaluate(length, lengths)) for length in shape])
 
 
 def padding_is_only_read(jaxpr: _jax.Jaxpr) -> bool:
