@@ -5,6 +5,9 @@ queue. The call at the front waits a moment for the requests that are still in t
 then runs one *step*: a batch of its own examples and of all others that can be batched with them.
 A call with examples left over goes to the back. So eight decode loops fall into step, a ninth joins
 them at its first call, and a small request waits for only a piece of a large one.
+
+One step leaves the device idle for part of its time, so a second may run beside it. That must be
+another bucket of the same function: steps that could have become one batch are never overlapped.
 """
 
 import contextlib
@@ -26,6 +29,7 @@ from .jobs import Run
 # A step takes this share of a `map`'s examples in a bucket, or more if they run within this time.
 _PIECES = 8
 _STEP_SECONDS = 0.05
+STEPS_AT_ONCE = 2
 
 
 class _Group(NamedTuple):
@@ -50,7 +54,7 @@ class _Waiting:
         self.results: list[Any] = [None] * len(keys)
         self.error: BaseException | None = None
         self.woken = threading.Event()
-        """Set when it is done, or at the front."""
+        """Set when it is done, or is to lead a step."""
 
     @property
     def is_done(self) -> bool:
@@ -61,13 +65,16 @@ _Step = dict[_Waiting, list[int]]
 
 
 class Batcher:
-    """The queue of one model's bucketed calls. The thread at its front does the work."""
+    """The queue of one model's bucketed calls. The thread that leads a step does its work."""
 
     def __init__(self, max_wait_seconds: float, on_step: Callable[[int], None]) -> None:
         self._max_wait_seconds = max_wait_seconds
         self._on_step = on_step
         self._changed = threading.Condition()
         self._queue: list[_Waiting] = []
+        self._steps: dict[_Group, Any] = {}
+        """The function of each step that is being gathered or run."""
+        self._gathering: _Group | None = None
         self._in_python: dict[Run, float] = {}
         """When each run that is not in the queue started, or last left it."""
         self._last_step_seconds = 0.0
@@ -92,13 +99,23 @@ class Batcher:
                 self._in_python.pop(run, None)
                 self._queue.append(mine)
                 self._changed.notify()
-                if self._queue[0] is mine:
-                    mine.woken.set()
+                self._appoint_leader()
             while self._take_turn(mine):
                 pass
         if mine.error is not None:
             raise mine.error
         return mine.results
+
+    def _appoint_leader(self) -> None:
+        if self._gathering or len(self._steps) == STEPS_AT_ONCE:
+            return
+        for each in self._queue:
+            if any(function is not each.call.function for function in self._steps.values()):
+                return
+            if group := next((group for group in each.left if group not in self._steps), None):
+                self._gathering, self._steps[group] = group, each.call.function
+                each.woken.set()
+                return
 
     def _take_turn(self, mine: _Waiting) -> bool:
         """Lead a step, unless the steps of others finish the call first."""
@@ -120,7 +137,8 @@ class Batcher:
         return True
 
     def _gather(self, front: _Waiting) -> tuple[_Group, _Step]:
-        group, most = next(iter(front.left)), front.call.max_batch or 1
+        group, most = self._gathering, front.call.max_batch or 1
+        assert group is not None
         # To wait for a request costs less than to run a step for it alone.
         patience = max(self._max_wait_seconds, min(self._last_step_seconds, 2 * _STEP_SECONDS))
         overdue = time.monotonic() - patience
@@ -136,6 +154,9 @@ class Batcher:
                 if group in each.left and most:
                     step[each] = each.left[group][: min(self._piece(each, group), most)]
                     most -= len(step[each])
+            self._queue = [each for each in self._queue if each not in step]
+            self._gathering = None
+            self._appoint_leader()
         return group, step
 
     def _piece(self, waiting: _Waiting, group: _Group) -> int:
@@ -150,14 +171,13 @@ class Batcher:
                 del each.left[group][: len(indices)]
                 if not each.left[group]:
                     del each.left[group]
-                self._queue.remove(each)
                 if each.is_done:
                     self._in_python[each.run] = time.monotonic()
                     each.woken.set()
                 else:
                     self._queue.append(each)
-            if self._queue:
-                self._queue[0].woken.set()
+            del self._steps[group]
+            self._appoint_leader()
 
 
 def _run(step: _Step) -> None:

@@ -18,6 +18,7 @@ from shapebuckets.hosting import Axes, Inspector, Spec, Supervisor, unbucketed_c
 from ..errors import BadRequest, UserError
 from ..model import Model, Result
 from . import mistakes
+from .batching import STEPS_AT_ONCE
 from .calls import Call, Sharing
 from .failures import defined_at, is_stray_compile, one_line, raised_at
 from .interface import Input, require_within
@@ -118,8 +119,11 @@ class HostedModel:
                 f"one request's cache can take {needed} bytes, but --max-cache-bytes is {limit}; "
                 "raise that, or lower the largest size"
             )
-        self.max_runs = min(self._settings.max_batch, limit // max(needed, 1))
+        self.max_runs = most = self._settings.max_batch
+        if not (needed or self.streams) and most > 1:
+            self.max_runs = most * STEPS_AT_ONCE
         if needed:
+            self.max_runs = min(most, limit // needed)
             message = "%s runs up to %d requests at once, each with up to %d bytes of cache"
             _log.info(message, self.name, self.max_runs, needed)
         self.shares_batches = self.max_runs > 1 and bool(warmer.cache_bytes)
@@ -128,7 +132,7 @@ class HostedModel:
             warmer.watch(run_example, lambda call: warmer.warm(self._as_map(call)))
 
     def _as_map(self, call: Call) -> Call:
-        return self._sharing.as_map(call, self.max_runs)
+        return self._sharing.as_map(call, min(self.max_runs, self._settings.max_batch))
 
     def explain(self, error: BaseException) -> str:
         """Why `warm_up` raised this."""

@@ -193,11 +193,43 @@ def test_a_large_map_gives_way_to_a_small_one_and_a_bad_example_fails_alone(monk
         large = pool.submit(sums, *range(64))
         eventually(lambda: steps)
         small, bad = pool.submit(sums, 100), pool.submit(sums, -1)
-        eventually(lambda: len(batcher._queue) == 3)
+        eventually(lambda: len(batcher._queue) == 2)
         queued.set()
     assert (large.result(), small.result()) == ([*range(0, 128, 2)], [200])
     assert isinstance(bad.exception(), KeyError)
     assert (steps[0], sorted(steps[1])) == ([*range(8)], [-1, *range(8, 16), 100])
+
+
+def test_a_second_step_overlaps_only_if_it_is_another_bucket_of_the_function(monkeypatch):
+    total, other = (sb.bucketed({"x": "n"}, returns="numpy")(lambda x: x.sum()) for _ in "ab")
+    for f in total, other:
+        f.warmup(sb.each([np.ones(1, "f4")]), max_sizes={"n": 32}, max_batch=2)
+    batcher, started, gates = batching.Batcher(0, lambda _requests: None), [], {}
+
+    def gated(examples, make=batching.make_together):
+        started.append([len(call.values[0].examples[i]) for call, i in examples])
+        assert gates[started[-1][0]].wait(30)
+        return make(examples)
+
+    def submit(f, n, steps, waiting):
+        gates[n], job = threading.Event(), type("Job", (), {"is_abandoned": False})
+        call = Call.of(f, (sb.each([np.ones(n, "f4")]),), {}, 2)
+        answer = pool.submit(batcher.results, Run([job]), call)
+        eventually(lambda: (started, len(batcher._queue)) == (steps, waiting))
+        return answer
+
+    monkeypatch.setattr(batching, "make_together", gated)
+    with ThreadPoolExecutor(6) as pool:
+        answers = [submit(total, 3, [[3]], 0), submit(total, 4, [[3]], 1)]
+        answers += [submit(total, 9, [[3], [9]], 1), submit(other, 5, [[3], [9]], 2)]
+        answers += [submit(total, 20, [[3], [9]], 3)]
+        gates[9].set()  # a place is free, but the other function must not be overtaken for ever
+        answers[2].result()
+        assert [*batcher._steps.values()] == [total]
+        for gate in gates.values():
+            gate.set()
+    assert [answer.result() for answer in answers] == [[3], [4], [9], [5], [20]]
+    assert started == [[3], [9], [4], [5], [20]]
 
 
 def nothing(x):
