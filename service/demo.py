@@ -14,6 +14,8 @@ import numpy as np
 import rich.console
 import rich.progress
 
+import shapebuckets as sb
+
 from .client import embed
 from .errors import UserError
 from .models import minilm
@@ -35,7 +37,7 @@ def with_progress(items: Sequence[T], description: str) -> Iterable[T]:
 
 def run(texts: Sequence[str], out: Path | None) -> None:
     _require_writable(out)
-    embedder = minilm.Embedder()
+    embedder = minilm.Embedder(sb.PowersOfTwo())  # the ladder that a new user gets
     tokens, was_cut = zip(*map(embedder.tokenize, texts), strict=True)
 
     embeddings = np.empty((len(texts), minilm.WIDTH), np.float32)

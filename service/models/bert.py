@@ -1,6 +1,5 @@
 """BERT, with sentence-transformers' pooling: it embeds a text as one vector."""
 
-import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -17,8 +16,11 @@ from .hub import Checkpoint, Weights, linear
 
 Ladder = sb.PowersOfTwo | sb.Adaptive | list[int]
 
+# Two rungs for each doubling halve the padding. Below 16 tokens, the time goes on the weights.
+BUCKETS = sb.PowersOfTwo(min=16, steps=2)
+
 _ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": lambda x: x / 2 * (1 + jax.lax.erf(x / 2**0.5)),  # JAX's own uses erfc, which is slower
     "gelu_new": jax.nn.gelu,
     "relu": jax.nn.relu,
 }
@@ -128,7 +130,7 @@ class Embedder:
             if re.match(r"(bert\.)?(embeddings|encoder)\.", key)
         } | {"config": config}
         self.encode = sb.bucketed(
-            {"ids": "n"}, buckets=buckets or sb.PowersOfTwo(), returns="numpy", name=name
+            {"ids": "n"}, buckets=buckets or BUCKETS, returns="numpy", name=name
         )(encode)
 
     def tokenize(self, text: str) -> tuple[np.ndarray, bool]:

@@ -131,7 +131,7 @@ def _generating_model(
 
 def _ladder(text: str | None) -> bert.Ladder:
     if text in (None, "adaptive"):
-        return sb.Adaptive() if text else sb.PowersOfTwo()
+        return sb.Adaptive() if text else bert.BUCKETS
     rungs = [part.strip() for part in str(text).strip("[]").split(",")]
     if not all(rung.isdecimal() and 0 < int(rung) <= minilm.MAX_TOKENS for rung in rungs):
         raise UserError(
