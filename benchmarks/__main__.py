@@ -24,9 +24,11 @@ NAMES = [
     "decode",
     "data_sizes",
     "ragged_batch",
+    "corpus",
     "stalls",
     "soak",
     "serving",
+    "first_release",
     "streams",
 ]
 

@@ -1,7 +1,7 @@
 """The ways to run a workload at varying sizes. Each takes NumPy arrays, and starts cold."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import huggingface_hub
@@ -76,17 +76,41 @@ def by_hand(work: Workload, room: Callable[[int], int] = rung) -> Rival:
     return call
 
 
-def onnx_minilm() -> Rival:
+def _onnx_session() -> onnxruntime.InferenceSession:
     file = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     options = onnxruntime.SessionOptions()
     # Or its idle threads would spin through the next rival's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(file, options)
+    return onnxruntime.InferenceSession(file, options)
+
+
+def onnx_minilm() -> Rival:
+    session = _onnx_session()
 
     def call(ids: np.ndarray) -> np.ndarray:
         row = ids[None].astype(np.int64)
         feed = {"input_ids": row, "attention_mask": row * 0 + 1, "token_type_ids": row * 0}
         pooled = session.run(None, feed)[0][0].mean(0)
         return pooled / np.linalg.norm(pooled)
+
+    return call
+
+
+def onnx_minilm_in_batches(size: int) -> Rival:
+    """It sorts the texts by length, so that each batch needs little padding."""
+    session = _onnx_session()
+
+    def call(texts: Sequence[np.ndarray]) -> np.ndarray:
+        order = np.argsort([*map(len, texts)])
+        pooled = []
+        for start in range(0, len(texts), size):
+            batch = [texts[i] for i in order[start : start + size]]
+            mask = np.int64(np.arange(len(batch[-1])) < [[len(ids)] for ids in batch])
+            rows = np.zeros_like(mask)
+            rows[mask == 1] = np.concatenate(batch)
+            feed = {"input_ids": rows, "attention_mask": mask, "token_type_ids": rows * 0}
+            pooled += [np.einsum("bnd,bn->bd", session.run(None, feed)[0], np.float32(mask))]
+        sums = np.concatenate(pooled)[np.argsort(order)]
+        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
     return call

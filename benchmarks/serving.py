@@ -25,9 +25,9 @@ PLAIN_JIT = ["benchmarks.plain_jit_model:embed", "--allow-fallback", "--max-queu
 
 
 @contextlib.contextmanager
-def worker(*options: str) -> Iterator[str]:
+def worker(*options: str, cwd: str | None = None) -> Iterator[str]:
     command = [sys.executable, "-m", "shapebuckets_service", "serve", "--port", "0", *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=cwd) as process:
         try:
             log = ""
             while "INFO ready" not in log:
