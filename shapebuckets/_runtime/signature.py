@@ -245,7 +245,7 @@ def _with_host_leaves(function: FlatFunction, positions: Collection[int]) -> Fla
 def _platform(placements: Sequence[Any]) -> str:
     """Where the function runs: beside its committed arguments, or else on the default device."""
     devices = (device for each in placements if each for device in each.device_set)
-    device = next(devices, jax.config.jax_default_device or jax.default_backend())
+    device = next(devices, jax.default_device.value or jax.default_backend())
     return device if isinstance(device, str) else str(device.platform)
 
 
