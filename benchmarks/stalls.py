@@ -45,7 +45,7 @@ def restarting() -> Comparison:
             with tempfile.TemporaryDirectory() as directory:
                 pairs.append([pool.submit(warm_up, directory).result() for _ in range(2)])
     cold, filled = map(statistics.median, zip(*pairs, strict=True))
-    return Comparison("Warm-up, MiniLM", "s", {"from disk": filled, "cold": cold}, {"cold": 0.5})
+    return Comparison("Warm-up, MiniLM", "s", {"from disk": filled, "cold": cold}, {"cold": 0.35})
 
 
 def run() -> Iterator[Comparison]:

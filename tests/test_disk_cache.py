@@ -2,10 +2,17 @@ import errno
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from helpers import run_python
+from jax import lax
 
 import shapebuckets as sb
+from shapebuckets._jax import stored
+from shapebuckets._masking import table
+from shapebuckets._masking.spelling import Unspellable
 from shapebuckets._runtime import disk
 
 PROGRAM = """
@@ -35,9 +42,105 @@ def test_two_processes_fill_it_a_restart_hits_and_a_truncated_entry_is_replaced(
     directory = tmp_path / "new" / "cache"
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(disk_hits, [directory] * 2))
-    first, _ = sorted(directory.iterdir())
-    first.write_bytes(first.read_bytes()[:-100])
+    *_, largest = sorted(directory.iterdir(), key=lambda file: file.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:-100])
     assert [disk_hits(directory), disk_hits(directory)] == [1, 2]
+
+
+RESTART = """
+    import json, sys
+    import jax, jax.numpy as jnp, numpy as np, shapebuckets as sb
+    from shapebuckets._runtime import disk, executable
+
+    directory, scale, library = sys.argv[1], float(sys.argv[2]), sys.argv[3]
+    sb.enable_disk_cache(directory)
+    disk._library_digest = lambda: library
+    lowered, lower = [], executable.Source.lower
+    executable.Source.lower = lambda *args: lowered.append(1) or lower(*args)
+    small, large = np.full(3, scale, "f4"), np.full(5000, scale, "f4")
+
+    def grow(cache, unused):
+        return jnp.concatenate([cache, jax.nn.relu(cache[-1:]) + 1])
+
+    step = sb.bucketed({"cache": "n"}, returns="padded", donate_argnames="cache")(grow)
+    weigh = sb.bucketed({"x": "n"})(lambda x: x[x > 0].sum() * small.sum())
+    shared = sb.bucketed({"x": "n"})(lambda x: (x.sum() * large)[0])
+    cache = step(step(sb.Padded(np.ones(2, "f4"), "n"), 0), 0)
+    x = jax.device_put(np.ones(3, "f4"), jax.devices()[-1])
+    assert weigh(x).devices() == x.devices()
+    results = [np.asarray(cache).sum(), weigh(x), *shared.map(sb.each([np.ones(2), np.ones(3)]))]
+    print(json.dumps([[*map(float, results)], len(lowered), shared.stats().compiles]))
+"""
+
+
+def test_a_restart_lowers_only_what_has_changed(tmp_path):
+    def restart(scale, library):
+        results, lowered, counted = json.loads(run_python(RESTART, tmp_path, scale, library).stdout)
+        assert (results, counted) == ([7, 9 * scale, 2 * scale, 3 * scale], 1)
+        return lowered
+
+    # A large constant is an argument of its program, and a small one is part of it.
+    assert [restart(1, "old"), restart(2, "old")] == [3, 1]
+    # Another release finds JAX's entries, and leaves its own shortcuts to them.
+    assert [restart(2, "new"), restart(2, "new")] == [3, 0]
+
+
+def spelled(function, x=None):
+    compiler = sb.bucketed({"x": "n"})(function)._compiler
+    route = compiler.route_of(compiler.take_apart((np.ones(5, "f4") if x is None else x,), {}))
+    return route.variant.program(route.bucket).spelled()
+
+
+ALIKE = [
+    lambda x: x + 0.0,
+    lambda x: x + -0.0,
+    lambda x: 0.0 + x,
+    lambda x: x**2,
+    lambda x: x**3,
+    lambda x: x * x.shape[0],
+    lambda x: x * (x.shape[0] + 1),
+    lambda x: x * len(x),
+    lambda x: x * x.shape[0] ** 0.5,
+    lambda x: x[1:],
+    lambda x: x[:-1],
+    lambda x: (x, x + 0.0),
+    lambda x: (x + 0.0, x),
+    lambda x: x + 0.0 if x.shape[0] > 2 else x,
+    lambda x: x.astype("f2"),
+    lambda x: x.astype("bfloat16"),
+    lambda x: x[:, None] * np.arange(2000, dtype="f4"),
+    lambda x: x[:, None] * np.where(np.arange(2000) == 999, 0, np.arange(2000)).astype("f4"),
+    lambda x: jnp.dot(x, x),
+    lambda x: jnp.dot(x, x, precision="highest"),
+    lambda x: x.at[7].get(mode="clip"),
+    lambda x: x.at[7].get(mode="fill"),
+    lambda x: x.at[7].get(mode="fill", fill_value=1),
+    lambda x: jax.nn.relu(x),
+    lambda x: jax.nn.relu6(x),
+    lambda x: lax.cond(x[0] > 0, jnp.sin, jnp.cos, x),
+    lambda x: lax.cond(x[0] > 0, jnp.cos, jnp.sin, x),
+]
+
+
+def test_programs_that_differ_in_anything_are_spelled_differently():
+    texts = [spelled(function) for function in ALIKE]
+    assert texts == [spelled(function) for function in ALIKE]
+    texts += [spelled(ALIKE[0], np.ones(9, "f4")), spelled(ALIKE[0], np.ones(5, "f2"))]
+    assert len(set(texts)) == len(texts)
+
+
+def test_what_text_cannot_show_has_no_spelling(monkeypatch):
+    with pytest.raises(Unspellable):
+        spelled(lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x))
+    monkeypatch.setitem(table.REGISTERED, lax.sin_p, lambda step, x, **_: step.bind(x.array))
+    with pytest.raises(Unspellable, match="sin"):
+        spelled(lambda x: jnp.sin(x))
+
+
+def test_the_key_follows_jaxs_settings():
+    with jax.default_matmul_precision("highest"):
+        inside = stored.environment()
+    assert stored.environment() == stored.environment() != inside
 
 
 def test_a_directory_that_cannot_be_made_costs_only_the_compiles(tmp_path):

@@ -10,7 +10,9 @@ TESTED = "0.10.2 to 0.12"
 PRIVATE_NAMES = {
     "jax._src.api": "",
     "jax._src.api_util": "InternalFloatingPointError",
-    "jax._src.compilation_cache": "_cache _cache_initialized reset_cache",
+    "jax._src.compilation_cache": """
+        _cache _cache_initialized get_cache_key get_executable_and_time reset_cache
+    """,
     "jax._src.config": "config config_ext disable_jit no_tracing trace_context",
     "jax._src.core": """
         ShapedArray ShardingTypeError axis_env_state closed_call_p eval_trace pytype_aval_mappings
@@ -39,9 +41,12 @@ PRIVATE_NAMES = {
     "jax._src.numpy.fft": "",
     "jax._src.numpy.indexing": "",
     "jax._src.pjit": "",
+    "jax._src.sharding_impls": "UNSPECIFIED",
     "jax._src.source_info_util": "user_context user_frames",
     "jax._src.xla_bridge": "backends canonicalize_platform",
-    "jaxlib.xla_client": "ArrayImpl batched_device_put",
+    "jaxlib.xla_client": """
+        ArrayImpl Client CompileOptions Device DeviceList LoadedExecutable batched_device_put
+    """,
 }
 
 for _module, _names in PRIVATE_NAMES.items():

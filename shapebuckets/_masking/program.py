@@ -25,6 +25,7 @@ from .moves import fit
 from .operand import Operand
 from .poison import poisoned
 from .size import Sizes, Unmaskable
+from .spelling import Speller, Unspellable
 
 # XLA folds smaller constants to good effect. Larger ones cost seconds in each bucket's compile.
 _HOISTED_FROM = 4096
@@ -122,6 +123,10 @@ class Program(abc.ABC):
     def may_run_again(self) -> bool:
         return bool(self.assumptions) or any(each.can_overflow for each in self.reported.values())
 
+    def spelled(self) -> str:
+        """A text that only the same program has, in any process."""
+        raise Unspellable("only running the function's Python shows what it does")
+
     @abc.abstractmethod
     def __call__(
         self,
@@ -138,7 +143,7 @@ class MaskedProgram(Program):
     """A trace, evaluated at one bucket's shapes by the masking rules."""
 
     def __init__(self, trace: Trace, hoisted: Mapping[int, jax.Array], bucket: Bucket) -> None:
-        self._trace = trace
+        self._trace, self._bucket = trace, bucket
         self._hoisted = [*hoisted, *map(id, trace.arguments)]
         self.constants = list(hoisted.values())
         self.out_tree = trace.out_tree
@@ -175,6 +180,14 @@ class MaskedProgram(Program):
                 if expr.variables <= self._rungs.keys() and not fits(expr, ranges, bits=32)
             ),
             tuple(map(self._padded_type, trace.arguments)),
+        )
+
+    def spelled(self) -> str:
+        trace, bucket = self._trace, self._bucket
+        program = trace.jaxpr, trace.arguments, trace.outputs, dict(trace.scalars)
+        facts = trace.guards, trace.assumptions, dict(trace.data_sizes)
+        return Speller(self._hoisted)(
+            (program, facts, bucket.rungs, bucket.growth, bucket.capacities)
         )
 
     def _padded_type(self, constant: ArrayType) -> jax.ShapeDtypeStruct:

@@ -91,6 +91,12 @@ def counted(tally: Tally, bucket: Rungs | str) -> Iterator[None]:
     tally.compiled(bucket, mine.seconds)
 
 
+def note_disk_hit() -> None:
+    """For a load that JAX does not report."""
+    if _thread.compiling_for is not None:
+        _thread.compiling_for.disk_hits += 1
+
+
 def _on_start(event: str, _time: float, **details: object) -> None:
     if event == _jax.COMPILE_EVENT and _thread.compiling_for is None:
         _thread.unbucketed = Compile(str(details.get("fun_name", OTHER)), "unbucketed")

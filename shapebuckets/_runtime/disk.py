@@ -2,19 +2,28 @@
 
 JAX's persistent cache makes the keys and serialises the executables. Its own store never
 replaces a bad entry, and fails once it has a size limit, so the files are kept here.
+
+JAX's key is a hash of the lowered program, and masking and lowering take longer than loading does.
+So a second, small entry leads straight from a trace and a bucket to JAX's entry: see `fetch`.
 """
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
 import tempfile
+import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 
 from .. import _jax
+from .._jax import stored
+from .._masking.spelling import Unspellable
+from .._observe import compiles
 from .._sizes.ladders import positive
 
 _log = logging.getLogger("shapebuckets")
@@ -25,6 +34,8 @@ _SUFFIX = ".executable"
 _UNFINISHED = ".unfinished"
 _ABANDONED_AFTER_SECONDS = 3600
 
+_store: "Store | None" = None
+
 
 def enable_disk_cache(path: str | os.PathLike[str], max_bytes: int = 2**31) -> None:
     """Keep compiled executables in the directory `path`, dropping the least recently used.
@@ -32,6 +43,7 @@ def enable_disk_cache(path: str | os.PathLike[str], max_bytes: int = 2**31) -> N
     This turns on JAX's persistent cache for the whole process, plain `jit` included. Processes
     may share a directory. Whoever can write to it can run code in them, so keep it private.
     """
+    global _store
     store = Store(Path(path).expanduser().absolute(), positive("max_bytes", max_bytes))
     if store.path.exists() and not store.path.is_dir():
         raise NotADirectoryError(f"the disk cache {str(store.path)!r} is a file; give a directory")
@@ -40,7 +52,36 @@ def enable_disk_cache(path: str | os.PathLike[str], max_bytes: int = 2**31) -> N
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
     # These put the directory's name into each key, and write to it past the size limit.
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-    _jax.use_executable_store(store)
+    _jax.use_executable_store(_store := store)
+
+
+def fetch(
+    spelled: Callable[[], str], lower: Callable[[], jax.stages.Lowered]
+) -> jax.stages.Compiled:
+    """`lower().compile()`, with both steps skipped if a program of that spelling is on disk."""
+    if (store := _store) is None or not jax.config.values["jax_enable_compilation_cache"]:
+        return lower().compile()
+    try:
+        key = f"shortcut {_library_digest()} {stored.environment()} {spelled()}"
+    except Unspellable:
+        return lower().compile()
+    # A load that fails is JAX's to report and repair.
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        if (saved := store.get(key)) and (compiled := stored.unwrapped(saved)):
+            compiles.note_disk_hit()
+            return compiled
+    lowered, store.asked.key = lower(), None
+    compiled = lowered.compile()
+    if store.asked.key and (saved := stored.wrapping(lowered, compiled, store.asked.key)):
+        store.put(key, saved)
+    return compiled
+
+
+@functools.cache
+def _library_digest() -> str:
+    """The masking rules are part of each program, and they may change within one version."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 class Store:
@@ -50,15 +91,18 @@ class Store:
         self.path = self._path = path
         self._max_bytes = max_bytes
         self._has_warned = False
+        self.asked = threading.local()
+        """Its `key` is the last that this thread looked for."""
 
     def get(self, key: str) -> bytes | None:
+        self.asked.key = key
         file = self._file(key)
         try:
-            stored = file.read_bytes()
+            sealed = file.read_bytes()
         except OSError:
             return None
-        value = stored[len(_HEADER) + hashlib.sha256().digest_size :]
-        if stored != _sealed(value):
+        value = sealed[len(_HEADER) + hashlib.sha256().digest_size :]
+        if sealed != _sealed(value):
             _log.warning("the disk cache entry %r is damaged, and will be replaced", str(file))
             return None
         with contextlib.suppress(OSError):  # a read-only cache is still worth reading

@@ -12,9 +12,11 @@ from .._arguments.leaves import placement
 from .._jax.source import standing_for
 from .._masking.data_sizes import Limit
 from .._masking.program import Program, SizeArguments
+from .._masking.spelling import Speller
 from .._sizes.expr import Expr, variables
 from .._sizes.region import Guard
 from .._tracing.trace import ArrayType
+from . import disk
 from .batching import run_batch
 
 
@@ -164,7 +166,12 @@ class Source:
         return lowered
 
     def compile(self, donated: Collection[int] = ()) -> Executable:
-        return self.executable(self.lower(donated).compile().__call__)
+        def spelled() -> str:
+            options = dict(self.compiler_options or {})
+            call = self.arguments(), self.batch, [*donated], options, self.is_poisoned
+            return self.program.spelled() + Speller()(call)
+
+        return self.executable(disk.fetch(spelled, lambda: self.lower(donated)).__call__)
 
     def executable(self, compiled: Callable[..., list[jax.Array]]) -> Executable:
         program = self.program

@@ -1,0 +1,81 @@
+"""Loads an executable from JAX's persistent cache without lowering its program first.
+
+JAX keeps only XLA's part there, and rebuilds the Python part from the lowered program. `wrapping`
+saves that part. `jax.experimental.serialize_executable` would save both, but on a CPU it cannot
+save an executable that was itself loaded: the copy fails when it is run.
+"""
+
+import functools
+import io
+import pickle
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import compilation_cache, sharding_impls, xla_bridge
+from jaxlib import xla_client
+
+UnspecifiedValue = type(sharding_impls.UNSPECIFIED)  # type: ignore[attr-defined]
+
+
+def environment() -> str:
+    """All that goes into an executable, besides its program and its options."""
+    settings = {**jax.config.values, "jax_compilation_cache_dir": None}
+    machines = map(_machine, sorted(xla_bridge.backends()))
+    return repr([jax.__version__, sorted(settings.items()), *machines])
+
+
+@functools.cache
+def _machine(platform: str) -> str:
+    """JAX's key for an empty program covers jaxlib, XLA's flags and the kind of device."""
+    devices = jax.local_devices(backend=platform)
+    module: Any = jax.jit(lambda: None).lower().compiler_ir()
+    options = xla_client.CompileOptions()
+    return compilation_cache.get_cache_key(module, np.array(devices), options, devices[0].client)
+
+
+def wrapping(lowered: jax.stages.Lowered, compiled: Any, key: str) -> bytes | None:
+    """For an executable that JAX has stored under `key`. None if it cannot be rebuilt."""
+    unloaded = compiled._executable._unloaded_executable
+    if len(unloaded.device_list) > 1 or compiled._params.const_args:
+        return None
+    # Lowering a custom call also loads its kernel, such as LAPACK's. Without that a run crashes.
+    if "custom_call" in lowered.as_text():
+        return None
+    file = io.BytesIO()
+    device = unloaded.device_list[0]
+    pickle.dump((key, device.platform, device.id), file)
+    _Pickler(file).dump((unloaded, compiled.args_info, compiled.out_tree))
+    return file.getvalue()
+
+
+def unwrapped(saved: bytes) -> jax.stages.Compiled | None:
+    """None if JAX's entry has gone."""
+    file = io.BytesIO(saved)
+    key, platform, device_id = pickle.load(file)
+    device = next(each for each in jax.devices(platform) if each.id == device_id)
+    devices = xla_client.DeviceList((device,))
+    executable, _ = compilation_cache.get_executable_and_time(key, None, device.client, devices)
+    if executable is None:
+        return None
+    live = {"executable": executable, "device": device, "client": device.client}
+    unloaded, args_info, out_tree = _Unpickler(file, live).load()
+    return jax.stages.Compiled(unloaded.load(), [], args_info, out_tree)
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, obj: Any) -> str | None:
+        if isinstance(obj, xla_client.LoadedExecutable):
+            return "executable"
+        if isinstance(obj, xla_client.Device):
+            return "device"
+        return "client" if isinstance(obj, xla_client.Client) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, live: dict[str, Any]) -> None:
+        super().__init__(file)
+        self._live = live
+
+    def persistent_load(self, pid: Any) -> Any:
+        return self._live[pid]
