@@ -12,6 +12,11 @@ from helpers import assert_same, masked, metric, normal
 import shapebuckets as sb
 from shapebuckets import _host
 from shapebuckets._runtime import transfers
+from shapebuckets.hosting import Supervisor
+from shapebuckets_service import Model
+from shapebuckets_service.worker.hosted import HostedModel
+from shapebuckets_service.worker.jobs import Arguments
+from shapebuckets_service.worker.settings import Settings
 
 
 @pytest.fixture(autouse=True)
@@ -144,3 +149,27 @@ def test_results_have_the_memory_kind_that_jit_gives_them(function, meshed):
             np.testing.assert_allclose(got, expected, atol=1e-6)
             assert got.sharding.memory_kind == expected.sharding.memory_kind
             assert jax.typeof(got).memory_space == jax.typeof(expected).memory_space
+
+
+def test_a_host_that_wants_numpy_gets_results_with_no_trip_back():
+    f, xs = masked(centred, name="served"), [normal(11), normal(12)]
+    f(xs[0])
+    trips = counts("served")
+    with Supervisor(lambda *_: None, 4, wants_numpy=True).watching():
+        results = [f(xs[0]), *f.map(sb.each(xs))]
+    assert counts("served") == trips
+    for result, x in zip(results, [xs[0], *xs], strict=True):
+        assert type(result) is np.ndarray
+        np.testing.assert_allclose(result, centred(x), atol=1e-6)
+    assert isinstance(f(xs[0]), jax.Array)
+
+
+def test_the_worker_moves_a_result_once():
+    f = masked(centred, name="hosted")
+    model = HostedModel(Model("m", f, {"x": normal(3)}, max_sizes={"n": 8}), Settings(max_batch=2))
+    model.warm_up(lambda _: None, lambda *_: None)
+    trips, results = counts("hosted"), []
+    for count in (1, 2):
+        model.run([Arguments({"x": normal(5)})] * count, results.extend)
+    assert counts("hosted") == trips
+    assert [result.outputs["output"].shape for result in results] == [(5,)] * 3

@@ -203,6 +203,8 @@ class HostedModel:
             lambda *_: None,
             self._settings.max_batch,
             forbids_compiles=not self._falls_back,
+            # Not for a framework's decorator, which may write results back into its model.
+            wants_numpy=type(self._bucketed) is sb.Bucketed,
             admit=lambda sizes: require_within(sizes, self.max_sizes),
         )
 

@@ -95,7 +95,7 @@ class Compiler:
             self.tally = new_tally(self.name, self.cache._occupancy)
             self.tally.ladders, self.tally.dimensions = self.ladders, self.dims.names
             self._advisor = Advisor(self.tally)
-        self.transfers = Transfers(
+        self._transfers = Transfers(
             self.returns,
             self.tally,
             lambda: self.policy.own_on_miss == "compile" and not self._is_warmed,
@@ -113,6 +113,13 @@ class Compiler:
         self._example_routes: dict[Hashable, dict[Hashable, WarmRoute]] = {}
         self._kept_bytes = self._kept_instances = 0
 
+    @property
+    def transfers(self) -> Transfers:
+        supervisor = self.policy.supervisor
+        if supervisor and supervisor.wants_numpy and self.returns == "jax":
+            return dataclasses.replace(self._transfers, returns="numpy")
+        return self._transfers
+
     # Serving calls
 
     def call(
@@ -125,7 +132,8 @@ class Compiler:
         dynamic, static, sizes = (args, (), ()) if form.is_plain else form.split(args, kwargs)
         is_bare = _ARRAYS.issuperset(map(type, dynamic))
         leaves, tree = ([*dynamic], None) if is_bare else flatten(dynamic)
-        key = (form, tree, static, sizes, *fingerprints(leaves, loose_fingerprint))
+        wants_numpy = supervisor is not None and supervisor.wants_numpy
+        key = (form, tree, static, sizes, wants_numpy, *fingerprints(leaves, loose_fingerprint))
         try:
             warm = self._warm_calls.get(key)
         except TypeError:

@@ -16,6 +16,8 @@ class Supervisor:
     max_batch: int
     forbids_compiles: bool = False
     forbids_fallbacks: bool = False
+    wants_numpy: bool = False
+    """Whether results that would be JAX arrays are NumPy ones, as they go straight to a client."""
     admit: Callable[[Mapping[str, int]], None] = lambda _sizes: None
     """Gets the sizes of each call or example before it is traced or run. It may raise."""
     delegate: Callable[[Any, tuple[Any, ...], Mapping[str, Any], int | None], Any] | None = None
