@@ -147,9 +147,9 @@ def data_sizes(function: str, may_escape: bool = False) -> DataSizes:
 def as_size(k: ArrayLike, max: int | None = None) -> int:
     """Makes a traced integer a size, inside a bucketed function: `jnp.arange(sb.as_size(k))`.
 
-    With `max`, that is its capacity, and a larger value is a `SizeError`. Without, its bucket is
-    learned: a call that overflows the bucket runs again in a larger one. Outside a trace this is
-    `int(k)`.
+    A value past `max` is a `SizeError`. A `max` of up to 4,096 is also its capacity. Otherwise its
+    bucket is learned: a call that overflows the bucket runs again in a larger one. Outside a trace
+    this is `int(k)`.
     """
     if np.ndim(k) or not jnp.issubdtype(jnp.result_type(k), np.integer):
         raise TypeError(f"as_size: k must be one integer, not {jax.typeof(k)}")
