@@ -53,6 +53,24 @@ def small() -> Workload:
     return Workload("small", plain, masked, {"x": "n, _"}, weights, lambda n: (normal(n, 8),), True)
 
 
+def mlp() -> Workload:
+    def layers(weights: Any, x: jax.Array) -> jax.Array:
+        *hidden, (last, last_bias) = weights
+        for matrix, bias in hidden:
+            x = jax.nn.relu(x @ matrix + bias)
+        return x @ last + last_bias
+
+    def plain(weights: Any, x: jax.Array) -> jax.Array:
+        return layers(weights, x).mean(0)
+
+    def masked(weights: Any, lengths: jax.Array, x: jax.Array) -> jax.Array:
+        is_data = _is_data(x, lengths[0])[:, None]
+        return jnp.where(is_data, layers(weights, x), 0).sum(0) / lengths[0]
+
+    weights = [_weights((512, 512), (512,)) for _ in range(3)]
+    return Workload("MLP", plain, masked, {"x": "n, _"}, weights, lambda n: (normal(n, 512),))
+
+
 def embedder() -> Workload:
     def attention(weights: Any, name: str, x: jax.Array, is_data: jax.Array) -> jax.Array:
         q, k, v = minilm.heads(weights, name, x)

@@ -54,6 +54,23 @@ def test_rungs_go_where_the_waste_is_and_keep_to_the_budget_without_flapping(cal
     assert (rungs(f, [66, 80, 130]), f.stats().compiles) == ([66, 128, 130], 4)
 
 
+def test_spread_sizes_get_more_rungs_but_never_more_compiling_than_padding(call_seconds):
+    call_seconds(0.05)
+    f, sizes = adaptive(24), np.random.default_rng(0).integers(130, 1025, 2000)
+    wasted = 0.0
+    for some in sizes.reshape(-1, 100):
+        wasted += 0.05 * (1 - some / rungs(f, some)).sum()
+        serve(f, some)
+    assert 12 <= f.stats().compiles <= 3 + wasted
+
+
+def test_a_rung_that_would_save_next_to_nothing_is_not_added(call_seconds):
+    call_seconds(1.0)
+    f = adaptive(24)
+    serve(f, [70] * 50 + [4095] * 50)
+    assert rungs(f, [70, 4095]) == [70, 4096]
+
+
 def test_a_new_power_of_two_takes_the_place_of_a_learned_rung(call_seconds):
     call_seconds(0.1)
     f = adaptive(2)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import statistics
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,26 +19,32 @@ from .route import Route
 
 # Timing a call means waiting for it, so most go untimed.
 _CALLS_PER_TIMING = 8
+# A rung that would save less of the running time is not worth its place in the budget.
+_LEAST_SHARE_SAVED = 0.001
 
 
 @dataclasses.dataclass(frozen=True)
 class Proposal:
     gain: float
-    """Seconds that the rung would have saved so far, less those that compiling it will take."""
+    """Seconds that the rung would have saved so far, for each executable that it needs."""
     name: str
     rung: int
     routes: list[Route]
 
 
 class Learner:
-    """Times calls, and works out which new rung would pay. The `Compiler` adds it."""
+    """Times calls, and works out which new rung would pay most. The `Compiler` adds it.
+
+    The time that padding has wasted is its allowance for compiles, so learning can at most double
+    what padding costs.
+    """
 
     def __init__(self, tally: Tally) -> None:
         self._tally = tally
         self._seconds: dict[tuple[str, int], float] = {}
         """The quickest call seen at each rung of each dimension."""
         self._untimed_calls = 0
-        self._unreviewed_seconds = 0.0
+        self._unreviewed_seconds = self._allowance = 0.0
 
     def run_timed(self, plan: Plan, executable: Executable, leaves: list[Any]) -> Any:
         self._untimed_calls += len(plan.examples)
@@ -50,6 +57,8 @@ class Learner:
         for key in plan.route.rungs:
             self._seconds[key] = min(self._seconds.get(key, seconds), seconds)
         self._unreviewed_seconds += seconds * calls
+        quickest = min((self._seconds[key] for key in plan.route.rungs), default=0.0)
+        self._allowance += quickest * calls * statistics.fmean(map(_padding, plan.examples))
         return result
 
     def review_is_due(self) -> bool:
@@ -73,9 +82,13 @@ class Learner:
         )
 
     def propose(self, ladders: Ladders, compiled: Sequence[Route], free: int) -> Proposal | None:
-        """The best new rung that needs at most `free` executables."""
-        paying = (p for p in self._proposals(ladders, compiled) if p.gain > 0)
-        return max((p for p in paying if len(p.routes) <= free), key=lambda p: p.gain, default=None)
+        """The best new rung that needs at most `free` executables, if the allowance covers it."""
+        fitting = (p for p in self._proposals(ladders, compiled) if len(p.routes) <= free)
+        best = max(fitting, key=lambda p: p.gain, default=None)
+        if best is None or (cost := self._compile_seconds() * len(best.routes)) > self._allowance:
+            return None
+        self._allowance -= cost
+        return best
 
     def _compile_seconds(self) -> float:
         return self._tally.compile_seconds / max(self._tally.compiles_by_duration.total(), 1)
@@ -88,14 +101,20 @@ class Learner:
                 continue
             sizes, calls = np.array(list(counts)), np.array(list(counts.values()))
             rungs = np.array([ladders.rung(name, size) for size in counts])
-            for old in set(rungs.tolist()) - {0}:
+            seconds = {rung: self._seconds.get((name, rung), 0.0) for rung in rungs.tolist()}
+            least = _LEAST_SHARE_SAVED * (calls @ [*map(seconds.get, rungs)])
+            for old in seconds.keys() - {0}:
                 below = sizes[rungs == old]
                 share = np.cumsum(calls[rungs == old]) * (1 - below / old)
-                saved = float(share.max()) * self._seconds.get((name, old), 0.0)
-                if saved > self._compile_seconds():
+                if (saved := float(share.max()) * seconds[old]) > least:
                     new = int(below[share.argmax()])
                     routes = [*_lowered(compiled, name, old, new)]
-                    yield Proposal(saved - self._compile_seconds() * len(routes), name, new, routes)
+                    yield Proposal(saved / max(len(routes), 1), name, new, routes)
+
+
+def _padding(route: Route) -> float:
+    """The share of a call's bucket that is not its data."""
+    return 1 - math.prod(route.sizes[name] / rung for name, rung in route.rungs if rung)
 
 
 def _lowered(compiled: Sequence[Route], name: str, old: int, new: int) -> Iterator[Route]:
