@@ -1,6 +1,7 @@
 """Pads and trims through host memory. `jnp.pad` and `y[:n]` would compile once per size."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from . import _jax
 Move = Callable[[Any], Any]
 
 HOST_PLATFORMS = frozenset(["cpu"])
+# On a CPU, XLA uses a buffer in place if it is aligned so. Any other it copies.
+_ALIGNMENT = 64
+_BYTES_WORTH_ALIGNING = 2**16
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,13 +60,27 @@ def padder(shape: tuple[int, ...], capacity: Sequence[int], dtype: Any) -> Move:
         padded[data] = array if type(array) is np.ndarray else np.asarray(array)
         return padded
 
+    def pad_large(array: Any) -> np.ndarray:
+        padded = _aligned_empty(capacity, dtype)
+        padded[data] = np.asarray(array)
+        for axis, length in enumerate(shape):
+            padded[*data[:axis], length:] = 0
+        return padded
+
     def pad_keys(keys: jax.Array) -> jax.Array:
         bits = raw(keys)
         padded = np.zeros((*capacity, *bits.shape[len(capacity) :]), bits.dtype)
         padded[data] = bits
         return as_keys(padded, dtype)
 
-    return pad_keys if is_key(dtype) else pad
+    if is_key(dtype):
+        return pad_keys
+    return pad if math.prod(capacity) * dtype.itemsize < _BYTES_WORTH_ALIGNING else pad_large
+
+
+def _aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
 
 
 def zeros_like(array: Any) -> Any:

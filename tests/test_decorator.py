@@ -262,3 +262,11 @@ def test_copies_are_as_for_a_function_or_a_method():
     twin, f = copy.deepcopy(Scaler()), masked(functools.partial(lambda a, x: x, 2))
     twin.factor = 5
     assert (twin.run(np.ones(2)), copy.deepcopy(f), copy.copy(f)) == (10, f, f)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "bool"])
+def test_a_large_argument_is_padded_with_zeros_on_every_axis(dtype):
+    f = sb.pad_to_bucket({"x": "n, _, m"})(lambda x: x)
+    for n, m in [(256, 256), (129, 200), (256, 130), (130, 256)]:  # so that freed memory is dirty
+        x = np.ones((n, 2, m), dtype)
+        np.testing.assert_array_equal(f(x), np.pad(x, [(0, 256 - n), (0, 0), (0, 256 - m)]))
