@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from shapebuckets._sizes.bounds import bounds
 from shapebuckets._sizes.expr import Call, Var, evaluate
-from shapebuckets._sizes.region import Guard, Region
+from shapebuckets._sizes.region import Checklist, Guard, Region, all_hold
 
 N, M = Var("n"), Var("m")
 RANGES = {"n": (1, 40), "m": (2, 5)}
@@ -71,3 +71,19 @@ def test_float_arithmetic_is_done_once_for_each_size():
 def test_a_bucket_too_large_to_enumerate_has_a_tight_top(real):
     head, top = Call(math.floor, real), 2**26
     assert Region({"n": (1, top)}, ()).extent(head)[1] == evaluate(head, {"n": top})
+
+
+MARGINS = st.builds(
+    lambda size, factor, constant: factor * size + constant,
+    st.sampled_from([Var("n"), Var("m"), Var("n") - Var("m"), Var("n") * Var("n")]),
+    st.sampled_from([1, -1, 2]),
+    st.integers(-5, 5),
+)
+RELATIONS = st.sampled_from([operator.ge, operator.ge, operator.eq, operator.ne])
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.builds(Guard, MARGINS, RELATIONS), max_size=3))
+def test_a_checklist_passes_the_sizes_that_its_guards_do(guards):
+    every = [{"n": n, "m": m} for n in range(7) for m in range(7)]
+    assert [*map(Checklist(guards).passes, every)] == [all_hold(guards, each) for each in every]

@@ -12,7 +12,7 @@ from .._arguments.leaves import is_too_wide, named_shape
 from .._host import Move
 from .._observe.tally import Count, Row, Tally
 from .._padded import Padded
-from .._sizes.region import all_hold
+from .._sizes.region import Checklist
 from .._tracing.trace import ArrayType
 from .cache import Slot
 from .executable import Executable
@@ -238,7 +238,7 @@ class WarmRoute:
         pinned = {*given_sizes, *(n for i, names in axes.items() if i not in padded for n in names)}
         free = {name for shape in self.padded for name in shape} - pinned
         self._pinned = {name: size for name, size in route.sizes.items() if name not in free}
-        self._guards = route.guards
+        self._guards = Checklist(route.guards if self.padded else ())
 
     def route_for(self, leaves: Sequence[Any]) -> Route | None:
         sizes, route = self._pinned.copy(), self.route
@@ -252,7 +252,7 @@ class WarmRoute:
                     return None
         if sizes == route.sizes:
             return route
-        if not all_hold(self._guards, sizes):
+        if not self._guards.passes(sizes):
             return None
         return Route(route.signature, sizes, route.variant, route.bucket, route.refusals)
 

@@ -114,9 +114,9 @@ class Transfers:
     def copy_repeated(self, arguments: list[Any], donated: Sequence[int]) -> None:
         """Examples may start from one donated array, but XLA needs a buffer for each."""
         every = [x for each in arguments for x in (each if type(each) is list else [each])]
-        uses = Counter(map(id, every))
-        if len(uses) == len(every):
+        if len({*map(id, every)}) == len(every):
             return
+        uses = Counter(map(id, every))
         for rows in map(arguments.__getitem__, donated):
             for slot, array in enumerate(rows):
                 if uses[id(array)] > 1 and isinstance(array, jax.Array):

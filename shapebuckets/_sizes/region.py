@@ -10,7 +10,7 @@ import numpy as np
 
 from .bounds import Interval, Ranges, bounds
 from .columns import UNDEFINED, Columns, is_defined
-from .expr import Expr, Function, Term, Var, evaluate
+from .expr import Expr, Function, Polynomial, Term, Var, evaluate
 
 # Past this many points, loose interval bounds stand in for trying every size.
 _MOST_POINTS = 2**20
@@ -56,10 +56,34 @@ def between(ranges: Mapping[str, tuple[int, int]]) -> tuple[Guard, ...]:
 
 
 def all_hold(guards: Iterable[Guard], sizes: Mapping[str, int]) -> bool:
-    for guard in guards:  # noqa: SIM110 (a generator would show in a decode step)
-        if not guard.holds(sizes):
-            return False
-    return True
+    return all(guard.holds(sizes) for guard in guards)
+
+
+class Checklist:
+    """`all_hold` for guards that are asked at every step. Most only bound one size."""
+
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self._ranges: dict[str, tuple[float, float]] = {}
+        self._others: list[Guard] = []
+        for guard in guards:
+            terms = guard.expr.terms if isinstance(guard.expr, Polynomial) else {}
+            match [*terms.items()]:
+                case [((Var(text=name),), 1 | -1 as sign), ((), constant)] if (
+                    guard.relation is operator.ge
+                ):
+                    low, high = self._ranges.get(name, (-math.inf, math.inf))
+                    narrowed = (
+                        (max(low, -constant), high) if sign > 0 else (low, min(high, constant))
+                    )
+                    self._ranges[name] = narrowed
+                case _:
+                    self._others.append(guard)
+
+    def passes(self, sizes: Mapping[str, int]) -> bool:
+        for name, (low, high) in self._ranges.items():
+            if not low <= sizes[name] <= high:
+                return False
+        return not self._others or all_hold(self._others, sizes)
 
 
 def verdict(relation: Function, interval: Interval) -> bool | None:
