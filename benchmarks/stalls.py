@@ -3,7 +3,8 @@
 import multiprocessing
 import statistics
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 import shapebuckets as sb
@@ -11,6 +12,7 @@ from shapebuckets._runtime import background
 
 from . import rivals, workloads
 from .harness import Comparison, require_agreement, timed
+from .serving import worker
 
 
 def borrowing() -> Comparison:
@@ -37,17 +39,24 @@ def warm_up(directory: str) -> float:
     return timed(lambda: f.warmup(*example, max_sizes={"n": 256}, progress=False))[1]
 
 
-def restarting() -> Comparison:
+def until_ready(directory: str) -> float:
+    start = time.perf_counter()
+    with worker("--cache-dir", directory):
+        return time.perf_counter() - start
+
+
+def restarting(title: str, start: Callable[[str], float]) -> Comparison:
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
         pairs = []
         for _ in range(3):
             with tempfile.TemporaryDirectory() as directory:
-                pairs.append([pool.submit(warm_up, directory).result() for _ in range(2)])
+                pairs.append([pool.submit(start, directory).result() for _ in range(2)])
     cold, filled = map(statistics.median, zip(*pairs, strict=True))
-    return Comparison("Warm-up, MiniLM", "s", {"from disk": filled, "cold": cold}, {"cold": 0.35})
+    return Comparison(title, "s", {"from disk": filled, "cold": cold}, {"cold": 0.35})
 
 
 def run() -> Iterator[Comparison]:
     yield borrowing()
-    yield restarting()
+    yield restarting("Warm-up, MiniLM", warm_up)
+    yield restarting("The worker, until ready", until_ready)
