@@ -57,7 +57,7 @@ def padder(shape: tuple[int, ...], capacity: Sequence[int], dtype: Any) -> Move:
     def pad(array: Any) -> np.ndarray:
         # Always a new buffer: JAX may still be reading the last one.
         padded = np.zeros(capacity, dtype)
-        padded[data] = array if type(array) is np.ndarray else np.asarray(array)
+        padded[data] = np.asarray(array)
         return padded
 
     def pad_large(array: Any) -> np.ndarray:

@@ -23,6 +23,9 @@ from .transfers import Transfers
 # Putting the true sizes on the device costs as much as passing them from the host this many times.
 _RUNS_PER_DEVICE_PUT = 20
 
+_Charge = tuple[Row, int, int, int, list[Count]]
+"""A run's row of the tally, its calls, its elements of data and of padding, and other counts."""
+
 
 class Plan:
     """How to run one executable on arguments of one exact shape, or on one batch of examples.
@@ -55,7 +58,7 @@ class Plan:
             route.batch and route.batch.separate_results and route.signature.donated
         )
         self._finishers: list[tuple[int, Move]] | None = None
-        self._charge: tuple[int, int, list[Count]] | None = None
+        self._charge: _Charge | None = None
         self.largest: dict[str, int] = {}
         """The greatest value of each data size in the latest run."""
         self._row: Row | None = None
@@ -93,14 +96,13 @@ class Plan:
         return [tree.unflatten(row) for tree, row in zip(self._trees, rows, strict=True)]
 
     def count(self, tally: Tally, is_hit: bool) -> None:
-        calls, useful, counts = self._charge or self._work_out_charge(tally)
-        row = self._row = self._row or tally.row(self.route.rungs)
+        row, calls, useful, padding, counts = self._charge or self._work_out_charge(tally)
         if is_hit:
             row.hits += calls
         else:
             row.misses += calls
         row.useful_elements += useful
-        row.padded_elements += self._all_elements - useful
+        row.padded_elements += padding
         for count in counts:
             count.value += 1
 
@@ -174,14 +176,15 @@ class Plan:
             self._finishers = finishers
         return finishers
 
-    def _work_out_charge(self, tally: Tally) -> tuple[int, int, list[Count]]:
+    def _work_out_charge(self, tally: Tally) -> _Charge:
         """Only after the first run, so that the device is busy meanwhile."""
         useful, counts = 0, []
         for example in self.examples:
             elements, own_counts = example.charge(tally)
             useful += elements
             counts += own_counts
-        self._charge = len(self.examples), useful, counts
+        row = self._row = self._row or tally.row(self.route.rungs)
+        self._charge = row, len(self.examples), useful, self._all_elements - useful, counts
         return self._charge
 
 
