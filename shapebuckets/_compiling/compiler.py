@@ -19,6 +19,7 @@ from .._tracing.concrete import needs_data
 from .._tracing.data.datasize import JAX_REFUSALS
 from .cache import Cache
 from .executable import Executable, Outline, Source
+from .inline import runs_inline
 
 Counted = Callable[[], AbstractContextManager[None]]
 Build = Callable[[Source, Signature, Counted], Executable]
@@ -123,7 +124,11 @@ class Compiler:
         rungs = route.bucket.rungs + ((("slots", route.batch.slots),) if route.batch else ())
         name = f"{definition.name}[{label(rungs)}]" if rungs else definition.name
         function, leaves = route.signature.subject.function, route.padded_inputs()
-        return Source(program, function, name, leaves, route.batch, definition.compiler_options)
+        options, inline = (
+            definition.compiler_options,
+            runs_inline(route, program, definition.returns),
+        )
+        return Source(program, function, name, leaves, route.batch, options, inline)
 
     def outline(self, call: Call) -> tuple[Route, Outline | None]:
         """A call's route and, unless it falls back, what it returns. Nothing is compiled."""

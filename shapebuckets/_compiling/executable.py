@@ -1,5 +1,6 @@
 """Compiles a program for one bucket."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import numpy as np
 
 from .. import _jax
 from .._arguments.leaves import placement
+from .._jax.inline import running_inline
 from .._jax.source import standing_for
 from .._masking.data_sizes import Limit
 from .._masking.program import Program, SizeArguments
@@ -66,6 +68,8 @@ class Source:
     leaves: Sequence[jax.ShapeDtypeStruct]
     batch: Batch | None = None
     compiler_options: Mapping[str, Any] | None = None
+    runs_inline: bool = False
+    """Whether a run takes place in its caller's thread, if it is on a CPU."""
     is_poisoned: bool = False
     """For `sb.check`: one more constant chooses what goes into the padding."""
 
@@ -170,7 +174,8 @@ class Source:
             call = self.name, self.arguments(), self.batch, [*donated], options, self.is_poisoned
             return self.program.spelled() + Speller()(call)
 
-        compiled = disk.fetch(spelled, lambda: self.lower(donated))
+        with running_inline() if self.runs_inline else contextlib.nullcontext():
+            compiled = disk.fetch(spelled, lambda: self.lower(donated))
         executable = self.executable(_jax.quick_call(compiled))
         return replace(executable, closes_over_a_ref=_jax.closes_over_a_ref(compiled))
 

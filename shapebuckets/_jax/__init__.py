@@ -22,6 +22,9 @@ The disk cache becomes the store of JAX's persistent cache, and sets `jax_compil
 that cache's other settings. It diverts `compilation_cache.get_cache_key`, to leave our executables'
 names out of their keys (`stored.py`).
 
+While one of our light programs is compiled or loaded, `compiler.backend_compile_and_load` and
+`compilation_cache.get_executable_and_time` are diverted in that thread (`inline.py`).
+
 During our traces, and under `sb.install()`, a parallel scan becomes one equation (`scans.py`). That
 diverts `tree_flatten` in `lax.control_flow.loops`, when `associative_scan` calls it, and
 `lax.lax._reduce_jvp`, for `prod`. The equation has rules in JAX's tables, those of `checkify` and

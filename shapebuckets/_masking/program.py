@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from jax import lax
 
 from .. import _host, _jax
 from .._errors import CannotMask, Fallback
-from .._sizes.bounds import fits
+from .._sizes.bounds import bounds, fits
 from .._sizes.expr import Expr, Term, Var, evaluate, variables
 from .._sizes.region import Bucket, Guard, Region
 from .._tracing.data import scopes
@@ -130,6 +131,10 @@ class Program(abc.ABC):
         """A text that only the same program has, in any process."""
         raise Unspellable("only running the function's Python shows what it does")
 
+    def work(self) -> float:
+        """About how many elements a run reads and writes. It is infinite if that is not known."""
+        return math.inf
+
     @abc.abstractmethod
     def __call__(
         self,
@@ -196,6 +201,12 @@ class MaskedProgram(Program):
         return Speller(self._hoisted)(
             (program, facts, bucket.rungs, bucket.guards, bucket.capacities)
         )
+
+    def work(self) -> float:
+        if (shapes := self._trace.shapes_touched) is None or self._trace.has_effects:
+            return math.inf
+        room = {n: bounds(n, self._region.ranges)[1] for shape in shapes for n in shape}
+        return sum(count * math.prod([room[n] for n in shape]) for shape, count in shapes.items())
 
     def padded_type(self, array: ArrayType) -> jax.ShapeDtypeStruct:
         shape = [max(int(self._region.extent(length)[1]), 0) for length in array.shape]

@@ -19,7 +19,7 @@ from . import idioms
 from .data import scopes
 from .data.datasize import DataSizes, Guesses, MisplacedSize
 from .data.natural import HOOKS
-from .jaxprs import OwnConstants, nested
+from .jaxprs import OwnConstants, nested, shapes_touched
 from .scans.staging import SCANS
 from .symbolic.session import Session
 from .symbolic.symbols import term_of, wrap
@@ -114,6 +114,10 @@ class Trace:
     def constants(self) -> dict[int, Any]:
         """What it closes over, at any depth, by `id`."""
         return {id(c): c for each in nested(self.jaxpr) for c in _jax.open_jaxpr(each)[1]}
+
+    @functools.cached_property
+    def shapes_touched(self) -> Mapping[tuple[Term, ...], int] | None:
+        return shapes_touched(self.jaxpr)
 
     @functools.cached_property
     def has_effects(self) -> bool:
