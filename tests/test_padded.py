@@ -142,3 +142,28 @@ def test_indices_index_numpy_arrays_and_never_point_into_padding(n, returns):
     np.testing.assert_array_equal(table[order], table[np.argsort(-scores, stable=True)])
     np.testing.assert_array_equal(table[best], table[scores.argmax()])
     np.testing.assert_array_equal(table[top], table[[scores.argmax()]])
+
+
+def test_steps_are_right_whether_or_not_they_grow_as_the_last_did():
+    def drop_or_add(cache, count):
+        return jnp.concatenate([cache, cache[:2] + cache.mean()])[: cache.shape[0] + count]
+
+    f = masked(drop_or_add, {"cache": "n"}, static_argnames="count", returns="padded")
+    plain = [normal(17), normal(24)]
+    padded = [sb.Padded(each, "n") for each in plain]
+    one_then_the_other = [(0, 1)] * 3 + [(0, 2), (0, 0), (0, -1), (0, 1)] + [(1, 1)] * 3
+    for which, count in one_then_the_other + [(0, 1), (1, 1)] * 8:
+        plain[which], padded[which] = drop_or_add(plain[which], count), f(padded[which], count)
+        assert_same(padded[which].unpad(), plain[which])
+
+
+def test_the_last_step_does_not_fail_for_the_size_after_it():
+    def step(cache):
+        huge = 2.0 ** (75 * cache.shape[0])  # it overflows at 14
+        return jnp.append(cache, huge * 2.0 ** (-75 * cache.shape[0]))
+
+    f, plain = masked(step, {"cache": "n"}, returns="padded"), normal(9)
+    padded = sb.Padded(plain, "n")
+    for _ in range(5):
+        plain, padded = step(plain), f(padded)
+    assert_same(padded.unpad(), plain)

@@ -105,15 +105,19 @@ class Dispatcher:
             form.require_hashable(static)
             raise
         if warm and warm.context == trace_context() and (executable := warm.entry.use()):
-            plan = warm.plan_for(leaves, executable) if warm.has_padded else warm.plan
+            plan = warm.plan_for(leaves, executable) if warm.padded else warm.plan
             if plan:
                 if supervisor:
                     supervisor.admit(plan.route.sizes)
                 try:
-                    return self._serve(plan, executable, leaves, True)
+                    result = self._serve(plan, executable, leaves, True)
                 except ValueError as error:  # reading every layout would slow every call
                     if not is_layout_mismatch(error):
                         raise
+                else:
+                    if warm.padded:
+                        warm.look_ahead(executable)
+                    return result
         call = Call(form, tree or flatten(dynamic)[1], leaves, static, sizes)
         if jit_is_disabled():
             return self.plain(call)
@@ -128,7 +132,7 @@ class Dispatcher:
         supervisor = self.definition.policy.supervisor
         for index, (key, leaves) in enumerate(examples.own_parts()):
             warm = routes.get(key)
-            route = (warm.route_for(leaves) if warm.has_padded else warm.route) if warm else None
+            route = (warm.route_for(leaves) if warm.padded else warm.route) if warm else None
             if route is None:
                 route = self.router.admit(call := examples.call(index))
                 own = {i: index for index, i in enumerate(examples.own_positions(call))}
@@ -150,7 +154,9 @@ class Dispatcher:
             return None
         for route in plan.examples if supervisor else ():
             supervisor.admit(route.sizes)  # type: ignore[union-attr]
-        return self._serve(plan, executable, warm.batched(whole.leaves), True)
+        results = self._serve(plan, executable, warm.batched(whole.leaves), True)
+        warm.look_ahead(executable)
+        return results
 
     def call_batch(
         self,
@@ -223,7 +229,8 @@ class Dispatcher:
         if key and (entry := compiler.cache._entry(route.key)) and entry.use():
             self.router.make_room(plan.nbytes if route.instance else 0)
             most = min(_MOST_SHAPES, _MOST_FINGERPRINTS // len(key))
-            remember(self._warm_calls, key, WarmCall(plan, entry, leaves, given_sizes), most)
+            warm = WarmRoute(route, leaves, {i: i for i in range(len(leaves))}, given_sizes)
+            remember(self._warm_calls, key, WarmCall(plan, entry, [warm]), most)
         return self._serve(plan, executable, leaves, is_hit)
 
     def _batch_by(

@@ -1,5 +1,6 @@
 """What is kept for arguments that have been served, so that the next such call decides nothing."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from .._padded import Padded
 from .._routing.route import Route
 from .._sizes.region import Checklist
 from .plan import Plan
+
+Shapes = Mapping[int, tuple[int, ...]]
+"""The true shape of each `Padded`, by its index among the leaves."""
 
 
 class WarmRoute:
@@ -32,7 +36,7 @@ class WarmRoute:
         self.route = route
         axes, lengths = route.signature.axes, dict(route.bucket.rungs)
         padded = {i: index for i, index in places.items() if type(leaves[index]) is Padded}
-        self.has_padded = bool(padded)
+        self.padded = [*padded.values()]
         may_change = not (route.is_exact or route.instance) and all(
             leaves[index].capacity == route.signature.inputs[i].shape_at(lengths)
             for i, index in padded.items()
@@ -59,15 +63,18 @@ class WarmRoute:
         self._guards = Checklist(route.guards if self._reads else ())
 
     def route_for(self, leaves: Sequence[Any]) -> Route | None:
+        return self.route_at({index: leaves[index]._shape for index in self.padded})
+
+    def route_at(self, shapes: Shapes) -> Route | None:
         route = self.route
         sizes = {**route.sizes}
         for index, axis, name in self._reads:
-            sizes[name] = leaves[index]._shape[axis]
+            sizes[name] = shapes[index][axis]
         for index, other in self._twins:
-            if leaves[index]._shape != leaves[other]._shape:
+            if shapes[index] != shapes[other]:
                 return None
         for index, axis, expected in self._checks:
-            if leaves[index]._shape[axis] != sizes.get(expected, expected):
+            if shapes[index][axis] != sizes.get(expected, expected):
                 return None
         if sizes == route.sizes:
             return route
@@ -76,41 +83,56 @@ class WarmRoute:
         return Route(route.signature, sizes, route.variant, route.bucket, route.refusals)
 
 
-class WarmCall(WarmRoute):
-    """A call's plan, and its executable's place in the cache."""
+class WarmCall:
+    """A call's plan, and its executable's place in the cache. It has a route for each example."""
 
-    def __init__(
-        self, plan: Plan, entry: CacheEntry, leaves: Sequence[Any], given_sizes: Sequence[str]
-    ) -> None:
-        super().__init__(plan.route, leaves, {i: i for i in range(len(leaves))}, given_sizes)
+    def __init__(self, plan: Plan, entry: CacheEntry, examples: Sequence[WarmRoute]) -> None:
         self.plan = plan
         self.entry = entry
         self.context = _jax.trace_context()
+        self._examples = examples
+        self.padded = [index for example in examples for index in example.padded]
+        self._seen: tuple[Shapes, Shapes] = {}, {}
+        """The shapes of the last two calls."""
+        self._expected: tuple[Shapes, Plan | None] = {}, None
 
     def plan_for(self, leaves: Sequence[Any], executable: Executable) -> Plan | None:
-        route = self.route_for(leaves)
-        if route is None:
+        shapes = {index: leaves[index]._shape for index in self.padded}
+        self._seen = self._seen[1] or shapes, shapes
+        expected, plan = self._expected
+        return plan if shapes == expected else self._plan_at(shapes, executable)
+
+    def look_ahead(self, executable: Executable) -> None:
+        """While the device is busy, plan for each `Padded` to grow as much as it last did."""
+        if not executable.size_arguments.are_only_sizes:  # a formula may fail at a guessed size
+            return
+        before, now = self._seen
+        shapes = {index: _grown(before[index], shape) for index, shape in now.items()}
+        if shapes != self._expected[0]:
+            self._expected = shapes, self._plan_at(shapes, executable)
+
+    def _plan_at(self, shapes: Shapes, executable: Executable) -> Plan | None:
+        routes: list[Any] = [example.route_at(shapes) for example in self._examples]
+        if None in routes:
             return None
-        return self.plan if route is self.route else self.plan.at((route,), executable)
+        return self.plan if routes == [self.plan.route] else self.plan.at(routes, executable)
 
 
-class WarmBatch:
+class WarmBatch(WarmCall):
     """The same for a `map` that ran as one batch, as each step of several growing caches does."""
 
     def __init__(self, plan: Plan, entry: CacheEntry, whole: Whole) -> None:
-        self.plan = plan
-        self.entry = entry
-        self.context = _jax.trace_context()
-        self._places = whole.places()
-        self._examples = []
+        self._places, examples = whole.places(), []
         for slot, route in enumerate(plan.examples):
             own = [x.start + slot * x.step if type(x) is slice else x for x in self._places]
-            self._examples.append(WarmRoute(route, whole.leaves, dict(enumerate(own))))
-
-    def plan_for(self, leaves: Sequence[Any], executable: Executable) -> Plan | None:
-        routes: list[Any] = [example.route_for(leaves) for example in self._examples]
-        return None if None in routes else self.plan.at(routes, executable)
+            examples.append(WarmRoute(route, whole.leaves, dict(enumerate(own))))
+        super().__init__(plan, entry, examples)
 
     def batched(self, leaves: Sequence[Any]) -> list[Any]:
         """The leaves as a plan takes them, with a list where the examples differ."""
         return [leaves[place] for place in self._places]
+
+
+@functools.lru_cache(maxsize=256)  # the leaves of a cache are many, and mostly of one shape
+def _grown(before: tuple[int, ...], now: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([new + max(new - old, 0) for old, new in zip(before, now, strict=True)])
