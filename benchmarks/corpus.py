@@ -1,13 +1,13 @@
 """The built-in embedder against ONNX Runtime: one text at a time, and a corpus through `map`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 import shapebuckets as sb
 from shapebuckets_service.models import minilm
+from shapebuckets_service.models.layers import options_for_texts
 
 from . import rivals
 from .harness import OURS, Comparison, scaled, take_turns, warm_seconds
@@ -15,12 +15,6 @@ from .workloads import paragraphs, passages, summaries
 
 Draw = Callable[[int, int], list[str]]
 ROUNDS, SINGLE_TEXTS = 5, 60
-STAGES = (
-    ["attention.self.query", "attention.self.key", "attention.self.value"],
-    ["attention.output.dense"],
-    ["intermediate.dense"],
-    ["output.dense"],
-)
 
 
 def tokens(model: minilm.Embedder, texts: Sequence[str]) -> list[np.ndarray]:
@@ -36,21 +30,12 @@ def one_at_a_time(model: minilm.Embedder, draw: Draw) -> Comparison:
     return Comparison(title, "ms", scaled(seconds, 1e3), {onnx: 1.15})
 
 
-def products_alone(model: minilm.Embedder, draw: Draw) -> Comparison:
-    """A floor for the above: only the products with the weights, at the same padded lengths."""
-
-    @sb.bucketed({"ids": "n"}, buckets=model.ladder, returns="numpy")
-    def products(weights: Any, ids: jax.Array) -> jax.Array:
-        x = weights["embeddings.word_embeddings.weight"][ids].T
-        for layer in range(weights["config"].num_hidden_layers):
-            for stage in STAGES:
-                x = sum(weights[f"encoder.layer.{layer}.{name}.weight"] @ x for name in stage)
-        return x[:, 0]
-
-    whole = rivals.onnx_minilm()
-    contest = {  # the results are emptied, since they cannot agree
-        "XLA, the products alone": lambda ids: products(model.weights, ids)[:0],
-        "ONNX Runtime, everything": lambda ids: whole(ids)[:0],
+def at_exact_shapes(model: minilm.Embedder, draw: Draw) -> Comparison:
+    """A floor for the above: the same function and options, compiled by `jit` for each length."""
+    jitted = jax.jit(minilm.encode, compiler_options=options_for_texts())
+    contest = {
+        "jit, warm at each length": lambda ids: np.asarray(jitted(model.weights, ids)),
+        "ONNX Runtime": rivals.onnx_minilm(),
     }
     seconds = warm_seconds(contest, [*zip(tokens(model, draw(SINGLE_TEXTS, 0)))], ROUNDS)
     return Comparison(f"The floor for one text, {draw.__name__}", "ms", scaled(seconds, 1e3))
@@ -74,6 +59,6 @@ def run() -> Iterator[Comparison]:
     model.encode.warmup(*example, max_sizes={"n": model.max_tokens}, progress=False)
     for draw in (summaries, paragraphs):
         yield one_at_a_time(model, draw)
-        yield products_alone(model, draw)
+        yield at_exact_shapes(model, draw)
     yield all_at_once(model, paragraphs, 256)
     yield all_at_once(model, passages, 96)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import msgspec
 
 from .hub import Checkpoint, Weights
-from .layers import column, linear
+from .layers import column, join, linear
 
 _ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: x / 2 * (1 + jax.lax.erf(x / 2**0.5)),  # JAX's own uses erfc, which is slower
@@ -77,8 +77,8 @@ def layer_norm(weights: Weights, name: str, x: jax.Array) -> jax.Array:
 
 def heads(weights: Weights, name: str, x: jax.Array) -> list[jax.Array]:
     """The queries, the keys and the values, each as (head, feature, position)."""
-    parts = (linear(weights, f"{name}.self.{part}", x) for part in ("query", "key", "value"))
-    return [part.reshape(weights["config"].num_attention_heads, -1, x.shape[1]) for part in parts]
+    joined = linear(weights, f"{name}.self.qkv", x)
+    return [*joined.reshape(3, weights["config"].num_attention_heads, -1, x.shape[1])]
 
 
 def attention(weights: Weights, name: str, x: jax.Array) -> jax.Array:
@@ -142,7 +142,11 @@ def load_weights(checkpoint: Checkpoint, config: Config) -> Weights:
     arrays = {_plain_name(key): array for key, array in checkpoint.arrays().items()}
     # The heads for other tasks, and two ranges that old versions saved.
     unused = r"(cls|lm_head|pooler|classifier)\..*|embeddings\.(position|token_type)_ids"
-    return checkpoint.weights(arrays, [*_array_names(config)], unused) | {"config": config}
+    weights = checkpoint.weights(arrays, [*_array_names(config)], unused)
+    for layer in range(config.num_hidden_layers):
+        name = f"encoder.layer.{layer}.attention.self"
+        join(weights, f"{name}.qkv", [f"{name}.{part}" for part in ("query", "key", "value")])
+    return weights | {"config": config}
 
 
 def _array_names(config: Config) -> Iterator[str]:

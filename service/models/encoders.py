@@ -1,9 +1,10 @@
 """An embedder and a cross-encoder, from text to their bucketed functions."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 import shapebuckets as sb
@@ -11,6 +12,7 @@ import shapebuckets as sb
 from ..errors import BadRequest
 from . import bert
 from .hub import Checkpoint
+from .layers import options_for_texts
 from .modules import read_modules
 from .tokenizer import Tokenizer
 
@@ -104,6 +106,14 @@ class _Encoder:
         over = "" if all(text.is_whole for text in texts) else "over "
         return Tokens(ids, types, f"{over}{self.max_tokens + excess} tokens")
 
+    def _bucketed(
+        self, function: Callable[..., jax.Array], dims: dict[str, str], name: str
+    ) -> sb.Bucketed[..., jax.Array]:
+        options = options_for_texts()
+        return sb.bucketed(
+            dims, buckets=self.ladder, returns="numpy", name=name, compiler_options=options
+        )(function)
+
 
 def _shares(lengths: Sequence[int], room: int) -> list[int]:
     """How much of each text to keep. The longer of two is cut first, as in `transformers`."""
@@ -122,9 +132,7 @@ class Embedder(_Encoder):
         config = self.weights["config"]
         self.width: int = min(config.width or config.hidden_size, config.hidden_size)
         self.ladder = buckets or self.ladder
-        self.encode = sb.bucketed({"ids": "n"}, buckets=self.ladder, returns="numpy", name=name)(
-            bert.encode
-        )
+        self.encode = self._bucketed(bert.encode, {"ids": "n"}, name)
 
     def tokenize(self, text: str) -> tuple[np.ndarray, bool]:
         """The tokens, and whether the text had to be cut to `max_tokens`."""
@@ -142,6 +150,4 @@ class CrossEncoder(_Encoder):
             raise checkpoint.refusal(
                 f"its id2label has {labels} labels, but a ranking needs one score"
             )
-        self.score = sb.bucketed(
-            {"ids": "n", "types": "n"}, buckets=self.ladder, returns="numpy", name=name
-        )(bert.score)
+        self.score = self._bucketed(bert.score, {"ids": "n", "types": "n"}, name)

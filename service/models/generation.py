@@ -12,6 +12,7 @@ from . import llama
 from .chat import ChatFormat
 from .generation_config import read_generation_config
 from .hub import Checkpoint
+from .layers import options_for_texts
 from .sampling import Sampler, StopFinder, TextStream
 from .tokenizer import Tokenizer
 
@@ -44,7 +45,11 @@ class Generator:
         # for each batch size.
         prompt_ladder = sb.PowersOfTwo(min(48, most), most, steps=2)
         self.prefill = sb.bucketed(
-            {"ids": "n"}, buckets=prompt_ladder, returns="padded", name=f"{name}_prefill"
+            {"ids": "n"},
+            buckets=prompt_ladder,
+            returns="padded",
+            name=f"{name}_prefill",
+            compiler_options=options_for_texts(),
         )(llama.prefill)
         self.decode = sb.bucketed(
             {"cache": "_, n, _"},

@@ -6,7 +6,13 @@ is every weight, which for a few tokens takes longer than the arithmetic. With `
 only the tokens.
 """
 
+import functools
+import platform
+from collections.abc import Sequence
+from typing import Any
+
 import jax
+import numpy as np
 
 from .hub import Weights
 
@@ -20,3 +26,28 @@ def column(weights: Weights, name: str) -> jax.Array:
     """A vector of weights, to be applied to each token."""
     vector: jax.Array = weights[name]
     return vector[:, None]
+
+
+def join(weights: Weights, name: str, parts: Sequence[str]) -> None:
+    """Make one linear layer of several that read one input, for fewer operations and arguments."""
+    for kind in "weight", "bias":
+        if f"{parts[0]}.{kind}" in weights:
+            arrays = [weights.pop(f"{part}.{kind}") for part in parts]
+            weights[f"{name}.{kind}"] = jax.device_put(np.concatenate(arrays))
+
+
+@functools.cache
+def options_for_texts() -> dict[str, Any] | None:
+    """XLA's options for a function that multiplies its weights by many tokens at once.
+
+    On x86, its default library, YNNPACK, takes as long for 40 tokens as for 64. The one that it
+    has besides is as quick at 64, and takes time in proportion.
+    """
+    if (jax.default_backend(), platform.machine()) != ("cpu", "x86_64"):
+        return None
+    options = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
+    try:
+        jax.jit(lambda: None, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:  # a later XLA may drop an experimental option
+        return None
+    return options

@@ -1,6 +1,5 @@
 """Llama, with a key-value cache that grows by concatenation."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Literal
 
@@ -11,16 +10,11 @@ import numpy as np
 
 from .generation_config import GENERATION_KEYS
 from .hub import MODEL_KEYS, Checkpoint, Weights, harmless
-from .layers import column, linear
+from .layers import column, join, linear
 
 Cache = list[tuple[jax.Array, jax.Array]]
 """For each layer, the keys and the values so far: (head, position, feature)."""
 
-# Projections of one input run as one product. A step then has fewer operations and arguments.
-_JOINED = {
-    "self_attn.qkv": ("self_attn.q", "self_attn.k", "self_attn.v"),
-    "mlp.gate_up": ("mlp.gate", "mlp.up"),
-}
 
 _RopeType = Literal["default", "linear", "llama3"]
 
@@ -104,16 +98,11 @@ def load_weights(checkpoint: Checkpoint, config: Config) -> Weights:
     if head in arrays or not config.tie_word_embeddings:
         names.append(head)
     weights = checkpoint.weights(arrays, names, r".*\.rotary_emb\.inv_freq")
-    _join_projections(weights, config)
+    for layer in range(config.num_hidden_layers):
+        attention, mlp = f"model.layers.{layer}.self_attn", f"model.layers.{layer}.mlp"
+        join(weights, f"{attention}.qkv_proj", [f"{attention}.{part}_proj" for part in "qkv"])
+        join(weights, f"{mlp}.gate_up_proj", [f"{mlp}.gate_proj", f"{mlp}.up_proj"])
     return weights | {"config": config}
-
-
-def _join_projections(weights: Weights, config: Config) -> None:
-    for layer, kind in itertools.product(range(config.num_hidden_layers), ("weight", "bias")):
-        for whole, parts in _JOINED.items():
-            name, *names = (f"model.layers.{layer}.{each}_proj.{kind}" for each in (whole, *parts))
-            if names[0] in weights:
-                weights[name] = jax.device_put(np.concatenate([*map(weights.pop, names)]))
 
 
 def _array_names(config: Config) -> Iterator[str]:
