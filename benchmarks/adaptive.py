@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import shapebuckets as sb
@@ -24,7 +25,14 @@ def against_fixed_shapes(
 ) -> Comparison:
     background.wait()
     title = f"Adaptive, {work.name}, {learner.func.stats().compiles} buckets"
-    contest = {OURS: learner, EXACT: rivals.plain_jit(work), "powers of two": rivals.ours(work)}
+    rungs = {len(x): learner.func.explain(work.weights, x).bucket for (x,) in calls}
+    contest = {
+        OURS: learner,
+        EXACT: rivals.plain_jit(work),
+        "powers of two": rivals.ours(work),
+        # A floor: a size that is not hot needs a mask, which stops XLA from fusing the whole model.
+        "by hand, in the same buckets": rivals.by_hand(work, lambda size: rungs[size]["n"]),
+    }
     return Comparison(title, "ms", scaled(warm_seconds(contest, calls, rounds), 1e3), {EXACT: most})
 
 
@@ -64,11 +72,18 @@ def attention_pooling() -> workloads.Workload:
         q, k, v = (x @ matrix for matrix in weights)
         return (jax.nn.softmax(q @ k.T / 8) @ v).max(0)
 
+    def masked(weights: Any, lengths: jax.Array, x: jax.Array) -> jax.Array:
+        q, k, v = (x @ matrix for matrix in weights)
+        is_data = jnp.arange(len(x)) < lengths[0]
+        mixed = jax.nn.softmax(jnp.where(is_data, q @ k.T / 8, -jnp.inf)) @ v
+        return mixed.max(0, where=is_data[:, None], initial=-jnp.inf)
+
     weights = [jax.device_put(each / 8) for each in workloads.normal(3, 64, 64)]
     return dataclasses.replace(
         workloads.mlp(),
         name="attention",
         plain=plain,
+        masked=masked,
         weights=weights,
         example=lambda n: (workloads.normal(n, 64),),
     )
