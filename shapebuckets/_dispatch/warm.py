@@ -86,15 +86,16 @@ class WarmRoute:
 class WarmCall:
     """A call's plan, and its executable's place in the cache. It has a route for each example."""
 
+    _seen: tuple[Shapes, Shapes] = {}, {}
+    """The shapes of the last two calls."""
+    _expected: tuple[Shapes, Plan | None] = {}, None
+
     def __init__(self, plan: Plan, entry: CacheEntry, examples: Sequence[WarmRoute]) -> None:
         self.plan = plan
         self.entry = entry
         self.context = _jax.trace_context()
-        self._examples = examples
-        self.padded = [index for example in examples for index in example.padded]
-        self._seen: tuple[Shapes, Shapes] = {}, {}
-        """The shapes of the last two calls."""
-        self._expected: tuple[Shapes, Plan | None] = {}, None
+        self.padded = tuple([index for example in examples for index in example.padded])
+        self._examples = examples if self.padded else ()  # there may be thousands with none
 
     def plan_for(self, leaves: Sequence[Any], executable: Executable) -> Plan | None:
         shapes = {index: leaves[index]._shape for index in self.padded}
