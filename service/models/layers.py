@@ -6,7 +6,6 @@ is every weight, which for a few tokens takes longer than the arithmetic. With `
 only the tokens.
 """
 
-import functools
 import platform
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +35,6 @@ def join(weights: Weights, name: str, parts: Sequence[str]) -> None:
             weights[f"{name}.{kind}"] = jax.device_put(np.concatenate(arrays))
 
 
-@functools.cache
 def options_for_texts() -> dict[str, Any] | None:
     """XLA's options for a function that multiplies its weights by many tokens at once.
 
@@ -45,9 +43,6 @@ def options_for_texts() -> dict[str, Any] | None:
     """
     if (jax.default_backend(), platform.machine()) != ("cpu", "x86_64"):
         return None
-    options = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
-    try:
-        jax.jit(lambda: None, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:  # a later XLA may drop an experimental option
+    if jax.__version_info__ >= (0, 13):  # XLA refuses an unknown option, and may drop this one
         return None
-    return options
+    return {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
