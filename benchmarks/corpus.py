@@ -22,23 +22,22 @@ def tokens(model: minilm.Embedder, texts: Sequence[str]) -> list[np.ndarray]:
     return [model.tokenize(text)[0] for text in texts]
 
 
-def one_at_a_time(model: minilm.Embedder, draw: Draw) -> Comparison:
-    onnx = "ONNX Runtime"
-    contest = {OURS: lambda ids: model.encode(model.weights, ids), onnx: rivals.onnx_minilm()}
-    seconds = warm_seconds(contest, [*zip(tokens(model, draw(SINGLE_TEXTS, 0)))], ROUNDS)
-    title = f"One text, MiniLM, {draw.__name__}"
-    return Comparison(title, "ms", scaled(seconds, 1e3), {onnx: 1.15})
+def one_at_a_time(model: minilm.Embedder, draw: Draw) -> Iterator[Comparison]:
+    """Ours, then its floor: the same function and options, compiled by `jit` for each length."""
+    onnx, calls = "ONNX Runtime", [*zip(tokens(model, draw(SINGLE_TEXTS, 0)))]
 
+    def against_onnx(name: str, encode: Callable[..., jax.Array]) -> dict[str, float]:
+        contest = {
+            name: lambda ids: np.asarray(encode(model.weights, ids)),
+            onnx: rivals.onnx_minilm(),
+        }
+        return scaled(warm_seconds(contest, calls, ROUNDS), 1e3)
 
-def at_exact_shapes(model: minilm.Embedder, draw: Draw) -> Comparison:
-    """A floor for the above: the same function and options, compiled by `jit` for each length."""
+    ours = against_onnx(OURS, model.encode)
+    yield Comparison(f"One text, MiniLM, {draw.__name__}", "ms", ours, {onnx: 1.15})
     jitted = jax.jit(minilm.encode, compiler_options=options_for_texts())
-    contest = {
-        "jit, warm at each length": lambda ids: np.asarray(jitted(model.weights, ids)),
-        "ONNX Runtime": rivals.onnx_minilm(),
-    }
-    seconds = warm_seconds(contest, [*zip(tokens(model, draw(SINGLE_TEXTS, 0)))], ROUNDS)
-    return Comparison(f"The floor for one text, {draw.__name__}", "ms", scaled(seconds, 1e3))
+    floor = against_onnx("jit, warm at each length", jitted)
+    yield Comparison(f"The floor for one text, {draw.__name__}", "ms", floor)
 
 
 def all_at_once(model: minilm.Embedder, draw: Draw, count: int) -> Comparison:
@@ -58,7 +57,6 @@ def run() -> Iterator[Comparison]:
     example = model.weights, sb.each(tokens(model, [""]))
     model.encode.warmup(*example, max_sizes={"n": model.max_tokens}, progress=False)
     for draw in (summaries, paragraphs):
-        yield one_at_a_time(model, draw)
-        yield at_exact_shapes(model, draw)
+        yield from one_at_a_time(model, draw)
     yield all_at_once(model, paragraphs, 256)
     yield all_at_once(model, passages, 96)
