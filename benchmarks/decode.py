@@ -104,7 +104,7 @@ def checked_by_hand(model: Decoder, data: np.ndarray, start: int) -> Callable[..
     def kind(caches: list[sb.Padded], row: np.ndarray) -> Any:
         leaves, tree = _jax.flatten(caches)
         arrays = [each._buffer for each in leaves]
-        return tree, _jax.trace_context(), *_jax.fingerprints([row, *arrays], type)
+        return tree, _jax.jit_key(), *_jax.fingerprints([row, *arrays], type)
 
     growing, sizes = [sb.Padded(x[:start], "n, _") for x in data], Counter[int]()
     donating = jax.jit(flat, donate_argnums=range(2, 2 + model.layers))

@@ -63,6 +63,12 @@ class Fallback:
         )
 
 
+OUT_OF_MEMORY = Fallback(
+    "out of memory",
+    "the padded arrays do not fit the device's memory; give finer `buckets`, such as `sb.Multiples`",
+)
+
+
 class CannotMask(Exception):
     """Carries a `Fallback` out of tracing or masking. It never reaches the user."""
 

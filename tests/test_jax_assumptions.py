@@ -35,7 +35,7 @@ def test_an_executable_shows_whether_it_closes_over_a_ref():
     assert not any(_jax.closes_over_a_ref(each.compile()) for each in others)
 
 
-def test_trace_context_changes_with_each_setting():
+def test_the_key_changes_with_each_setting():
     contexts = [
         jax.enable_x64(True),
         jax.default_matmul_precision("highest"),
@@ -43,25 +43,25 @@ def test_trace_context_changes_with_each_setting():
         jax.threefry_partitionable(False),
         jax.disable_jit(),
     ]
-    keys = {_jax.trace_context()}
+    keys = {_jax.jit_key()}
     for context in contexts:
         with context:
-            keys.add(_jax.trace_context())
+            keys.add(_jax.jit_key())
     with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))):
-        keys.add(_jax.trace_context())
+        keys.add(_jax.jit_key())
     assert len(keys) == len(contexts) + 2
 
 
 def test_contexts_carry_over_to_another_thread_and_are_undone():
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
-    outside, seen = _jax.trace_context(), []
+    outside, seen = _jax.jit_key(), []
     with jax.enable_x64(True), jax.disable_jit(), jax.set_mesh(mesh):
-        inside, contexts = _jax.trace_context(), _jax.captured_contexts()
+        inside, contexts = _jax.jit_key(), _jax.captured_contexts()
 
     def work():
         with contexts():
-            seen.extend([_jax.trace_context(), _jax.jit_is_disabled()])
-        seen.append(_jax.trace_context())
+            seen.extend([_jax.jit_key(), _jax.jit_is_disabled()])
+        seen.append(_jax.jit_key())
 
     thread = threading.Thread(target=work)
     thread.start()

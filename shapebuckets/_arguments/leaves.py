@@ -108,6 +108,12 @@ def placement(leaf: Any) -> jax.sharding.Sharding | None:
     return array.sharding if isinstance(array, jax.Array | jax.Ref) and array.committed else None
 
 
+def is_gone(leaf: Any) -> bool:
+    """Whether a donation has taken it."""
+    array = held_array(leaf)
+    return isinstance(array, jax.Array) and array.is_deleted()
+
+
 def own_ref(leaf: Any) -> Any:
     """For a run that the user did not ask for, and that must leave their `Ref`s alone."""
     if type(leaf) is not jax.Ref:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from .. import _host, _jax
 from .._arguments.leaves import is_host_memory, placement
@@ -38,22 +39,35 @@ def obstacle(miss: Miss) -> Fallback | None:
 
 
 def donations(miss: Miss) -> tuple[int, ...]:
-    """The arguments that JAX is sure to delete: they are used, and an output can reuse them."""
+    """The donated arguments that an output could reuse. XLA decides whether it takes each."""
     if not any(miss.donated):
         return ()
-    jaxpr = _jax.open_jaxpr(miss.jaxpr)[0]
-    used = {id(atom) for equation in jaxpr.eqns for atom in equation.invars}
     free = Counter((aval.shape, aval.dtype) for aval in miss.jaxpr.out_avals)
     found = []
-    for i, (variable, is_donated) in enumerate(zip(jaxpr.invars, miss.donated, strict=True)):
-        if (
-            is_donated
-            and id(variable) in used
-            and free[kind := (variable.aval.shape, variable.aval.dtype)]
-        ):
+    for i, (aval, is_donated) in enumerate(zip(miss.jaxpr.in_avals, miss.donated, strict=True)):
+        if is_donated and free[kind := (aval.shape, aval.dtype)]:
             free[kind] -= 1
             found.append(i)
     return tuple(found)
+
+
+def repeats_a_donation(miss: Miss) -> bool:
+    """JAX has an error for that, which a padded copy of each would hide."""
+    donated = [x for x, is_donated in zip(miss.arguments, miss.donated, strict=True) if is_donated]
+    uses = Counter(map(id, miss.arguments)) if donated else {}
+    return any(isinstance(x, jax.Array) and uses[id(x)] > 1 for x in donated)
+
+
+def zeros(miss: Miss) -> tuple[int, ...]:
+    """The arguments that are Python's 0. `linspace` from 0 can be bucketed, and others cannot."""
+    arguments = enumerate(miss.arguments)
+    return tuple([i for i, x in arguments if type(x) in (int, float) and x == 0])
+
+
+def counts_in_floats(miss: Miss) -> bool:
+    """Whether its `zeros` could matter; see `_masking/uncertainty.py`."""
+    counts = (each for each in miss.jaxpr.eqns if each.primitive is lax.iota_p)
+    return any(jnp.issubdtype(each.params["dtype"], jnp.floating) for each in counts)
 
 
 def _is_an_array(aval: _jax.Aval) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from .._compiling.cache import Cache
+from .._devices import resident
 from .._errors import Fallback
 from .._masking.table import prepare
 from .._methods import Instance, Variant
@@ -56,6 +57,7 @@ class Family:
         placements: Sequence[Any],
         layouts: Mapping[int, Any],
         donated: Sequence[int],
+        zeros: tuple[int, ...],
         cache: Cache,
         sightings: int,
     ) -> None:
@@ -66,7 +68,7 @@ class Family:
         self.nbytes = 0
         """Those of the NumPy constants that it keeps."""
         self._placements, self._donated, self._cache = placements, donated, cache
-        self._layouts = layouts
+        self._layouts, self._zeros = layouts, zeros
         self._lock = threading.Lock()
         self._template: Template | None = None
         self._signatures: dict[Variant, Signature] = {}
@@ -107,6 +109,7 @@ class Family:
         if not template.agrees_with({}, parts):  # a length with no formula is negative
             return []
         traced = template.symbolic_trace({}, parts)
+        traced = dataclasses.replace(traced, is_one_step=True, zero_inputs=self._zeros)
         variant = dataclasses.replace(masked(_METHOD, traced, set()), template=template)
         inputs = [*map(ArrayType.of, traced.jaxpr.in_avals)]
         subject = Subject(_no_python, inputs, (), prepare)
@@ -146,9 +149,9 @@ def _own(constant: Any) -> Any:
     if not isinstance(constant, jax.Array):
         return constant
     if id(constant) not in _copies:
-        _copies[id(constant)] = jax.device_put(constant, may_alias=False)
+        _copies[id(constant)] = resident.copy(constant)
         weakref.finalize(constant, _copies.pop, id(constant), None).atexit = False
-    return _copies[id(constant)]
+    return resident.alive(_copies[id(constant)])
 
 
 def _bytes(arrays: Iterable[ArrayType], lengths: Mapping[str, int]) -> int:

@@ -4,29 +4,32 @@ import contextlib
 import logging
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cachetools
 import jax
 
 from .. import _jax
-from .._arguments.leaves import own_layouts, placement
+from .._arguments.leaves import is_gone, own_layouts, placement
 from .._compare import assert_agree
 from .._compiling.cache import Cache
 from .._compiling.executable import Executable, Source
-from .._dispatch.plan import Plan, invalidate
+from .._devices import processes
+from .._dispatch.plan import Plan
 from .._dispatch.transfers import Transfers, copied
-from .._errors import CannotMask, CompileForbiddenError, Fallback, SizeError
+from .._errors import OUT_OF_MEMORY, CannotMask, CompileForbiddenError, Fallback, SizeError
 from .._jax import dispatching, transforms
 from .._jax.caches import OnClear, bound_traces
 from .._jax.compiling import defined_at
 from .._jax.devices import own_layout
 from .._jax.dispatching import Miss
 from .._jax.guards import own_transfers, results_are_checked, transfers_are_guarded
+from .._jax.interrupts import reraise_if_from_a_signal
 from .._jax.source import BELOW, owner_of
 from .._masking.program import MaskedProgram
 from .._masking.table import prepare
@@ -40,7 +43,7 @@ from .._routing.route import Route
 from .._sizes.ladders import Ladders
 from .._tracing.jaxprs import OwnConstants
 from .._tracing.trace import Trace
-from .eligibility import donations, obstacle
+from .eligibility import counts_in_floats, donations, obstacle, repeats_a_donation, zeros
 from .family import Family
 from .peers import Vote, with_vote
 from .scans import was_seen_unrolled
@@ -73,10 +76,10 @@ class Mode:
     def answer(self, miss: Miss, paused: Paused) -> Any:
         """`paused` keeps the operations that we make ourselves from coming back here."""
         miss, vote = with_vote(miss)
-        if results_are_checked() or dispatching.is_being_inspected():
+        if results_are_checked() or dispatching.is_being_inspected() or repeats_a_donation(miss):
             return miss.left_to_jax()
         places = [(type(each), placement(each), own_layout(each)) for each in miss.arguments]
-        key = (_jax.trace_context(), miss.donated, miss.compiler_options, miss.shardings, *places)
+        key = (_jax.jit_key(), miss.donated, miss.compiler_options, miss.shardings, zeros(miss), *places)
         shapes = self._shapes.get(miss.jaxpr) or self._shapes.setdefault(miss.jaxpr, {})
         if key in shapes and shapes[key] is None:  # a program with effects comes at every call
             return miss.left_to_jax()
@@ -90,14 +93,16 @@ class Mode:
             ):
                 found: Shape | Family | Fallback = shape.family
             elif shape and (executable := shape.entry.use()) and vote.carries(shape.plan.route):
-                return self._serve(shape, executable, miss, is_hit=True)
+                found, is_hit = shape, True
             else:
                 found, executable, is_hit = self._find(miss, vote)
             if isinstance(found, Shape) and executable:
                 if shape is None and found.tally is not self._unreported:
                     totals.note_served(found.tally, found.family.quickest_compile_seconds)
                 shapes[key] = found
-                return self._serve(found, executable, miss, is_hit)
+                if not isinstance(served := self._serve(found, executable, miss, is_hit), Fallback):
+                    return served
+                found = served
         answer = self._exactly(miss, found, was_served=shape is not None)
         shapes[key] = None
         return answer
@@ -107,6 +112,8 @@ class Mode:
         by_choice = compiles.exact_by_choice(is_hot=was_served)
         with compiles.unmasked(why) if isinstance(why, Fallback) else by_choice:
             answer = miss.left_to_jax()
+        if isinstance(why, _Failure):  # JAX could run it, so the fault is ours
+            _log.warning("%s runs exactly, because of a bug in shapebuckets:\n%s", miss.name, why.trace)
         if isinstance(why, Family):
             seconds = time.perf_counter() - start
             why.compile_seconds = max(why.compile_seconds, seconds)
@@ -114,6 +121,7 @@ class Mode:
         return answer
 
     def _serve(self, shape: Shape, executable: Executable, miss: Miss, is_hit: bool) -> Any:
+        """JAX's kind of answer, or the reason why this shape is JAX's own from now on."""
         arguments, route = miss.arguments, shape.plan.route
         is_checked = self._check and not (route.variant.trace and route.variant.trace.has_effects)
         expected = is_checked and miss.left_to_jax([*map(copied, arguments)])[0]
@@ -125,9 +133,14 @@ class Mode:
                 outputs = shape.run(executable, arguments)
         except WrongGuess as wrong:
             return miss.answered(self._exactly(miss, wrong.fallback)[0])
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            is_shared = processes.of(route.devices)  # the other processes will not run it again
+            if not _jax.is_out_of_memory(error) or is_shared or any(map(is_gone, arguments)):
+                raise
+            route.signature.unmaskable[route.variant, route.bucket] = OUT_OF_MEMORY
+            return OUT_OF_MEMORY
         if expected:
             assert_agree(outputs, expected, f"{miss.name} in the bucket {label(route.rungs)}")
-        invalidate([arguments[i] for i in route.signature.donated])
         shape.plan.count(shape.tally, is_hit)
         return miss.answered(outputs)
 
@@ -157,11 +170,11 @@ class Mode:
             raise
         except CannotMask as error:
             fallback = error.fallback
-        except (
-            Exception
-        ) as error:  # JAX may run what we cannot, and else has its own error to raise
-            _log.debug("%s is left to JAX", miss.name, exc_info=True)
-            fallback = Fallback("error", f"masking it raised {type(error).__name__}")
+        except Exception as error:  # the program must go on, whatever is wrong with our code
+            reraise_if_from_a_signal(error)
+            detail = f"masking it raised {type(error).__name__}"
+            fallback = _Failure("error", detail, trace=traceback.format_exc())
+            fallback = OUT_OF_MEMORY if _jax.is_out_of_memory(error) else fallback
         else:
             entry = self._cache._entry(route.key)
             return (Shape(plan, entry, family, tally) if entry else family), executable, is_hit
@@ -174,14 +187,15 @@ class Mode:
         given = zip(map(placement, miss.arguments), miss.in_shardings, strict=True)
         placements = tuple(own or wanted for own, wanted in given)
         layouts = own_layouts(miss.arguments, {})
-        options = _jax.trace_context(), miss.compiler_options, placements, donated
+        known_zeros = zeros(miss) if counts_in_floats(miss) else ()
+        options = _jax.jit_key(), miss.compiler_options, placements, donated, known_zeros
         key = _Key((parts.skeleton, *options, *layouts.items()))
         with self._lock:
             family = self._families.get(key)
         is_new = family is None
         if family is None:
             sightings = int(was_seen_unrolled(miss.jaxpr))
-            family = Family(placements, layouts, donated, self._cache, sightings)
+            family = Family(placements, layouts, donated, known_zeros, self._cache, sightings)
         route = family.route(parts, self._ladders)
         if is_new and _weight(family) <= _MOST_FAMILIES:
             with self._lock:
@@ -199,6 +213,13 @@ class Mode:
             if name not in self._tallies:
                 self._tallies[name] = new_tally(name, self._cache._occupancy)
             return self._tallies[name]
+
+
+@dataclass(frozen=True)
+class _Failure(Fallback):
+    """An error in our own work. It is a bug, unless JAX raises an error for the call too."""
+
+    trace: str = ""
 
 
 class _Key:
@@ -245,6 +266,8 @@ def _compile(route: Route, miss: Miss, tally: Tally) -> Executable:
     ]
     name = f"{miss.name}[{label(route.rungs)}]" if route.rungs else miss.name
     source = Source(program, signature.subject.function, name, leaves)
+    if any(out_shardings := miss.out_shardings):
+        source = replace(source, out_shardings=lambda _tree: out_shardings)
     with compiles.on_behalf(route.rungs), compiles.counted(tally, route.rungs):
         return replace(source, compiler_options=dict(miss.compiler_options)).compile(
             signature.donated

@@ -124,11 +124,17 @@ class Compiler:
         rungs = route.bucket.rungs + ((("slots", route.batch.slots),) if route.batch else ())
         name = f"{definition.name}[{label(rungs)}]" if rungs else definition.name
         function, leaves = route.signature.subject.function, route.padded_inputs()
-        options, inline = (
+        shardings = definition.parameters.shardings
+        return Source(
+            program,
+            function,
+            name,
+            leaves,
+            route.batch,
             definition.compiler_options,
             runs_inline(route, program, definition.returns),
+            out_shardings=None if shardings.given_out is None else shardings.of_outputs,
         )
-        return Source(program, function, name, leaves, route.batch, options, inline)
 
     def outline(self, call: Call) -> tuple[Route, Outline | None]:
         """A call's route and, unless it falls back, what it returns. Nothing is compiled."""

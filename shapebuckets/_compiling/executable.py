@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from .. import _jax
-from .._arguments.leaves import placement
+from .._arguments.leaves import is_host_memory, placement
+from .._jax.devices import current_mesh
 from .._jax.inline import running_inline
 from .._jax.source import standing_for
 from .._masking.data_sizes import Limit
@@ -23,13 +24,15 @@ from .._tracing.trace import ArrayType
 from . import disk
 from .separate import run_batch
 
+_BYTES_THAT_MAY_NOT_FIT = 2**24
+
 
 @dataclass(frozen=True, eq=False)
 class Executable:
     """A compiled program, and what it takes to call it. Its fields are the `Program`'s."""
 
     compiled: Callable[..., list[jax.Array]]
-    constants: Sequence[Any]
+    constants: list[Any]
     size_arguments: SizeArguments
     out_tree: Any
     outputs: Sequence[ArrayType]
@@ -72,6 +75,8 @@ class Source:
     """Whether a run takes place in its caller's thread, if it is on a CPU."""
     is_poisoned: bool = False
     """For `sb.check`: one more constant chooses what goes into the padding."""
+    out_shardings: Callable[[Any], Sequence[Any]] | None = None
+    """Given the result's tree, the sharding that the user asked for each output to have, or None."""
 
     @property
     def constants(self) -> list[Any]:
@@ -142,12 +147,14 @@ class Source:
             program.out_tree, program.outputs, bool(effects), on_data, bool(program.conditions)
         )
 
-    def jit(self, function: Callable[..., Any], donated: Sequence[int] = ()) -> Any:
-        options = dict(self.compiler_options) if self.compiler_options else None
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        if self.compiler_options:
+            options["compiler_options"] = dict(self.compiler_options)
         function.__name__ = function.__qualname__ = self.name
-        return jax.jit(function, donate_argnums=donated, compiler_options=options)
+        return jax.jit(function, **options)
 
-    def lower(self, donated: Collection[int] = ()) -> jax.stages.Lowered:
+    def lower(self, donated: Collection[int] = (), moved: int = 0) -> jax.stages.Lowered:
+        """The program takes its first `moved` arguments last."""
         program, function, arguments = self.program, self.function(), self.arguments()
         usable = []
         # After a wrong guess the call runs again, and needs its arguments.
@@ -164,9 +171,28 @@ class Source:
             for i in donated:
                 free[wanted := (self.leaves[i].shape, self.leaves[i].dtype)] -= 1
                 if free[wanted] >= 0:
-                    usable.append(len(arguments) - len(self.leaves) + i)
-        lowered: jax.stages.Lowered = self.jit(function, usable).lower(*arguments)
+                    usable.append(len(arguments) - len(self.leaves) + i - moved)
+        options = {"donate_argnums": usable, **self._placing_outputs(function, arguments)}
+        if moved:
+            in_order, arguments = function, _rotated(arguments, moved)
+            function = standing_for(in_order, lambda *flat: in_order(*_rotated(flat, -moved)))
+        lowered: jax.stages.Lowered = self.jit(function, **options).lower(*arguments)
         return lowered
+
+    def _placing_outputs(self, function: Callable[..., Any], arguments: list[Any]) -> dict[str, Any]:
+        """The `out_shardings` that give each output the very `PartitionSpec` that `jit` would."""
+        mesh = current_mesh()
+        is_explicit = mesh is not None and mesh.are_all_axes_explicit
+        if self.batch or not (self.out_shardings or is_explicit):
+            return {}
+        wanted: list[Any] = [None] * len(jax.eval_shape(function, *arguments))
+        # Our masks put a result on an explicit mesh even if the user's own operations did not.
+        for i in self.program.outputs_off_the_mesh if is_explicit else ():
+            wanted[i] = jax.NamedSharding(mesh, jax.P())
+        for i, given in enumerate(self.out_shardings(self.program.out_tree) if self.out_shardings else ()):
+            if isinstance(given, jax.NamedSharding) and not is_host_memory(given):
+                wanted[i] = given
+        return {"out_shardings": wanted}
 
     def compile(self, donated: Collection[int] = ()) -> Executable:
         def spelled() -> str:
@@ -174,9 +200,17 @@ class Source:
             call = self.name, self.arguments(), self.batch, [*donated], options, self.is_poisoned
             return self.program.spelled() + Speller()(call)
 
+        # JAX spells a result's `PartitionSpec` as the first argument's, so that must be the user's.
+        is_on_a_mesh = any(isinstance(leaf.sharding, jax.NamedSharding) for leaf in self.leaves)
+        moved = len(self.arguments()) - len(self.leaves) if is_on_a_mesh else 0
         with running_inline() if self.runs_inline else contextlib.nullcontext():
-            compiled = disk.fetch(spelled, lambda: self.lower(donated))
-        executable = self.executable(_jax.quick_call(compiled))
+            compiled = disk.fetch(spelled, lambda: self.lower(donated, moved))
+        call = in_own_order = _jax.quick_call(compiled)
+        if moved:
+            call = lambda *flat: in_own_order(*_rotated(flat, moved))  # noqa: E731
+        if _jax.bytes_allocated(compiled) >= _BYTES_THAT_MAY_NOT_FIT:
+            call = _WaitingOnce(call)
+        executable = self.executable(call)
         return replace(executable, closes_over_a_ref=_jax.closes_over_a_ref(compiled))
 
     def executable(self, compiled: Callable[..., list[jax.Array]]) -> Executable:
@@ -192,3 +226,22 @@ class Source:
             capacities=[leaf.shape for leaf in self.leaves],
             out_axes=[output.varying_axes for output in program.outputs],
         )
+
+
+def _rotated(items: Sequence[Any], by: int) -> list[Any]:
+    return [*items[by:], *items[:by]]
+
+
+class _WaitingOnce:
+    """A CPU reports that a run is out of memory only in its results, too late for another run."""
+
+    def __init__(self, call: Callable[..., list[jax.Array]]) -> None:
+        self._call = call
+        self._has_fitted = False
+
+    def __call__(self, *arguments: Any) -> list[jax.Array]:
+        outputs = self._call(*arguments)
+        if not self._has_fitted:
+            jax.block_until_ready(outputs)
+            self._has_fitted = True
+        return outputs

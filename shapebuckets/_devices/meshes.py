@@ -31,6 +31,8 @@ def fitted(sharding: Any, shape: Sequence[int]) -> Any:
         while length % math.prod(sharding.mesh.shape[name] for name in names):
             names = names[:-1]
         entries.append(names or None)
+    while entries and entries[-1] is None and not sharding.mesh.explicit_axes:
+        entries.pop()  # as JAX spells the sharding that XLA chose
     return sharding.update(spec=jax.P(*entries))
 
 

@@ -134,7 +134,7 @@ def _across_processes(like: Any, shape: Shape, axes: list[int], account: Account
 
 def _key(array: jax.Array, *job: Hashable) -> Hashable:
     kind = jax.typeof(array), array.sharding, array.committed
-    return *job, *kind, _jax.trace_context(), own_layout(array)
+    return *job, *kind, _jax.jit_key(), own_layout(array)
 
 
 def _known(key: Hashable) -> Any:

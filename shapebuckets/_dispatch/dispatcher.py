@@ -10,7 +10,7 @@ import numpy as np
 
 from .._arguments.call import Call
 from .._arguments.examples import Examples, Whole
-from .._arguments.leaves import loose_fingerprint
+from .._arguments.leaves import is_gone, loose_fingerprint
 from .._compiling.background import Background
 from .._compiling.cache import Cache
 from .._compiling.compiler import Build, Compiler, build_whole
@@ -22,8 +22,9 @@ from .._jax import (
     as_public_error,
     fingerprints,
     flatten,
+    is_out_of_memory,
     jit_is_disabled,
-    trace_context,
+    jit_key,
 )
 from .._jax.devices import is_layout_mismatch
 from .._jax.guards import own_transfers, results_are_checked, transfers_are_guarded
@@ -104,7 +105,7 @@ class Dispatcher:
         except TypeError:
             form.require_hashable(static)
             raise
-        if warm and warm.context == trace_context() and (executable := warm.entry.use()):
+        if warm and warm.context == jit_key() and (executable := warm.entry.use()):
             plan = warm.plan_for(leaves, executable) if warm.padded else warm.plan
             if plan:
                 if supervisor:
@@ -125,7 +126,7 @@ class Dispatcher:
 
     def route_examples(self, examples: Examples) -> Iterator[tuple[Route, list[Any]]]:
         """For each example of a `map`, its route and the leaves that are its own."""
-        shared = examples.shared_key(), trace_context()
+        shared = examples.shared_key(), jit_key()
         routes = self._example_routes.get(shared)
         if routes is None or len(routes) > _MOST_SHAPES:
             remember(self._example_routes, shared, routes := {}, _MOST_SHARED_ARGUMENTS)
@@ -148,7 +149,7 @@ class Dispatcher:
             warm = self._warm_batches.get(_batch_key(whole, max_batch, supervisor))
         except TypeError:  # routing names the static argument that has no hash
             return None
-        if not (warm and warm.context == trace_context() and (executable := warm.entry.use())):
+        if not (warm and warm.context == jit_key() and (executable := warm.entry.use())):
             return None
         if not (plan := warm.plan_for(whole.leaves, executable)):
             return None
@@ -280,6 +281,14 @@ class Dispatcher:
             wrong = error.with_traceback(None)  # which would keep the void results alive
         except DebugNansError as error:
             return None if route.batch else self._find_nan(route, executable, leaves, error)
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            if not is_out_of_memory(error) or any(map(is_gone, jax.tree.leaves(leaves))):
+                raise
+            if route.batch:
+                return None
+            if (exact := self.router.route_with_less_memory(route, leaves)) is None:
+                raise
+            wrong = None
         else:
             for i in donated:
                 invalidate(leaves[i])
@@ -287,6 +296,8 @@ class Dispatcher:
             if plan.largest:
                 self.router.note_data_sizes(route, executable.reported, plan.largest)
             return result
+        if wrong is None:  # only here, where the error no longer keeps the padded arrays alive
+            return self._call_by(exact, leaves, is_hit=False)
         if route.batch:
             bigger = wrong.overflowed and self.router.next_guess(route, wrong, leaves)
             return self._batch_by(bigger, plan.examples, leaves) if bigger else None

@@ -10,6 +10,7 @@ import numpy as np
 from .. import _host
 from .._arguments.leaves import is_too_wide
 from .._compiling.executable import Executable
+from .._devices import resident
 from .._host import Move
 from .._jax import ArrayImpl
 from .._observe.tally import Count, Row, Tally
@@ -74,13 +75,19 @@ class Plan:
     def run(self, executable: Executable, leaves: list[Any]) -> Any:
         self._runs_left_on_host -= 1
         if not self._runs_left_on_host:
-            self._true_sizes = jax.device_put(self._true_sizes)
+            sizes = self._true_sizes
+            self._true_sizes = [x if isinstance(x, jax.Array) else resident.put(x) for x in sizes]
         staged = leaves.copy()
         for i, stage in self._stagers:
             staged[i] = stage(staged[i])
         if self._may_repeat_donation:
             self._transfers.copy_repeated(staged, self.route.signature.donated)
-        outputs = executable.compiled(*self._true_sizes, *executable.constants, *staged)
+        try:
+            outputs = executable.compiled(*self._true_sizes, *executable.constants, *staged)
+        except (RuntimeError, ValueError):  # JAX refuses a deleted argument before anything runs
+            if not self._revive(executable):
+                raise
+            outputs = executable.compiled(*self._true_sizes, *executable.constants, *staged)
 
         if self._has_callbacks:  # they live only as long as this plan's route
             jax.block_until_ready(outputs or jax.effects_barrier())
@@ -118,6 +125,13 @@ class Plan:
             plan.route = examples[0]
             plan._true_sizes = executable.size_arguments(examples[0].sizes)
         return plan
+
+    def _revive(self, executable: Executable) -> bool:
+        """Replace those of our own arrays that the user has deleted. Whether there were any."""
+        before = [*self._true_sizes, *executable.constants]
+        self._true_sizes = [*map(resident.alive, self._true_sizes)]
+        executable.constants[:] = map(resident.alive, executable.constants)
+        return any(map(operator.is_not, before, [*self._true_sizes, *executable.constants]))
 
     def _plan_sizes(self, executable: Executable) -> list[Any]:
         batch, examples = self.route.batch, self.examples

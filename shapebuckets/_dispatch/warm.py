@@ -93,7 +93,7 @@ class WarmCall:
     def __init__(self, plan: Plan, entry: CacheEntry, examples: Sequence[WarmRoute]) -> None:
         self.plan = plan
         self.entry = entry
-        self.context = _jax.trace_context()
+        self.context = _jax.jit_key()
         self.padded = tuple([index for example in examples for index in example.padded])
         self._examples = examples if self.padded else ()  # there may be thousands with none
 

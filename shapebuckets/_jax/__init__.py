@@ -92,10 +92,24 @@ DebugNansError = api_util.InternalFloatingPointError  # `jit` translates it; a `
 is_array_like: Callable[[object], bool] = core.valid_jaxtype
 flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.default_registry.flatten
 
-# Every setting that changes a program: x64, matmul precision, default device, mesh...
-trace_context: Callable[[], tuple[Any, ...]] = config.trace_context
-setting_names: Callable[[], tuple[str, ...]] = config.trace_context_names
+_trace_context = config.trace_context
+_mesh, _optimization = config.device_context, config.optimization_level
+_memory_fitting = config.memory_fitting_level
 _trace, _axes = core.trace_state_strong_ref, core.axis_env_state
+
+
+def jit_key() -> tuple[Any, ...]:
+    """Every setting for which `jit` keeps another executable: x64, the default device, the mesh...
+
+    JAX's trace context has those that change a trace. The rest change only what it is compiled to.
+    """
+    return _trace_context(), _mesh.value, _optimization.value, _memory_fitting.value
+
+
+def named_settings(key: tuple[Any, ...]) -> dict[str, Any]:
+    """The settings in a `jit_key`."""
+    names = *config.trace_context_names(), "mesh", _optimization.name, _memory_fitting.name
+    return dict(zip(names, (*key[0], *key[1:]), strict=True))
 
 
 def outside_any_trace() -> bool:
@@ -119,6 +133,19 @@ def fingerprints(leaves: Iterable[Any], otherwise: Callable[[Any], Any]) -> list
 def quick_call(compiled: jax.stages.Compiled) -> Callable[..., Any]:
     """What `compiled` calls, which is C++ unless the program has effects."""
     return compiled._executable.create_cpp_call(compiled._params) or compiled.__call__
+
+
+def bytes_allocated(compiled: jax.stages.Compiled) -> int:
+    """What a run needs besides its arguments, or 0 if the backend does not say."""
+    memory = compiled.memory_analysis()
+    return int(memory.temp_size_in_bytes + memory.output_size_in_bytes) if memory else 0
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or (
+        isinstance(error, jax.errors.JaxRuntimeError)
+        and ("RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error))
+    )
 
 
 def closes_over_a_ref(compiled: Any) -> bool:
@@ -182,9 +209,9 @@ def captured_contexts() -> Callable[[], contextlib.AbstractContextManager[None]]
         try:
             for setting, local, value in captured:
                 if setting.value is not value:  # the global value has changed since
-                    before = trace_context()
+                    before = jit_key()
                     setting.set_local(value)
-                    if trace_context() == before:  # such as logging, which should follow the global
+                    if jit_key() == before:  # such as logging, which should follow the global
                         setting.set_local(local)
             yield
         finally:

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jax._src import config, pjit
+from jax._src import pjit
 from jax._src.interpreters import pxla
 
-from . import ArrayImpl, Aval, Jaxpr, open_jaxpr
+from . import ArrayImpl, Aval, Jaxpr, jit_key, named_settings, open_jaxpr
 from .source import BELOW, Caller, Place, current_caller, owner_of, stack, user_line
 
 _CALL = pjit._run_python_pjit.__code__
@@ -160,4 +160,4 @@ def defined_at(jaxpr: Jaxpr) -> Place:
 
 def settings() -> dict[str, Any]:
     """Those that JAX keeps a separate executable for, such as `jax_enable_x64`."""
-    return dict(zip(config.trace_context_names(), config.trace_context(), strict=False))
+    return named_settings(jit_key())

@@ -72,6 +72,10 @@ class Miss:
         return [None if type(s) is UnspecifiedValue else s for s in self._params["in_shardings"]]
 
     @property
+    def out_shardings(self) -> list[Any]:
+        return [None if type(s) is UnspecifiedValue else s for s in self._params["out_shardings"]]
+
+    @property
     def shardings(self) -> tuple[Any, ...]:
         """All that the `jit` and its context name."""
         mesh = self._params["ctx_mesh"]

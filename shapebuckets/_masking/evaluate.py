@@ -15,16 +15,21 @@ from .._errors import CannotMask, Fallback
 from .._jax.source import user_line
 from .._tracing.data.datasize import define_size_p
 from .._tracing.data.scopes import is_effect
-from .._tracing.jaxprs import map_parameters, nested, parameter_leaves
+from .._tracing.jaxprs import CALLS, map_parameters, nested, parameter_leaves
 from .._tracing.symbolic.session import NeedsConcreteSize
 from .._tracing.symbolic.symbols import SymbolicInt, is_symbol, size_value_p, term_of
-from . import conditions, table
+from . import conditions, constants, folding, table, uncertainty
 from .data_sizes import Definitions
 from .mesh_types import automatically, splitting_mesh, typed_like
 from .moves import fit
-from .operand import Operand
+from .operand import Operand, has_zero
+from .origin import UNKNOWN
 from .rules.unsupported import advice
 from .size import Shape, Size, Sizes, Unmaskable, capacities
+
+_INLINED = frozenset([*CALLS.split(), "remat2"])
+# XLA moves a constant operand of these into their bodies.
+_SEE_CONSTANTS = ("cond", "scan", "while")
 
 
 class Evaluator:
@@ -36,7 +41,10 @@ class Evaluator:
         definitions: Definitions,
         skips_effects: bool = False,
         guards_loops: bool = False,
+        follows_jit: bool = False,
     ) -> None:
+        """With `follows_jit`, arithmetic on sizes rounds as it does where they are constants."""
+        self._follows_jit = follows_jit
         self._sizes = sizes
         self._hoisted = hoisted
         self._spoil = spoil
@@ -59,12 +67,11 @@ class Evaluator:
         """
         jaxpr, consts = _jax.open_jaxpr(_jax.to_base_primitives(closed))
         outer = dict(self._sizes.values)
-        consts = [self._hoisted.get(id(const), const) for const in consts]
-        variables = [*jaxpr.constvars, *jaxpr.invars]
-        env = {v: self._conform(x, v) for v, x in zip(variables, [*consts, *inputs], strict=True)}
+        env = {v: self._constant(x, v) for v, x in zip(jaxpr.constvars, consts, strict=True)}
+        env |= {v: self._conform(x, v, scoped) for v, x in zip(jaxpr.invars, inputs, strict=True)}
 
         def read(atom: Any) -> Operand:
-            return self._conform(atom.val, atom) if type(atom) is jex.Literal else env[atom]
+            return self._constant(atom.val, atom) if type(atom) is jex.Literal else env[atom]
 
         self._conditions.append(only_if)
         try:
@@ -87,8 +94,7 @@ class Evaluator:
         self._stack.append(equation)
         try:
             with _jax.equation_context(equation), _jax.equation_source(equation):
-                results = self._apply(equation, operands)
-            return [self._conform(y, v) for y, v in zip(results, equation.outvars, strict=True)]
+                return (self._as_under_jit if self._follows_jit else self._run)(equation, operands)
         except Unmaskable as error:
             raise self._cannot_mask(str(error)) from error
         except _expected_errors(equation, operands) as error:
@@ -104,6 +110,36 @@ class Evaluator:
         frames = (frame for each in self._stack[::-1] for frame in _jax.equation_frames(each))
         return CannotMask(Fallback(self._stack[-1].primitive.name, detail, user_line(frames)))
 
+    def _constant(self, value: Any, variable: Any) -> Operand:
+        operand = self._conform(self._hoisted.get(id(value), value), variable)
+        is_array = self._follows_jit and isinstance(variable.aval, _jax.ShapedArray)
+        return folding.constant(operand, value, id(value) in self._hoisted) if is_array else operand
+
+    def _as_under_jit(self, equation: _jax.Equation, operands: list[Operand]) -> list[Operand]:
+        results = equation.outvars
+        if equation.primitive is size_value_p:
+            return [folding.constant(self._run(equation, operands)[0], None, is_passed=True)]
+        if self._is_inlined(equation, operands):
+            return self._run(equation, operands)
+        if len(results) != 1 or table.family(equation.primitive) not in constants.FAMILIES:
+            return uncertainty.followed(equation, operands, self._run(equation, operands))
+        run = functools.partial(self._run, equation)
+        result = constants.evaluate(equation, operands, self._shape(results[0]), run)
+        return uncertainty.followed(equation, operands, [self._conform(result, results[0])])
+
+    def _is_inlined(self, equation: _jax.Equation, operands: Sequence[Operand]) -> bool:
+        """XLA sees through a call, so we must too, even where no size is in it."""
+        is_call = equation.primitive.name in _INLINED and table.family(equation.primitive)
+        return bool(is_call) and (
+            self._involves_sizes(equation) or any(x.origin is not UNKNOWN for x in operands)
+        )
+
+    def _run(self, equation: _jax.Equation, operands: Sequence[Operand]) -> list[Operand]:
+        results = self._apply(equation, [*operands])
+        if not self._is_inlined(equation, operands):  # a rule may return an operand's own origin
+            results = [dataclasses.replace(y, origin=UNKNOWN) if type(y) is Operand else y for y in results]
+        return [self._conform(y, v) for y, v in zip(results, equation.outvars, strict=True)]
+
     def _apply(self, equation: _jax.Equation, operands: list[Operand]) -> Sequence[Any]:
         primitive, params = equation.primitive, equation.params
         if primitive is size_value_p:
@@ -116,7 +152,10 @@ class Evaluator:
         if self._skips_effects and is_effect(equation):
             return [jnp.zeros(capacities(self._shape(v)), v.aval.dtype) for v in equation.outvars]
         if not (
-            self._involves_sizes(equation) or (self._guards_loops and _needs_guarding(equation))
+            self._involves_sizes(equation)
+            or self._is_inlined(equation, operands)
+            or (any(x.origin.is_passed for x in operands) and primitive.name in _SEE_CONSTANTS)
+            or (self._guards_loops and _needs_guarding(equation))
         ):
             results = _jax.bind(primitive, [x.array for x in operands], params)
         elif rule := table.find(primitive):
@@ -145,7 +184,7 @@ class Evaluator:
             raise Unmaskable(advice(primitive.name))
         return results if isinstance(results, list | tuple) else [results]
 
-    def _conform(self, value: Any, variable: Any) -> Operand:
+    def _conform(self, value: Any, variable: Any, enters_a_body: bool = False) -> Operand:
         """Give a value its variable's true shape and that shape's capacity."""
         aval, shape = variable.aval, self._shape(variable)
         if not isinstance(aval, _jax.ShapedArray):  # a token or a mutable reference
@@ -155,7 +194,7 @@ class Evaluator:
             array = jnp.asarray(array, aval.dtype) if aval.dtype != jax.dtypes.float0 else array
         if array.dtype != aval.dtype or array.ndim != len(shape):
             raise TypeError(f"a masking rule returned {jax.typeof(array)} in place of {aval}")
-        zero_padded = isinstance(value, Operand) and value.zero_padded
+        zero_padded = isinstance(value, Operand) and value.zero_padded and has_zero(aval.dtype)
         operand = Operand(array, shape, zero_padded)
         if array.shape != capacities(shape):
             operand = Operand(fit(operand.moved_to().array, capacities(shape)), shape, zero_padded)
@@ -163,7 +202,10 @@ class Evaluator:
             operand = Operand(typed_like(operand.array, aval), shape, zero_padded)
         if self._spoil and not operand.is_clean:
             operand = self._spoil(operand.moved_to())
-        return operand.moved_to(aval.memory_space)
+        origin = value.origin if isinstance(value, Operand) else UNKNOWN
+        if enters_a_body and origin is not UNKNOWN:  # XLA merges no arithmetic across its edge
+            origin = dataclasses.replace(origin, chain=None, quotient=None)
+        return dataclasses.replace(operand, origin=origin).moved_to(aval.memory_space)
 
     def _shape(self, variable: Any) -> Shape:
         dims = (self._sizes.resolve(term_of(d)) for d in getattr(variable.aval, "shape", ()))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .origin import UNKNOWN, Origin
 from .size import Dim, Shape, Size, Unmaskable, length, varies
 
 
@@ -21,6 +22,7 @@ class Operand:
     """An int for each fixed axis and a `Size` for each varying one."""
     zero_padded: bool = False
     """Whether all the padding is known to be zero, so that masking with zero can be skipped."""
+    origin: Origin = UNKNOWN
 
     @property
     def dtype(self) -> Any:
@@ -38,7 +40,7 @@ class Operand:
         """In a memory space. Masks are made in the device's, and JAX does not mix two."""
         if not isinstance(self.array, jax.Array) or jax.typeof(self.array).memory_space == space:
             return self
-        return Operand(jax.device_put(self.array, space), self.shape, self.zero_padded)
+        return replace(self, array=jax.device_put(self.array, space))
 
     def varying_axes(self, among: Iterable[int] | None = None) -> list[int]:
         axes = range(self.ndim) if among is None else among
@@ -53,7 +55,10 @@ class Operand:
     def filled(self, value: Any, axes: Iterable[int] | None = None) -> jax.Array:
         """The array with `value` in the padding of `axes` (by default, of all)."""
         varying = self.varying_axes(axes)
-        if not varying or (self.zero_padded and type(value) is int and value == 0):
+        is_zero = type(value) is int and value == 0
+        if varying and is_zero and not has_zero(self.dtype):
+            raise Unmaskable(f"{self.dtype} has no zero to pad with; convert it to a wider type")
+        if not varying or (self.zero_padded and is_zero):
             return self.array
         return where(self.mask(varying), self.array, value)
 
@@ -83,10 +88,18 @@ def scalar(value: Any, dtype: Any) -> jax.Array:
     return lax.full((), value if is_key else np.asarray(value, dtype), dtype)
 
 
+@functools.cache
+def has_zero(dtype: Any) -> bool:
+    """`float8_e8m0fnu` holds only positive powers of two, and turns 0 into NaN."""
+    return not jnp.issubdtype(dtype, np.floating) or bool(np.asarray(0.0).astype(dtype) == 0)
+
+
 def lowest(dtype: Any) -> Any:
     if dtype == np.bool_:
         return False
-    return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, np.integer) else -highest(dtype)
+    if jnp.issubdtype(dtype, np.integer):
+        return jnp.iinfo(dtype).min
+    return -highest(dtype) if has_zero(dtype) else float(jnp.finfo(dtype).min)
 
 
 def highest(dtype: Any) -> Any:

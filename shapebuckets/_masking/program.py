@@ -5,7 +5,7 @@ import functools
 import math
 import types
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,17 +13,19 @@ import numpy as np
 from jax import lax
 
 from .. import _host, _jax
+from .._devices import resident
 from .._errors import CannotMask, Fallback
 from .._sizes.bounds import bounds, fits
 from .._sizes.expr import Expr, Term, Var, evaluate, variables
 from .._sizes.region import Bucket, Guard, Region
 from .._tracing.data import scopes
 from .._tracing.trace import ArrayType, Trace
-from . import conditions
+from . import conditions, uncertainty
 from .data_sizes import Definitions, Limit, assumed_range
 from .evaluate import Evaluator
 from .moves import fit
-from .operand import Operand
+from .operand import Operand, has_zero, lowest
+from .origin import Origin
 from .poison import poisoned
 from .size import Sizes, Unmaskable
 from .spelling import Speller, Unspellable
@@ -38,7 +40,7 @@ _PACKED = (np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.float32))
 def hoist_constants(trace: Trace) -> dict[int, jax.Array]:
     """The large arrays that a function closes over, on the device, by the `id` of the original."""
     return {
-        key: const if isinstance(const, jax.Array) else jax.device_put(const)
+        key: const if isinstance(const, jax.Array) else resident.put(const)
         for key, const in trace.constants.items()
         if not isinstance(const, ArrayType)
         and isinstance(jax.typeof(const), _jax.ShapedArray)
@@ -92,7 +94,8 @@ class SizeArguments:
     def __call__(self, sizes: Mapping[str, int], constants: Sequence[Any] = ()) -> list[Any]:
         vector, apart = [sizes[name] for name in self.names], []
         if self._others:
-            values = [*(_scalar(expr, dtype, sizes) for expr, dtype in self.scalars), *constants]
+            values = [_scalar(expr, dtype, sizes) for expr, dtype in self.scalars]
+            values += map(resident.alive, constants)
             for value, (each, is_packed) in zip(values, self._others, strict=True):
                 if is_packed:
                     vector.append(np.asarray(value, each.dtype).view(np.int32).item())
@@ -117,6 +120,8 @@ class Program(abc.ABC):
     constants: Sequence[jax.Array] = ()
     out_tree: Any
     outputs: Sequence[ArrayType]
+    outputs_off_the_mesh: Sequence[int] = ()
+    """Those whose types name no mesh, as the user's function made them."""
     reported: Mapping[str, Limit] = types.MappingProxyType({})
     """The data sizes that the host needs. Their ranges follow the outputs, in one array."""
     assumptions: Sequence[Guard] = ()
@@ -157,6 +162,8 @@ class MaskedProgram(Program):
         self.constants = list(hoisted.values())
         self.out_tree = trace.out_tree
         self.outputs = trace.outputs
+        meshes = (aval.sharding.mesh for aval in trace.concrete_outputs or trace.jaxpr.out_avals)
+        self.outputs_off_the_mesh = [i for i, mesh in enumerate(meshes) if mesh.empty]
         self.conditions = conditions.assumed(trace.jaxpr)
         self.assumptions = (*trace.assumptions, *self.conditions.values())
         self._rungs = {name: rung for name, rung in bucket.rungs if rung}
@@ -197,7 +204,7 @@ class MaskedProgram(Program):
     def spelled(self) -> str:
         trace, bucket = self._trace, self._bucket
         program = trace.jaxpr, trace.arguments, trace.outputs, dict(trace.scalars)
-        facts = trace.guards, trace.assumptions, dict(trace.data_sizes)
+        facts = trace.guards, trace.assumptions, dict(trace.data_sizes), trace.is_one_step, trace.zero_inputs
         return Speller(self._hoisted)(
             (program, facts, bucket.rungs, bucket.guards, bucket.capacities)
         )
@@ -226,16 +233,24 @@ class MaskedProgram(Program):
         spoil = None if poison is None else functools.partial(poisoned, poison)
         inputs = [Operand(leaf, (), zero_padded=poison is None) for leaf in leaves]
         trace, reported = self._trace, [*self.reported]
+        for i in trace.zero_inputs:
+            inputs[i] = replace(inputs[i], origin=Origin(literal=np.int32(0)))
         spaces = [atom.aval.memory_space for atom in _jax.open_jaxpr(trace.jaxpr)[0].outvars]
         in_loops = sorted(scopes.local(trace.jaxpr) & {*reported}) if reported else []
         in_loops += sorted(conditions.in_loops(trace.jaxpr)) if self.conditions else []
+
+        # With a size that depends on data the reference is eager JAX, where no size is a constant.
+        follows_jit = not trace.data_sizes and bool(by_id or trace.scalars)
 
         def run(skips_effects: bool) -> tuple[list[jax.Array], Definitions]:
             sizes = Sizes(self._region, self._growing, {**values})
             definitions = Definitions(sizes, self._limits, in_loops, reported, self.assumptions)
             guards_loops = is_batched or self.may_run_again
-            evaluator = Evaluator(sizes, by_id, spoil, definitions, skips_effects, guards_loops)
+            options = skips_effects, guards_loops, follows_jit
+            evaluator = Evaluator(sizes, by_id, spoil, definitions, *options)
             results = evaluator.call(trace.jaxpr, inputs, scoped=False)
+            if trace.is_one_step:
+                uncertainty.require_certain(results)
             return [*map(self._finish, results, trace.outputs, spaces)], definitions
 
         try:
@@ -253,7 +268,7 @@ class MaskedProgram(Program):
         if output.dtype == jax.dtypes.float0:
             return result.array
         # Zeros keep `jax_debug_nans` quiet, and are what `Padded` promises.
-        array = result.filled(0)
+        array = result.filled(0 if has_zero(output.dtype) else lowest(output.dtype))
         rungs: dict[Term, int] = {Var(name): rung for name, rung in self._rungs.items()}
         shape = [
             rungs.get(size, room) for size, room in zip(output.shape, array.shape, strict=True)

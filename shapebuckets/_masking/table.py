@@ -96,6 +96,12 @@ def find(primitive: jex.Primitive) -> Rule | None:
     return None
 
 
+def family(primitive: jex.Primitive) -> str:
+    """The module of its built-in rule, such as "elementwise". Empty if it has none."""
+    is_built_in = primitive not in REGISTERED and find(primitive)
+    return BUILT_IN[primitive.name].family if is_built_in else ""
+
+
 def follows_mesh_types(primitive: jex.Primitive) -> bool:
     """Whether its rule keeps the shardings of an explicit mesh, as one with a body must."""
     entry = BUILT_IN.get(primitive.name)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._jax.interrupts import reraise_if_from_a_signal
 from .._masking.program import Program
 from .._sizes.expr import Expr
 from .._sizes.region import Bucket, Guard
@@ -79,6 +80,7 @@ class Request:
             if self._concrete is None:
                 self._concrete = concrete_trace(self.subject, self.sizes)
         except Exception as error:  # running it at its exact shape raises this as `jit` does
+            reraise_if_from_a_signal(error)
             # With sizes that were found in the data, no later method would meet it.
             is_final = self.subject.guesses.found and not isinstance(error, NeedsData)
             if is_final or isinstance(error, MisplacedSize):

@@ -41,6 +41,7 @@ class Symbolic(Method):
             return traced
         if isinstance(concrete, Exception):
             return Refusal(describe(concrete), traced.guards)
+        traced = replace(traced, concrete_outputs=concrete.jaxpr.out_avals)
         variant = replace(masked(self, traced, sizes.keys()), patterns=Patterns(traced))
         return self.check(request, variant) or variant
 

@@ -37,7 +37,7 @@ class _Leaf(NamedTuple):
 
 def describe(call: Call, layout: Layout, axes: Mapping[int, Axes]) -> Description:
     """What each argument adds to a call's signature, by the name that a message would give it."""
-    description: dict[str, Hashable] = {_SETTINGS: _jax.trace_context()}
+    description: dict[str, Hashable] = {_SETTINGS: _jax.jit_key()}
     description |= zip([*call.form.roles.static, "the instance"], call.static, strict=False)
     description |= zip(call.form.roles.dynamic, call.tree.children(), strict=True)
     for i, (path, leaf) in enumerate(zip(layout.paths, call.leaves, strict=True)):
@@ -55,7 +55,9 @@ def differences(new: Description, old: Description) -> Iterator[str]:
     for name in new | old:  # type: ignore[operator]
         now, before = (each.get(name, "missing") for each in (new, old))
         if name == _SETTINGS:
-            settings = zip(_jax.setting_names(), now, before, strict=False)  # type: ignore[call-overload]
-            yield from (f"JAX's {each} is {a}, not {b}" for each, a, b in settings if a != b)
+            new_settings, old_settings = map(_jax.named_settings, (now, before))  # type: ignore[arg-type]
+            for setting, value in new_settings.items():
+                if value != old_settings.get(setting):
+                    yield f"JAX's {setting} is {value}, not {old_settings.get(setting)}"
         elif now != before:
             yield f"{name} is {now}, where it was {before}"

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from .._arguments.call import Call
-from .._errors import CannotMask
+from .._devices import processes
+from .._errors import OUT_OF_MEMORY, CannotMask
 from .._jax.guards import own_transfers
 from .._masking.data_sizes import Limit
 from .._methods import Instance, Method, Request, Variant
@@ -73,8 +74,10 @@ class Router:
         methods = self.definition.methods
         has_no_padding = not (any(sizes.values()) or signature.needs_data)
         refusals: list[Refusal] = []
+        if signature.too_large and signature.rungs(self.ladders, sizes) in signature.too_large:
+            refusals.append(Refusal(self.definition.placed(OUT_OF_MEMORY), ()))
         request = None
-        for method in methods[-1:] if has_no_padding else methods:
+        for method in methods[-1:] if has_no_padding or refusals else methods:
             found = signature.recall(method, sizes, data_sizes)
             if found is None or signature.unchecked(found, self.ladders, sizes):
                 # A check must tell Python what the trace that it checks was told.
@@ -97,6 +100,18 @@ class Router:
         """The next route to try. From now on, this variant is passed over in this bucket."""
         route.signature.unmaskable[route.variant, route.bucket] = error.fallback
         return self.route(route.signature, route.sizes, leaves, data_sizes=route.data_sizes)
+
+    def route_with_less_memory(self, route: Route, leaves: Sequence[Any]) -> Route | None:
+        """After a run that was out of memory: the exact shape, if that is smaller and allowed."""
+        definition, signature = self.definition, route.signature
+        is_padded = any(route.sizes[name] < rung for name, rung in route.rungs)
+        may_fall_back = definition.policy.on_miss != "raise" and not route.variant.method.shows_padding
+        if not (is_padded and may_fall_back) or processes.of(route.devices):
+            return None
+        definition.policy.allow_fallback(definition.tally.name, definition.placed(OUT_OF_MEMORY))
+        signature.too_large.add(signature.rungs(self.ladders, route.sizes))
+        self._on_change()
+        return self.route(signature, route.sizes, leaves)
 
     def finds_data_sizes(self, route: Route) -> bool:
         """Whether a function that was to run as under `jit` has a size that `jit` refuses."""

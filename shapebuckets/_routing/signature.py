@@ -95,6 +95,8 @@ class Signature:
         self.served: defaultdict[Rungs, set[Variant]] = defaultdict(set)
         """The variants that calls in each bucket have taken."""
         self.unmaskable: dict[tuple[Variant, Bucket], Fallback] = {}
+        self.too_large: set[Rungs] = set()
+        """The buckets that have run out of memory."""
         self.capacities = Capacities()
         self._usual_data_sizes: dict[str, int] = {}
         self.unbatchable: set[Variant] = set()

@@ -11,7 +11,7 @@ from .._arguments import leaves as leaf_facts
 from .._arguments.call import Call
 from .._arguments.layout import Layout, layout_of, read_sizes
 from .._errors import CompileForbiddenError
-from .._jax import trace_context
+from .._jax import jit_key
 from .._jax.source import standing_for
 from .._masking.table import prepare
 from .._observe.tally import label
@@ -64,7 +64,7 @@ class Signatures:
         sizes = read_sizes(layout, axes, call, self._definition.ladders)
         # Fingerprints are quick to take, but tell a NumPy array from a JAX one.
         fingerprints = leaf_facts.fingerprints_without_sizes(call.leaves, axes)
-        key = (structure, call.static, trace_context(), *fingerprints)
+        key = (structure, call.static, jit_key(), *fingerprints)
         if signature := self._by_fingerprint.get(key):
             return signature, sizes
         description = describe(call, layout, axes)

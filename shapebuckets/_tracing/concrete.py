@@ -7,6 +7,7 @@ from dataclasses import replace
 import jax
 
 from .._errors import SizeError
+from .._jax.interrupts import reraise_if_from_a_signal
 from .data.datasize import JAX_REFUSALS, DataSizes, MisplacedSize, NeedsData
 from .data.natural import suggest_as_size
 from .symbolic import leaks
@@ -34,6 +35,7 @@ def concrete_trace(subject: Subject, sizes: Mapping[str, int]) -> Trace:
             traced = run_trace(subject, sizes, session, data, may_stop=is_last)
             break
         except Exception as error:  # the function's own, and so of any type
+            reraise_if_from_a_signal(error)
             if _wants_an_int(error):
                 raise NeedsData("Python needs the value of a traced integer") from error
             if not data.were_wanted:

@@ -12,6 +12,7 @@ import jax
 import jax.extend.core as jex
 
 from .. import _jax
+from .._jax.interrupts import reraise_if_from_a_signal
 from .jaxprs import Rewriter
 from .symbolic.symbols import is_symbol
 
@@ -59,7 +60,8 @@ def _trace_lowering(equation: _jax.Equation) -> _jax.Jaxpr | None:
     try:
         with _jax.equation_context(equation), _jax.equation_source(equation):
             body = jax.make_jaxpr(lambda *arrays: function(*arrays, **equation.params))(*types)
-    except Exception:  # another library's code; `jit` raises this too, unless the result is unused
+    except Exception as error:  # another library's; `jit` raises it too, if the result is used
+        reraise_if_from_a_signal(error)
         if any(is_symbol(size) for each in types for size in getattr(each, "shape", ())):
             raise
         return None

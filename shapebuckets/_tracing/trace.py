@@ -12,6 +12,7 @@ import jax
 from .. import _jax
 from .._errors import Fallback, SizeError
 from .._jax.caches import bound_traces, forget_input_types
+from .._jax.interrupts import reraise_if_from_a_signal
 from .._jax.source import raised_at, raised_by_control_flow, standing_for, user_line
 from .._sizes.expr import Ceiling, Expr, Term, Var, evaluate
 from .._sizes.region import Guard
@@ -98,6 +99,12 @@ class Trace:
     keeps_a_data_size: bool = False
     is_partial: bool = False
     """Whether it stops early, and serves only to find the values of its data sizes."""
+    is_one_step: bool = False
+    """Whether it may be one eager operation, so that we cannot see what becomes of its results."""
+    zero_inputs: tuple[int, ...] = ()
+    """The arguments that are 0 in every call."""
+    concrete_outputs: Sequence[_jax.Aval] = ()
+    """For a trace with symbols, the results' types under `jit`, which may name another mesh."""
     outputs: tuple[ArrayType, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -152,6 +159,7 @@ def run_trace(
         try:
             return subject.function(leaves, sizes)
         except Exception as error:  # the function's own, and so of any type
+            reraise_if_from_a_signal(error)
             if not may_stop or session.refusal or isinstance(error, MisplacedSize | SizeError):
                 raise
             stopped_by.append(error)

@@ -21,7 +21,7 @@ from .._arguments.leaves import aval, struct
 from .._compiling.compiler import build_whole
 from .._dispatch.dispatcher import Dispatcher
 from .._errors import Fallback
-from .._jax import trace_context, transforms
+from .._jax import jit_key, transforms
 from .._jax.source import standing_for
 from .._methods import Method
 from .._methods.manual import Manual
@@ -122,7 +122,7 @@ class Derived:
     def result(self, leaves: Sequence[Any], sizes: Sizes) -> Result:
         """Found without compiling. It raises `NotBucketed` if the call would fall back."""
         avals = [aval(leaf, "an argument") for leaf in leaves]
-        key = (trace_context(), *sizes.values(), *avals)
+        key = (jit_key(), *sizes.values(), *avals)
         found = self._results.get(key, False)
         if found is False:
             found = self._find_result(avals, sizes)

@@ -23,7 +23,7 @@ from .._arguments.call import Call
 from .._arguments.leaves import aval, struct
 from .._dispatch.dispatcher import Dispatcher
 from .._errors import CompileForbiddenError, Fallback
-from .._jax import jit_is_disabled, outside_any_trace, trace_context, transforms
+from .._jax import jit_is_disabled, outside_any_trace, jit_key, transforms
 from .._jax.guards import own_transfers, results_are_checked, transfers_are_guarded
 from .._jax.transforms import Transformation
 from .._methods.manual import Manual
@@ -86,7 +86,7 @@ class Transformed:
             raise NotBucketed(_NAMED_AXIS)
         try:
             avals = [aval(leaf, "an argument") for leaf in call.leaves]
-            key = (call.form, call.tree, call.static, call.given_sizes, trace_context(), *avals)
+            key = (call.form, call.tree, call.static, call.given_sizes, jit_key(), *avals)
             root = self._known.get(key)
         except TypeError:  # the plain function says what is wrong with the argument
             raise NotBucketed(None) from None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from .._jax.interrupts import reraise_if_from_a_signal
 from .._routing.capacities import WrongGuess, resized
 from .._routing.route import Key, Route
 from .._routing.router import Router
@@ -116,6 +117,7 @@ def _checked(route: Route) -> Route | Exception:
         if route.fallback:
             needs_data(route.signature.subject, route.sizes)  # raises the function's own error
     except Exception as error:  # the function's own, and so of any type
+        reraise_if_from_a_signal(error)
         return error
     return route
 

@@ -69,7 +69,8 @@ def callback(step: Step, *operands: Operand, callback: Callable[..., Any], **par
     _require_whole(params)
 
     def with_jax_arrays(*arrays: Any) -> Any:
-        return callback(*jax.device_put(arrays)) or ()
+        """Committed to the CPU, as JAX gives them."""
+        return callback(*jax.device_put(arrays, jax.local_devices(backend="cpu")[0])) or ()
 
     on_host, arrays = at_true_shapes(with_jax_arrays, operands, step.shapes)
     if "result_avals" not in params:

@@ -7,17 +7,25 @@ import numpy as np
 from jax import lax
 
 from ..moves import aligned
-from ..operand import Operand, highest, lowest
+from ..operand import Operand, has_zero, highest, lowest
 from ..size import capacity, varies
 from ..table import Step, require_fixed, rule
 
 
 def _last(dtype: Any) -> Any:
-    """JAX gives `sort` a comparison of its own, which puts NaN last on every backend."""
+    """JAX's `sort` puts NaN last, unless the type's only NaN has its sign bit set."""
     if jnp.issubdtype(dtype, np.complexfloating):
         return complex(np.nan, np.nan)
-    has_nan = jnp.issubdtype(dtype, np.floating) and np.isnan(np.asarray(np.nan).astype(dtype))
-    return np.nan if has_nan else highest(dtype)
+    return np.nan if _nan_sorts_last(dtype) else highest(dtype)
+
+
+def _nan_sorts_last(dtype: Any) -> bool:
+    if not jnp.issubdtype(dtype, np.floating):
+        return False
+    nan = np.array(np.nan).astype(dtype)
+    # The `fnuz` types spell NaN as -0, which comes before every number.
+    has_negative_zero = np.signbit(np.array(-0.0).astype(dtype).astype(float))
+    return bool(np.isnan(nan) and (has_negative_zero or not has_zero(dtype)))
 
 
 @rule("sort")
@@ -36,7 +44,7 @@ def _ranks_lowest(x: Operand, axis: int) -> Any:
     That is `-inf`, unless the data has a NaN with its sign bit set, as `inf - inf` may. Backends
     disagree on how NaN ranks, so a row is never given one that it does not hold already.
     """
-    if not jnp.issubdtype(x.dtype, np.floating) or jnp.finfo(x.dtype).bits < 8:
+    if not jnp.issubdtype(x.dtype, np.floating) or jnp.finfo(x.dtype).bits < 8 or not has_zero(x.dtype):
         return lowest(x.dtype)
     # As unsigned integers, negative floats grow as they fall, and NaN comes after infinity.
     bits = lax.bitcast_convert_type(x.filled(lowest(x.dtype), [axis]), f"u{x.dtype.itemsize}")

@@ -118,11 +118,11 @@ def _sparing_non_finite(
 
     Those are replaced by their signs, and the products that they are in are counted apart.
     """
-    wide = jnp.promote_types(signal.dtype, np.float32)
+    wide = signal.dtype if signal.dtype.itemsize > 4 else np.float32
     odd_signal, odd_kernel = ~jnp.isfinite(signal), ~jnp.isfinite(kernel)
 
     def sign(x: jax.Array) -> jax.Array:
-        return (x > 0).astype(x.dtype) - (x < 0)
+        return ((x > 0).astype(wide) - (x < 0)).astype(x.dtype)
 
     def total(a: jax.Array, b: jax.Array) -> jax.Array:
         return convolve(a.astype(wide), b.astype(wide), preferred_element_type=None)
@@ -135,10 +135,10 @@ def _sparing_non_finite(
     def corrected() -> jax.Array:
         sums = result
         if in_kernel is not None:
-            signs = total(odd_signal * sign(signal), sign(kernel))
+            signs = total(jnp.where(odd_signal, sign(signal), 0), sign(kernel))
             sums += sum_of(total(odd_signal, in_kernel), signs)
         if in_signal is not None:
-            signs = total(sign(signal), odd_kernel * sign(kernel))
+            signs = total(sign(signal), jnp.where(odd_kernel, sign(kernel), 0))
             sums += sum_of(total(in_signal, odd_kernel), signs)
         return sums
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import jax
 
 from ..._errors import Fallback
+from ..._jax.interrupts import reraise_if_from_a_signal
 from ..._jax.source import raised_at
 from ..._sizes.expr import Var
 from ..._sizes.region import Guard, all_hold
@@ -43,6 +44,7 @@ def most_general_trace(
             with jax.check_tracer_leaks(False):
                 outcome, may_retry = run_trace(subject, terms, session, data), False
         except Exception as error:  # the function's own, and so of any type
+            reraise_if_from_a_signal(error)
             outcome = describe(error)
             may_retry = not (session.refusal or isinstance(error, NeedsConcreteSize))
         finally:
