@@ -19,6 +19,10 @@ class CompileForbiddenError(RuntimeError):
     """A call needs a compile, and `on_miss="raise"` or it is inside `no_compiles()`."""
 
 
+class StateChangedError(CompileForbiddenError):
+    """The call needs a compile because of state that the function reads, and not its arguments."""
+
+
 class FallbackWarning(UserWarning):
     """A function runs at its exact shape, so it compiles once per size."""
 
@@ -65,7 +69,7 @@ class Fallback:
 
 OUT_OF_MEMORY = Fallback(
     "out of memory",
-    "the padded arrays do not fit the device's memory; give finer `buckets`, such as `sb.Multiples`",
+    "the padded arrays do not fit in memory; give finer `buckets`, such as `sb.Multiples`",
 )
 
 

@@ -25,7 +25,7 @@ def fold(
     The iterable is consumed lazily, once and in order, and the state stays on the device.
     `dims` is the spec of an item, such as `"n, _"` or a prefix tree of specs; without it the
     spec is inferred. A `step` that is already bucketed is called as it is. As under `jit`, a
-    function's globals and closure are read once, so keep whatever changes in the state.
+    changed global or closure shows only at a new size, so keep whatever changes in the state.
     """
     run = step if isinstance(step, Bucketed) else _bucketed_step(step, dims)
     state = init

@@ -13,6 +13,7 @@ from ._arguments.examples import Each, Examples, has_each
 from ._bucketed import Bucketed
 from ._compiling.disk import write_atomically
 from ._compiling.executable import Executable
+from ._errors import StateChangedError
 from ._jax.source import user_line
 from ._observe.compiles import unbucketed as unbucketed_compiles
 from ._observe.dashboard.board import Board, Document
@@ -34,6 +35,7 @@ __all__ = [
     "Each",
     "Inspector",
     "Spec",
+    "StateChangedError",
     "Supervisor",
     "Tally",
     "as_code",

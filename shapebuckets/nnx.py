@@ -1,6 +1,7 @@
 """`bucketed` for Flax NNX, where a function may change its modules, optimisers and `Rngs`."""
 
 import functools
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
@@ -12,6 +13,7 @@ from ._arguments.call import SizeNames
 from ._arguments.conventions import Arguments, Convention
 from ._bucketed import Bucketed
 from ._jax.forwarding import identity
+from ._tracing.state.walk import ignore
 
 __all__ = ["bucketed"]
 
@@ -19,6 +21,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _TAG = "shapebuckets"
+
+# Each call puts a new context there, which would look like a change in the function's state.
+ignore(getattr(inspect.getmodule(nnx.update_context), "GRAPH_CONTEXT", None))
 
 
 @overload

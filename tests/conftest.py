@@ -1,3 +1,4 @@
+import logging
 import os
 
 # Before JAX starts: several devices for the tests of placement, and compiles twice as quick.
@@ -24,6 +25,18 @@ def compiles():
     """The name of each XLA compile in the whole process since the test began, or `.clear()`."""
     _COMPILES.clear()
     return _COMPILES
+
+
+@pytest.fixture(autouse=True)
+def bugs():
+    """The mode survives a bug of ours by leaving the call to JAX. A test must not."""
+    handler, records = logging.Handler(), []
+    handler.addFilter(lambda record: "a bug in shapebuckets" in record.msg)
+    handler.emit = records.append
+    logging.getLogger("shapebuckets").addHandler(handler)
+    yield records
+    logging.getLogger("shapebuckets").removeHandler(handler)
+    assert not records, records[0].getMessage()
 
 
 @pytest.fixture(scope="module")

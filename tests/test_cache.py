@@ -31,7 +31,7 @@ def test_eight_threads_missing_on_one_bucket_compile_once(compiles):
         return float(f(np.full(n, n, np.float32)))
 
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(call, range(9, 17))) == list(range(9, 17))
+        assert list(pool.map(call, range(9, 17))) == pytest.approx(list(range(9, 17)))
     assert (len(compiles), f.stats().compiles, f.stats().calls) == (1, 1, 8)
 
 

@@ -406,3 +406,13 @@ def test_the_users_own_function_is_not_taken_for_jaxs():
 
     with pytest.raises(sb.UnsupportedError, match="if k < 0"):
         masked(lambda x: top_k(x[x > 0], count(x)))(normal(5))
+
+
+def test_a_total_that_equals_a_length_is_bucketed_in_every_bucket():
+    def sums(values, counts):
+        groups = jnp.repeat(jnp.arange(counts.shape[0]), counts)
+        return jax.ops.segment_sum(values, groups, counts.shape[0])
+
+    f = masked(sums, {"values": "n", "counts": "g"})
+    for counts in (10, 9, 11), (8, 9), (2, 2), (30, 1, 20), (12, 13, 1, 3), (3,):
+        assert f(np.ones(sum(counts), np.float32), np.int32(counts)).tolist() == [*counts]

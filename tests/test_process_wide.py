@@ -99,7 +99,9 @@ def test_a_donated_array_goes_only_where_jax_would_take_it(installed):
             else contextlib.nullcontext()
         ):
             assert_same(step(state, x, unused), jnp.asarray(normal(n)))
-        assert [each.is_deleted() for each in arguments] == [True, False, False]
+        # Padding copies the state, unless it fills its bucket, and then XLA takes only the copy.
+        is_taken = n in (*EARLY[:2], 64)
+        assert [each.is_deleted() for each in arguments] == [is_taken, False, False]
 
 
 def test_results_are_placed_as_jax_places_them(installed):

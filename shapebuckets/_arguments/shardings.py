@@ -41,8 +41,10 @@ class Shardings:
         return [*map(_sharding, _for_each_leaf(given, arguments, "in_shardings"))]
 
     def of_outputs(self, tree: Any) -> list[Any]:
-        """A sharding or None for each leaf of a result. One that comes with a layout is left out."""
-        given = _for_each_leaf(self.given_out, tree.unflatten(range(tree.num_leaves)), "out_shardings")
+        """A sharding or None for each leaf of a result. One with a layout is left out."""
+        given = _for_each_leaf(
+            self.given_out, tree.unflatten(range(tree.num_leaves)), "out_shardings"
+        )
         return [None if isinstance(each, Format) else _sharding(each) for each in given]
 
     def on_entry(self, leaves: Sequence[Any], shardings: Sequence[Any]) -> Sequence[Any]:

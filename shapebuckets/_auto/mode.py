@@ -33,8 +33,8 @@ from .._jax.interrupts import reraise_if_from_a_signal
 from .._jax.source import BELOW, owner_of
 from .._masking.program import MaskedProgram
 from .._masking.table import prepare
-from .._methods.skeleton import Parts
-from .._methods.template import is_same, serves
+from .._methods.skeleton import Parts, is_same
+from .._methods.template import serves
 from .._observe import compiles, totals
 from .._observe.forbidding import compiles_are_forbidden
 from .._observe.tally import OTHER, Tally, label, new_tally
@@ -79,7 +79,14 @@ class Mode:
         if results_are_checked() or dispatching.is_being_inspected() or repeats_a_donation(miss):
             return miss.left_to_jax()
         places = [(type(each), placement(each), own_layout(each)) for each in miss.arguments]
-        key = (_jax.jit_key(), miss.donated, miss.compiler_options, miss.shardings, zeros(miss), *places)
+        key = (
+            _jax.jit_key(),
+            miss.donated,
+            miss.compiler_options,
+            miss.shardings,
+            zeros(miss),
+            *places,
+        )
         shapes = self._shapes.get(miss.jaxpr) or self._shapes.setdefault(miss.jaxpr, {})
         if key in shapes and shapes[key] is None:  # a program with effects comes at every call
             return miss.left_to_jax()
@@ -113,7 +120,9 @@ class Mode:
         with compiles.unmasked(why) if isinstance(why, Fallback) else by_choice:
             answer = miss.left_to_jax()
         if isinstance(why, _Failure):  # JAX could run it, so the fault is ours
-            _log.warning("%s runs exactly, because of a bug in shapebuckets:\n%s", miss.name, why.trace)
+            _log.warning(
+                "%s runs exactly, because of a bug in shapebuckets:\n%s", miss.name, why.trace
+            )
         if isinstance(why, Family):
             seconds = time.perf_counter() - start
             why.compile_seconds = max(why.compile_seconds, seconds)
@@ -179,7 +188,8 @@ class Mode:
             entry = self._cache._entry(route.key)
             return (Shape(plan, entry, family, tally) if entry else family), executable, is_hit
         if isinstance(route, Route):
-            route.signature.unmaskable[route.variant, route.bucket] = fallback
+            reported = Fallback(fallback.reason, fallback.detail, fallback.source)
+            route.signature.unmaskable[route.variant, route.bucket] = reported
         return fallback, None, False
 
     def _route(self, miss: Miss) -> tuple[Family, Route | Fallback | None]:

@@ -12,6 +12,7 @@ from .._errors import CannotMask
 from .._jax.guards import own_transfers
 from .._observe import compiles
 from .._observe.tally import label
+from .._observe.warm_up import is_warming_up
 from .._routing.route import Route, smallest_valid
 from .._routing.router import Router
 from .._routing.signature import Signature
@@ -109,8 +110,13 @@ class Compiler:
         counted = functools.partial(compiles.counted, tally, route.rungs)
 
         def build() -> Executable:
+            # With no trace yet, the function runs now. That may serve calls that are yet to come.
+            is_for_later = not traced and (route.variant.method.pads or is_warming_up())
             with signature.contexts(), own_transfers():
-                executable = self._build(self.source(route), signature, counted)
+                with signature.freshness.watching(is_for_later):
+                    executable = self._build(self.source(route), signature, counted)
+                if is_for_later:
+                    signature.freshness.trust(route.variant)
                 has_fixed_sizes = traced.has_fixed_sizes if traced else route.is_exact
                 if self._definition.returns == "padded" and route.sizes and has_fixed_sizes:
                     axes = signature.varying_axes(route.sizes, executable.outputs)

@@ -76,7 +76,7 @@ class Source:
     is_poisoned: bool = False
     """For `sb.check`: one more constant chooses what goes into the padding."""
     out_shardings: Callable[[Any], Sequence[Any]] | None = None
-    """Given the result's tree, the sharding that the user asked for each output to have, or None."""
+    """Given the result's tree, the sharding that the user asked for each output, or None."""
 
     @property
     def constants(self) -> list[Any]:
@@ -179,7 +179,9 @@ class Source:
         lowered: jax.stages.Lowered = self.jit(function, **options).lower(*arguments)
         return lowered
 
-    def _placing_outputs(self, function: Callable[..., Any], arguments: list[Any]) -> dict[str, Any]:
+    def _placing_outputs(
+        self, function: Callable[..., Any], arguments: list[Any]
+    ) -> dict[str, Any]:
         """The `out_shardings` that give each output the very `PartitionSpec` that `jit` would."""
         mesh = current_mesh()
         is_explicit = mesh is not None and mesh.are_all_axes_explicit
@@ -189,7 +191,9 @@ class Source:
         # Our masks put a result on an explicit mesh even if the user's own operations did not.
         for i in self.program.outputs_off_the_mesh if is_explicit else ():
             wanted[i] = jax.NamedSharding(mesh, jax.P())
-        for i, given in enumerate(self.out_shardings(self.program.out_tree) if self.out_shardings else ()):
+        for i, given in enumerate(
+            self.out_shardings(self.program.out_tree) if self.out_shardings else ()
+        ):
             if isinstance(given, jax.NamedSharding) and not is_host_memory(given):
                 wanted[i] = given
         return {"out_shardings": wanted}

@@ -217,7 +217,7 @@ class Dispatcher:
         if executable is None:
             if self.definition.policy.on_miss == "borrow" and (larger := compiler.larger(route)):
                 return self._borrow(route, *larger, leaves)
-            self.router.signatures.allow_compile(route.signature, route.sizes)
+            self.router.signatures.allow_compile(route.signature, route.sizes, route.refusals)
             (route, executable), is_hit = compiler.prepare(route, leaves), False
             if executable is None:
                 return self._run_eagerly(route, route.fallback, leaves)
@@ -286,9 +286,9 @@ class Dispatcher:
                 raise
             if route.batch:
                 return None
-            if (exact := self.router.route_with_less_memory(route, leaves)) is None:
+            if (smaller := self.router.route_with_less_memory(route, leaves)) is None:
                 raise
-            wrong = None
+            exact, wrong = smaller, None
         else:
             for i in donated:
                 invalidate(leaves[i])

@@ -63,7 +63,8 @@ class WarmRoute:
         self._guards = Checklist(route.guards if self._reads else ())
 
     def route_for(self, leaves: Sequence[Any]) -> Route | None:
-        return self.route_at({index: leaves[index]._shape for index in self.padded})
+        route = self.route_at({index: leaves[index]._shape for index in self.padded})
+        return route if route is self.route or (route and route.admits_its_sizes()) else None
 
     def route_at(self, shapes: Shapes) -> Route | None:
         route = self.route
@@ -101,7 +102,10 @@ class WarmCall:
         shapes = {index: leaves[index]._shape for index in self.padded}
         self._seen = self._seen[1] or shapes, shapes
         expected, plan = self._expected
-        return plan if shapes == expected else self._plan_at(shapes, executable)
+        if shapes != expected:
+            plan = self._plan_at(shapes, executable)
+        is_true = plan is self.plan or (plan and all(map(Route.admits_its_sizes, plan.examples)))
+        return plan if is_true else None
 
     def look_ahead(self, executable: Executable) -> None:
         """While the device is busy, plan for each `Padded` to grow as much as it last did."""

@@ -44,6 +44,9 @@ During a trace with a size that depends on data, these hooks act in its thread (
 The process-wide mode diverts `pjit._pjit_call_impl_python` in every thread that has not paused it,
 as the eager fallback does in its own (`dispatching.py`). It evicts the user's functions from
 `trace_to_jaxpr` too.
+
+While a trace runs that will serve other sizes, `sys.setprofile` is set in its thread, to learn
+which Python code runs (`watching.py`).
 """
 
 from . import versions as versions  # first, so that a missing name gets a clear error
@@ -52,6 +55,7 @@ from . import versions as versions  # first, so that a missing name gets a clear
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -93,23 +97,26 @@ is_array_like: Callable[[object], bool] = core.valid_jaxtype
 flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.default_registry.flatten
 
 _trace_context = config.trace_context
-_mesh, _optimization = config.device_context, config.optimization_level
-_memory_fitting = config.memory_fitting_level
 _trace, _axes = core.trace_state_strong_ref, core.axis_env_state
+# These change what a trace is compiled to, and not the trace. Pallas's came in JAX 0.11.
+_BESIDE_THE_TRACE_CONTEXT = {
+    name: setting
+    for name, setting in (vars(config) | vars(mesh)).items()
+    if name in ("device_context", "optimization_level", "memory_fitting_level")
+    or name.startswith("jax_pallas_auto_assign_collective_ids")
+}
+_settings, _value = [*_BESIDE_THE_TRACE_CONTEXT.values()], operator.attrgetter("value")
 
 
 def jit_key() -> tuple[Any, ...]:
-    """Every setting for which `jit` keeps another executable: x64, the default device, the mesh...
-
-    JAX's trace context has those that change a trace. The rest change only what it is compiled to.
-    """
-    return _trace_context(), _mesh.value, _optimization.value, _memory_fitting.value
+    """Every setting for which `jit` keeps another executable, such as x64 or the mesh."""
+    return _trace_context(), *map(_value, _settings)
 
 
 def named_settings(key: tuple[Any, ...]) -> dict[str, Any]:
     """The settings in a `jit_key`."""
-    names = *config.trace_context_names(), "mesh", _optimization.name, _memory_fitting.name
-    return dict(zip(names, (*key[0], *key[1:]), strict=True))
+    beside = ("mesh" if each.name == "device_context" else each.name for each in _settings)
+    return dict(zip((*config.trace_context_names(), *beside), (*key[0], *key[1:]), strict=True))
 
 
 def outside_any_trace() -> bool:

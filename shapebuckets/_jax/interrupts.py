@@ -4,6 +4,7 @@ Python runs a handler between any two instructions, so its exception can surface
 catches errors in order to try another way must let that one pass.
 """
 
+import itertools
 import signal
 import traceback
 from types import FrameType
@@ -25,5 +26,5 @@ def _is_a_handler(frame: FrameType) -> bool:
     # Its last two arguments are the signal's number and the frame that it interrupted.
     variables = [*frame.f_locals.values()] if frame.f_back else []
     values = [x for each in variables for x in (each if type(each) is tuple else [each])]
-    pairs = zip(values, values[1:], strict=False)
+    pairs = itertools.pairwise(values)
     return any(type(number) is int and interrupted is frame.f_back for number, interrupted in pairs)

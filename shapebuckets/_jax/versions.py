@@ -16,9 +16,8 @@ PRIVATE_NAMES = {
         _cache _cache_initialized get_cache_key get_executable_and_time reset_cache
     """,
     "jax._src.config": """
-        config config_ext device_context disable_jit enable_pgle memory_fitting_level no_execution
-        no_tracing optimization_level trace_context trace_context_names
-        transfer_guard_device_to_host transfer_guard_host_to_device
+        config config_ext disable_jit enable_pgle no_execution no_tracing trace_context
+        trace_context_names transfer_guard_device_to_host transfer_guard_host_to_device
     """,
     "jax._src.core": """
         ShapedArray ShardingTypeError axis_env_state closed_call_p eval_trace

@@ -19,6 +19,11 @@ def folds_in_double_precision(primitive: str, dtype: Any) -> bool:
     return is_precise and jax.default_backend() != "tpu"  # a TPU has no float64
 
 
+def widens_first(dtype: Any) -> bool:
+    """A CPU has no arithmetic on these floats, so XLA converts them around each operation."""
+    return bool(dtype.itemsize <= 2 and dtype != np.float16 and jax.default_backend() == "cpu")
+
+
 def embeds(constant: jax.Array) -> bool:
     """Whether `jit` builds a closed-over array into its program, or else passes it in."""
     settings = jax.config.values

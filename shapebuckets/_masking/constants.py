@@ -69,9 +69,19 @@ def evaluate(
     if name == "convert_element_type" and operands[0].origin.literal == 0:
         return marked(apply(operands)[0], replace(origin, literal=dtype.type(0)))
     is_float = jnp.issubdtype(dtype, np.floating) and all(x.dtype == dtype for x in operands)
+    if is_float and xla.widens_first(dtype):
+        return marked(_narrow(name, operands, shape, apply), origin)
     if is_float and name in ("add", "add_any", "div", "mul", "pow", "sub"):
         return _Arithmetic(shape, lambda: apply(operands)[0]).of(name, *operands)
     return marked(apply(operands)[0], replace(origin, is_broadcast=_all_repeat(operands, shape)))
+
+
+def _narrow(name: str, operands: Sequence[Operand], shape: Shape, apply: Apply) -> Operand:
+    """Each such operation is rounded by itself, so only a division is rewritten."""
+    if name != "div" or not (operands[1].origin.is_constant and operands[1].origin.is_passed):
+        return apply(operands)[0]
+    x, divisor = (aligned_for_broadcast(each, shape).array.astype(np.float32) for each in operands)
+    return Operand(lax.mul(x, rounded(1 / divisor)).astype(operands[0].dtype), shape)
 
 
 def _moved(x: Operand, apply: Apply) -> Operand:
@@ -117,7 +127,9 @@ class _Arithmetic:
                 result = self._finished(self._written(a, b), a, b)
                 return marked(result, replace(result.origin, quotient=(a, b)))
             case "div", False, _ if self._passes_its_factor_to(a, b):
-                inverse = Operand(1 / b.array, b.shape, origin=Origin(is_broadcast=b.origin.is_broadcast))
+                inverse = Operand(
+                    1 / b.array, b.shape, origin=Origin(is_broadcast=b.origin.is_broadcast)
+                )
                 return _Arithmetic(self._shape).of("mul", a, inverse)
         return self._finished(self._written(a, b), a, b)
 
@@ -154,7 +166,9 @@ class _Arithmetic:
         first, second = _product_chain(a), _product_chain(b)
         if first and second and not self._shape and (_is_passed(first) or _is_passed(second)):
             both = _Arithmetic(()).of("mul", first.variable, second.variable)
-            return _Arithmetic(()).of("mul", both, fold(operator.mul, merged(first), merged(second)))
+            return _Arithmetic(()).of(
+                "mul", both, fold(operator.mul, merged(first), merged(second))
+            )
         for x, chain, other in (a, first, b), (b, second, a):
             if chain and self._passes_its_factor_to(x, other):
                 scaled = _Arithmetic(other.shape).of("mul", other, merged(chain))

@@ -137,7 +137,9 @@ class Evaluator:
     def _run(self, equation: _jax.Equation, operands: Sequence[Operand]) -> list[Operand]:
         results = self._apply(equation, [*operands])
         if not self._is_inlined(equation, operands):  # a rule may return an operand's own origin
-            results = [dataclasses.replace(y, origin=UNKNOWN) if type(y) is Operand else y for y in results]
+            results = [
+                dataclasses.replace(y, origin=UNKNOWN) if type(y) is Operand else y for y in results
+            ]
         return [self._conform(y, v) for y, v in zip(results, equation.outvars, strict=True)]
 
     def _apply(self, equation: _jax.Equation, operands: list[Operand]) -> Sequence[Any]:

@@ -46,7 +46,7 @@ class Origin:
     chain: Chain | None = None
     """How it was made, if XLA could merge the constants of that with one more."""
     quotient: "tuple[Operand, Operand] | None" = None
-    """Its parts, if it is a passed constant over a variable. XLA rewrites a division by such a value."""
+    """Its parts, if it is a passed constant over a variable. XLA rewrites a division by that."""
     is_inexact_product: bool = False
     is_uncertain: bool = False
     """Whether its last bit under `jit` depends on choices of the compiler that we cannot see."""

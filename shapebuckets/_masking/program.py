@@ -204,7 +204,13 @@ class MaskedProgram(Program):
     def spelled(self) -> str:
         trace, bucket = self._trace, self._bucket
         program = trace.jaxpr, trace.arguments, trace.outputs, dict(trace.scalars)
-        facts = trace.guards, trace.assumptions, dict(trace.data_sizes), trace.is_one_step, trace.zero_inputs
+        facts = (
+            trace.guards,
+            trace.assumptions,
+            dict(trace.data_sizes),
+            trace.is_one_step,
+            trace.zero_inputs,
+        )
         return Speller(self._hoisted)(
             (program, facts, bucket.rungs, bucket.guards, bucket.capacities)
         )

@@ -116,6 +116,13 @@ class Method(abc.ABC):
     ) -> Variant | Instance | Refusal | None:
         """What serves a call, or why nothing does. `known` is what this method gave before."""
 
-    def check(self, request: Request, variant: Variant) -> Refusal | None:
-        """Why a variant with `patterns` cannot serve a call, although its guards hold."""
+    def check(self, request: Request, variant: Variant, is_stale: bool = False) -> Refusal | None:
+        """Why a variant with `patterns` cannot serve a call, although its guards hold.
+
+        `is_stale` says that the state which its trace read may have changed since.
+        """
         return None
+
+    def traces_alike(self, request: Request, variant: Variant) -> bool:
+        """Whether a new trace gives the same program as the variant's, for all of its sizes."""
+        return False

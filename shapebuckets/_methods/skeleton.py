@@ -17,10 +17,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import jax.extend.core as jex
 import numpy as np
 
-from .. import _jax
+from .. import _host, _jax
 from .._masking import table
 from .._masking.rules import callbacks, control, reductions
 from .._sizes.expr import Apply, Ceiling, Polynomial, Term
@@ -363,6 +364,24 @@ class Filler:
         if type(value) is _Built:
             return value.make(*map(self._term, value.parts))
         return self._terms[value.position] if type(value) is _Number else value
+
+
+def are_identical(a: Trace, b: Trace) -> bool:
+    """Whether two traces are one program, under the same guards."""
+    one, other = Parts(a, {}), Parts(b, {})
+    outlines = [(x.skeleton, x.numbers, x.out_tree) for x in (one, other)]
+    is_alike = {*a.guards} == {*b.guards} and outlines[0] == outlines[1]
+    return is_alike and all(map(is_same, one.constants, other.constants))
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Bit for bit, so that NaN equals itself and -0.0 is not 0.0."""
+    if a is b:
+        return True
+    if isinstance(a, jax.Array) and a.is_deleted():  # donated since, and replaced by `b`
+        return False
+    a, b = _host.raw(a), _host.raw(b)
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()
 
 
 def first_difference(a: Skeleton, b: Skeleton) -> list[tuple[str, int]]:

@@ -19,6 +19,7 @@ from .._tracing.symbolic.general import describe, symbolic_trace
 from .._tracing.trace import Refusal, Trace
 from . import Method, Request, Variant
 from .checks import difference
+from .skeleton import are_identical
 
 
 class Symbolic(Method):
@@ -45,7 +46,7 @@ class Symbolic(Method):
         variant = replace(masked(self, traced, sizes.keys()), patterns=Patterns(traced))
         return self.check(request, variant) or variant
 
-    def check(self, request: Request, variant: Variant) -> Refusal | None:
+    def check(self, request: Request, variant: Variant, is_stale: bool = False) -> Refusal | None:
         assert variant.trace
         assert variant.patterns
         sizes, concrete = request.sizes, request.concrete
@@ -54,9 +55,17 @@ class Symbolic(Method):
         source = "" if concrete.is_partial else difference(concrete, variant.trace, sizes)
         if source is None:
             return None
+        if is_stale:
+            return Refusal(idioms.fallback(idioms.CHANGED_STATE, source), ())
         # Where two lengths are equal, that may be the cause. Other sizes get a check of their own.
         equal = [each for each in variant.patterns.guards(sizes) if each.relation is operator.eq]
         return Refusal(idioms.fallback("different program", source), (*variant.guards, *equal))
+
+    def traces_alike(self, request: Request, variant: Variant) -> bool:
+        assert variant.trace
+        on_data = variant.trace.guesses is not None
+        again = symbolic_trace(request.subject, request.sizes, on_data)
+        return isinstance(again, Trace) and are_identical(again, variant.trace)
 
 
 def masked(method: Method, traced: Trace, dimensions: Set[str]) -> Variant:

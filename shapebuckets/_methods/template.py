@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _host, _jax
+from .. import _jax
 from .._errors import Fallback
 from .._jax.source import user_line
 from .._masking.table import add_guards
@@ -34,7 +34,7 @@ from .._tracing.jaxprs import nested
 from .._tracing.symbolic.session import Session, Specialization
 from .._tracing.trace import Refusal, Trace
 from . import Instance, Method, Request, Variant
-from .skeleton import Filler, Parts, Skeleton, first_difference
+from .skeleton import Filler, Parts, Skeleton, first_difference, is_same
 from .symbolic import masked
 
 Sizes = Mapping[str, int]
@@ -216,13 +216,3 @@ def _is_one_off(variant: Variant, request: Request) -> bool:
     sizes, *others = variant.template.sizes
     is_ordinary = max(sizes.values(), default=0) >= ORDINARY
     return not others and is_ordinary and all_hold(between(request.ranges), sizes)
-
-
-def is_same(a: Any, b: Any) -> bool:
-    """Bit for bit, so that NaN equals itself and -0.0 is not 0.0."""
-    if a is b:
-        return True
-    if isinstance(a, jax.Array) and a.is_deleted():  # donated since, and replaced by `b`
-        return False
-    a, b = _host.raw(a), _host.raw(b)
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()

@@ -100,6 +100,15 @@ class Route:
             return False
         return self.variant.can_batch and self.variant not in signature.unbatchable
 
+    def admits_its_sizes(self) -> bool:
+        """For sizes that have not been through the `Router`: whether the variant is still true."""
+        freshness = self.signature.freshness
+        if freshness.has_served(self.variant, self.sizes):
+            return True
+        if is_true := not freshness.is_stale(self.variant, self.sizes):
+            freshness.note_call(self.variant, self.sizes)
+        return is_true
+
     def agree_with_peers(self, function: str) -> bool:
         """Check that the other processes of its mesh chose it too. False if there are none."""
         if peers := processes.of(self.devices):

@@ -14,12 +14,15 @@ from .._jax.guards import own_transfers
 from .._masking.data_sizes import Limit
 from .._methods import Instance, Method, Request, Variant
 from .._observe import compiles
+from .._observe.warm_up import is_warming_up
 from .._sizes.ladders import Ladders
 from .._sizes.region import Bucket
+from .._tracing import idioms
 from .._tracing.concrete import needs_data
 from .._tracing.trace import Refusal
 from .capacities import WrongGuess, resized
 from .definition import Definition
+from .freshness import Freshness
 from .route import Route
 from .signature import Found, Signature
 from .signatures import Signatures, Store
@@ -79,10 +82,10 @@ class Router:
         request = None
         for method in methods[-1:] if has_no_padding or refusals else methods:
             found = signature.recall(method, sizes, data_sizes)
-            if found is None or signature.unchecked(found, self.ladders, sizes):
-                # A check must tell Python what the trace that it checks was told.
+            if found is None or self._needs_a_trace(signature, found, sizes):
+                # A check must take the same path through the Python as the trace that it checks.
                 traced = found.trace if isinstance(found, Variant) else None
-                guesses = (traced and traced.guesses) or signature.guesses(data_sizes)
+                guesses = (traced and traced.guesses_at(sizes)) or signature.guesses(data_sizes)
                 if request is None or request.subject.guesses != guesses:
                     request = signature.request(self.ladders, sizes, guesses, refusals)
                 found = self._trace(signature, method, request, data_sizes, may_trace)
@@ -91,6 +94,7 @@ class Router:
                 route.data_sizes = data_sizes
                 fallback = signature.unmaskable.get((route.variant, route.bucket))
                 if fallback is None:
+                    signature.freshness.note_call(route.variant, sizes)
                     return route
                 found = Refusal(fallback, () if route.instance else route.variant.guards)
             refusals += [found] if found else []
@@ -105,7 +109,9 @@ class Router:
         """After a run that was out of memory: the exact shape, if that is smaller and allowed."""
         definition, signature = self.definition, route.signature
         is_padded = any(route.sizes[name] < rung for name, rung in route.rungs)
-        may_fall_back = definition.policy.on_miss != "raise" and not route.variant.method.shows_padding
+        may_fall_back = (
+            definition.policy.on_miss != "raise" and not route.variant.method.shows_padding
+        )
         if not (is_padded and may_fall_back) or processes.of(route.devices):
             return None
         definition.policy.allow_fallback(definition.tally.name, definition.placed(OUT_OF_MEMORY))
@@ -137,6 +143,10 @@ class Router:
             for signature in self.signatures:
                 signature.instances.clear()
 
+    def _needs_a_trace(self, signature: Signature, found: Found, sizes: Mapping[str, int]) -> bool:
+        is_unchecked = signature.unchecked(found, self.ladders, sizes)
+        return bool(is_unchecked) or signature.is_stale(found, sizes)
+
     def _trace(
         self,
         signature: Signature,
@@ -150,28 +160,34 @@ class Router:
         with signature.lock:
             found = signature.recall(method, sizes, data_sizes)
             found = found or signature.refusal_if_crowded(method, rungs)
-            if found and not signature.unchecked(found, self.ladders, sizes):
+            if found and not self._needs_a_trace(signature, found, sizes):
                 return found
+            is_stale = signature.is_stale(found, sizes)
             known = signature.variants(method)
-            may_find_an_executable = found in request.served or (method.traces_each_size and known)
+            can_check = isinstance(found, Variant) and found.patterns and found in request.served
+            may_find_an_executable = can_check or (method.traces_each_size and known)
             if not (may_trace or may_find_an_executable):
-                self.signatures.allow_compile(signature, sizes)
+                is_outdated = is_stale and not (isinstance(found, Variant) and found.patterns)
+                changed = [Refusal(idioms.fallback(idioms.CHANGED_STATE, ""), ())] * is_outdated
+                self.signatures.allow_compile(signature, sizes, [*request.refusals, *changed])
             with (
                 compiles.tracing(self.definition.tally, bool(request.served)) as compiled_at,
                 jax.no_tracing(False),
                 own_transfers(),
             ):
-                if isinstance(found, Variant):
-                    found = method.check(request, found) or found
+                if isinstance(found, Variant) and found.patterns:
+                    found = _checked(signature.freshness, request, found, is_stale)
                 else:
-                    found = method.trace(request, known)
+                    found = _traced(signature.freshness, method, request, known)
             if isinstance(found, Refusal):
                 found = dataclasses.replace(found, fallback=self.definition.placed(found.fallback))
             signature.needs_data |= request.found_data_sizes
             if isinstance(found, Instance):
                 self.make_room(sum(getattr(each, "nbytes", 0) for each in found.constants), 1)
             signature.note_checked(found, self.ladders, sizes)
-            signature.record(method, sizes, data_sizes, rungs, found)
+            # Where nothing may compile, one call's odd state must not close the way for the rest.
+            if may_trace or not (is_stale and isinstance(found, Refusal)):
+                signature.record(method, sizes, data_sizes, rungs, found)
         if compiled_at:
             self.definition.advisor.compiled_in_trace(compiled_at[0])
         return found
@@ -244,3 +260,23 @@ class Router:
         if smaller := capacities.shrunk(route.variant, route.bucket, limits, values, self.ladders):
             capacities.keep(route.variant, smaller)
             self._on_change()
+
+
+def _traced(
+    freshness: Freshness, method: Method, request: Request, known: Sequence[Variant]
+) -> Found:
+    with freshness.watching(is_warming_up()):
+        found = method.trace(request, known)
+    is_for_later_calls = isinstance(found, Variant) and found.patterns
+    if isinstance(found, Variant | Instance) and (is_for_later_calls or is_warming_up()):
+        freshness.trust(found)
+    return found
+
+
+def _checked(freshness: Freshness, request: Request, variant: Variant, is_stale: bool) -> Found:
+    """The variant, if it is right at these sizes. One that is right at all is trusted again."""
+    if refusal := variant.method.check(request, variant, is_stale):
+        return refusal
+    if is_stale and freshness.may_regain_trust() and variant.method.traces_alike(request, variant):
+        freshness.trust(variant)
+    return variant

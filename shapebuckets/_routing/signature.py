@@ -30,6 +30,7 @@ from .._tracing.data.datasize import Guesses
 from .._tracing.symbolic.general import most_general_trace
 from .._tracing.trace import ArrayType, Refusal, Subject, Trace
 from .capacities import Capacities
+from .freshness import Freshness
 
 Found: TypeAlias = Variant | Instance | Refusal | None
 
@@ -53,7 +54,9 @@ class Signature:
         layouts: Mapping[int, Any] | None = None,
     ) -> None:
         self.serial = next(_serials)
-        self.subject, self.inputs = subject, subject.inputs
+        self.freshness = Freshness(subject.function)
+        self.subject = dataclasses.replace(subject, function=self.freshness.followed())
+        self.inputs = subject.inputs
         self.placements = placements
         self.has_host_leaves = any(map(is_host_memory, placements))
         self.formats = [*placements]
@@ -114,6 +117,9 @@ class Signature:
         known = {**sizes, **data_sizes}
         if instance := self.instances.get((method, *known.items())):
             return instance
+        first = self.freshness.first_variant(sizes)
+        if first and first.method is method and not (method.traces_each_size or first.assumptions):
+            return first
         for found in self._traced[method]:
             if isinstance(found, Refusal):
                 if all_hold(found.guards, sizes):
@@ -134,6 +140,9 @@ class Signature:
         # A rung that `Adaptive` adds splits a bucket that has been checked.
         bucket = frozenset((name, ladders[name].rung(size)) for name, size in sizes.items())
         return {(found, bucket), (found, found.patterns.at(sizes))} - self._checked
+
+    def is_stale(self, found: Found, sizes: Mapping[str, int]) -> bool:
+        return isinstance(found, Variant | Instance) and self.freshness.is_stale(found, sizes)
 
     def note_checked(self, found: Found, ladders: Ladders, sizes: Mapping[str, int]) -> None:
         self._checked |= self.unchecked(found, ladders, sizes)

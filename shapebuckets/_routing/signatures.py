@@ -10,7 +10,7 @@ import jax
 from .._arguments import leaves as leaf_facts
 from .._arguments.call import Call
 from .._arguments.layout import Layout, layout_of, read_sizes
-from .._errors import CompileForbiddenError
+from .._errors import CompileForbiddenError, StateChangedError
 from .._jax import jit_key
 from .._jax.source import standing_for
 from .._masking.table import prepare
@@ -18,7 +18,8 @@ from .._observe.tally import label
 from .._sizes.expr import Var
 from .._sizes.spec import Axes
 from .._tables import remember
-from .._tracing.trace import ArrayType, FlatFunction, Subject
+from .._tracing.idioms import CHANGED_STATE
+from .._tracing.trace import ArrayType, FlatFunction, Refusal, Subject
 from .definition import Definition
 from .description import Description, describe, differences
 from .route import Key
@@ -85,10 +86,17 @@ class Signatures:
         for signature in dropped:
             self._store._forget(signature.serial)
 
-    def allow_compile(self, signature: Signature, sizes: Mapping[str, int]) -> None:
+    def allow_compile(
+        self, signature: Signature, sizes: Mapping[str, int], refusals: Sequence[Refusal] = ()
+    ) -> None:
         """If compiles are forbidden, raise, and say how the call differs from the warm ones."""
         if self._definition.policy.on_miss != "raise":
             return
+        start = f"{self._definition.tally.name} has no executable for the sizes {dict(sizes)}, and "
+        start += 'on_miss is "raise"'
+        for refusal in refusals:
+            if refusal.fallback.reason == CHANGED_STATE:
+                raise StateChangedError(f"{start}: {refusal.fallback}")
         keys = self._store._keys()
         warm = [each for each in self if any(key.signature == each.serial for key in keys)]
         if signature in warm:
@@ -105,10 +113,7 @@ class Signatures:
             cause = "nothing is warm; call .warmup() first"
         if self._definition.is_derived:
             cause += ", and give it the transformation, as in `under=jax.grad`"
-        raise CompileForbiddenError(
-            f"{self._definition.tally.name} has no executable for the sizes {dict(sizes)}, and "
-            f'on_miss is "raise": {cause}'
-        )
+        raise CompileForbiddenError(f"{start}: {cause}")
 
     def _keep_only(self, serials: Collection[int]) -> None:
         self._all = {key: each for key, each in self._all.items() if each.serial in serials}

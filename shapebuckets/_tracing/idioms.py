@@ -4,6 +4,7 @@ import re
 
 from .._errors import Fallback
 
+CHANGED_STATE = "changed state"
 # A template serves these, at the price of a trace for each new size.
 NEED_A_TEMPLATE = {
     "len(x)": "write `x.shape[0]` for `len(x)`",
@@ -26,8 +27,10 @@ NEED_A_TEMPLATE = {
     "`sb.pad_to_bucket`",
     "size in the result's tree": "keep sizes out of the result's static fields",
     "different program": "the function does something else than it did with a symbol for the size; "
-    "write `isinstance(n, int)` for `type(n) is int`, compare shapes with `==`, and pass a global "
-    "that changes, or a random draw, as an argument",
+    "write `isinstance(n, int)` for `type(n) is int`, compare shapes with `==`, and pass a random "
+    "draw as an argument",
+    CHANGED_STATE: "a global, attribute or closure that the function reads has changed since it "
+    "was traced; pass what changes as an argument",
 }
 FALL_BACK = {
     "range(n)": "write `jnp.arange(n)`, or loop with `lax.scan` or `lax.fori_loop`",

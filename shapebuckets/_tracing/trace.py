@@ -117,6 +117,26 @@ class Trace:
             return idioms.fallback("size from a callback", "")
         return idioms.fallback("kept data size", "") if self.keeps_a_data_size else None
 
+    def guesses_at(self, sizes: Mapping[str, int]) -> Guesses | None:
+        """Its guesses, moved to meet its assumptions at other sizes.
+
+        A trace may have assumed that a size which depends on data equals `n`, which was then 30.
+        """
+        if self.guesses is None:
+            return None
+        values = {name: self.guesses.of(name) for name in self.data_sizes}
+        moved: dict[str, int] = {}
+        for guard in self.assumptions:
+            known, names = {**sizes, **values, **moved}, guard.expr.variables & values.keys()
+            if guard.expr.variables <= known.keys() and not guard.holds(known):
+                name = max(names, key=[*values].index)
+                gap = int(evaluate(guard.expr, known))
+                nearby = (known[name] + step for step in (-gap, gap, 1))
+                fitting = (n for n in nearby if n >= 0 and guard.holds(known | {name: n}))
+                moved[name] = next(fitting, known[name])
+        found = {name: moved.get(name, value) for name, value in self.guesses.found.items()}
+        return Guesses(found, {**self.guesses.usual, **moved})
+
     @functools.cached_property
     def constants(self) -> dict[int, Any]:
         """What it closes over, at any depth, by `id`."""

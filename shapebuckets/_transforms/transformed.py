@@ -23,7 +23,7 @@ from .._arguments.call import Call
 from .._arguments.leaves import aval, struct
 from .._dispatch.dispatcher import Dispatcher
 from .._errors import CompileForbiddenError, Fallback
-from .._jax import jit_is_disabled, outside_any_trace, jit_key, transforms
+from .._jax import jit_is_disabled, jit_key, outside_any_trace, transforms
 from .._jax.guards import own_transfers, results_are_checked, transfers_are_guarded
 from .._jax.transforms import Transformation
 from .._methods.manual import Manual

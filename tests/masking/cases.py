@@ -469,9 +469,9 @@ CASES = {
 }
 
 
-def prepared(name):
+def prepared(name, usual_sizes=SIZES):
     """A case's function, its `dims`, and the arguments of each call to try."""
-    function, sizes = CASES[name] if isinstance(CASES[name], tuple) else (CASES[name], SIZES)
+    function, sizes = CASES[name] if isinstance(CASES[name], tuple) else (CASES[name], usual_sizes)
     parameters = inspect.signature(function).parameters.values()
     names = [p.name for p in parameters if p.name in ARGUMENTS]
     calls = [tuple(ARGUMENTS[each][1](n) for each in names) for n in sizes]

@@ -81,8 +81,12 @@ def assert_equal_to_jit(f, names, xs):
     for x in xs:
         got, expected = f(names, x), jax.jit(everything, static_argnums=0)(names, x)
         for name in names:
-            for a, b in zip(jax.tree.leaves(got[name]), jax.tree.leaves(expected[name]), strict=True):
-                np.testing.assert_array_equal(*(np.asarray(y).astype(complex) for y in (a, b)), name)
+            for a, b in zip(
+                jax.tree.leaves(got[name]), jax.tree.leaves(expected[name]), strict=True
+            ):
+                np.testing.assert_array_equal(
+                    *(np.asarray(y).astype(complex) for y in (a, b)), name
+                )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -90,10 +94,12 @@ def test_padding_is_neutral_in_every_dtype(dtype):
     with jax.enable_x64(dtype.itemsize >= 8):
         xs = vectors(dtype)
         names = {name for name, operation in OPERATIONS.items() if runs(operation, xs[0])}
-        if "int2" in dtype.name or "int1" == dtype.name[-4:]:  # XLA's own sort scrambles these
+        if "int2" in dtype.name or dtype.name[-4:] == "int1":  # XLA's own sort scrambles these
             names -= {"sort", "argsort"}
         f = sb.bucketed({"x": "n"}, static_argnums=0)(everything)
-        needs_zero = names & {"sum", "cumsum", "dot", "convolution"} if "e8m0" in dtype.name else set()
+        needs_zero = (
+            names & {"sum", "cumsum", "dot", "convolution"} if "e8m0" in dtype.name else set()
+        )
         assert_equal_to_jit(f, tuple(sorted(names - needs_zero)), xs)
         if needs_zero:
             with pytest.warns(sb.FallbackWarning, match="has no zero"):

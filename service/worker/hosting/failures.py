@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import shapebuckets as sb
-from shapebuckets.hosting import user_line
+from shapebuckets.hosting import StateChangedError, user_line
 
 from ...errors import BadRequest, Refusal
 
@@ -46,12 +46,18 @@ def as_refusal(model: str, error: BaseException, inputs: Mapping[str, np.ndarray
         return error
     if isinstance(error, sb.SizeError):
         return BadRequest(str(error))
-    if isinstance(error, sb.CompileForbiddenError):
+    if isinstance(error, sb.CompileForbiddenError) and not isinstance(error, StateChangedError):
         return BadRequest(
             "this input would need a compile of its own, which a ready worker never does: "
             "it is empty or makes a size 0, or the model rejects its shape or was not warmed for it"
         )
     _log.error("%s failed: %s", model, one_line(error))
+    if isinstance(error, StateChangedError):
+        return Refusal(
+            HTTPStatus.INTERNAL_SERVER_ERROR,
+            f"model {model!r} would have to compile, because its own state has changed; "
+            "see the worker's log",
+        )
     if is_stray_compile(error):
         return BadRequest(
             "this input would make the model compile outside its bucketed functions; "

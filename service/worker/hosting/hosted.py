@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,13 @@ import jax
 import msgspec
 
 import shapebuckets as sb
-from shapebuckets.hosting import Inspector, Supervisor, Tally, unbucketed_compiles
+from shapebuckets.hosting import (
+    Inspector,
+    StateChangedError,
+    Supervisor,
+    Tally,
+    unbucketed_compiles,
+)
 
 from ...errors import BadRequest, UserError
 from ...model import Model, Result
@@ -85,10 +91,10 @@ class HostedModel:
             self._sharing.see_first_run(call)
             warmer.warm(call)
 
-        def first_pass() -> None:
+        def first_pass(inputs: Tensors = example) -> None:
             self._first_pass = warmer.supervisor(warm)
             with self._first_pass.watching():
-                run_example()
+                self._function.call([self._as_example(inputs)], lambda _results: None)
             self._first_pass, self.functions = None, {*warmer.cache_bytes}
 
         try:
@@ -105,6 +111,9 @@ class HostedModel:
             raise UserError(
                 f"max_sizes has {min(unused)!r}, but the example meets only {sorted(dimensions)}"
             )
+        for inputs in self._inputs_that_change_state(example) if self.functions else ():
+            warmer.start_again()
+            first_pass(inputs)
         if not self._function.takes_lists and (warmer.cache_bytes or self.streams):
             self._prepare_for_concurrency(warmer, run_example)
         self.outputs = self._function.describe_outputs(example, self._try(example))
@@ -113,6 +122,24 @@ class HostedModel:
             _log.warning(message, self.name, min(unknown), list(self.outputs))
         if not (self._bucketed or self._settings.allow_fallback):
             self._warn_of_stray_compiles(unbucketed_compiles.total() > compiles_before)
+
+    def _inputs_that_change_state(self, example: Tensors) -> Iterator[Tensors]:
+        """Those of a few other lengths at which a bucketed function has to be warmed again.
+
+        Plain Python may store a request's length where the function reads it. Once the function has
+        been warmed with several such values, its executables take the value as an argument.
+        """
+        if self._bucketed:
+            return
+        trials = [*mistakes.other_shapes(self.inputs, self.max_sizes)]
+        trials += mistakes.largest_shapes(self.inputs, self.max_sizes)
+        for inputs in [*trials, example] if trials else ():
+            try:
+                self._try(inputs)
+            except StateChangedError:
+                yield inputs
+            except (Exception, SystemExit):  # a model is free to reject these inputs
+                continue
 
     def _prepare_for_concurrency(self, warmer: Warmer, run_example: Callable[[], None]) -> None:
         """Set `max_runs`, and warm the batches that so many runs can form.

@@ -51,6 +51,16 @@ def other_shapes(
             yield {name: _resized(each, dimension, other) for name, each in inputs.items()}
 
 
+def largest_shapes(
+    inputs: Mapping[str, Input], max_sizes: Mapping[str, int]
+) -> Iterator[dict[str, np.ndarray]]:
+    """For each dimension that has a limit, the example made that long."""
+    dimensions = {name for each in inputs.values() if each.example.size for name in each.axes}
+    for dimension in filter(dimensions.__contains__, max_sizes):
+        size = max_sizes[dimension]
+        yield {name: _resized(each, dimension, size) for name, each in inputs.items()}
+
+
 def _resized(given: Input, dimension: str, size: int) -> np.ndarray:
     array = given.example
     for axis, name in enumerate(given.axes):

@@ -33,6 +33,9 @@ class Warmer:
 
     def allow_fallbacks(self) -> None:
         self.allows_fallbacks = True
+        self.start_again()
+
+    def start_again(self) -> None:
         self._warmed.clear()
 
     def supervisor(self, before_call: Callable[[PendingCall], None]) -> Supervisor:

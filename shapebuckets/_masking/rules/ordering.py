@@ -44,7 +44,11 @@ def _ranks_lowest(x: Operand, axis: int) -> Any:
     That is `-inf`, unless the data has a NaN with its sign bit set, as `inf - inf` may. Backends
     disagree on how NaN ranks, so a row is never given one that it does not hold already.
     """
-    if not jnp.issubdtype(x.dtype, np.floating) or jnp.finfo(x.dtype).bits < 8 or not has_zero(x.dtype):
+    if (
+        not jnp.issubdtype(x.dtype, np.floating)
+        or jnp.finfo(x.dtype).bits < 8
+        or not has_zero(x.dtype)
+    ):
         return lowest(x.dtype)
     # As unsigned integers, negative floats grow as they fall, and NaN comes after infinity.
     bits = lax.bitcast_convert_type(x.filled(lowest(x.dtype), [axis]), f"u{x.dtype.itemsize}")

@@ -35,7 +35,7 @@ def first_difference(concrete: Trace, symbolic: Trace, sizes: Mapping[str, int])
     if concrete.out_tree != symbolic.out_tree or [*concrete.data_sizes] != [*symbolic.data_sizes]:
         return ""
     for name, ceiling in concrete.data_sizes.items():
-        guess = (symbolic.guesses or Guesses()).of(name)
+        guess = (symbolic.guesses_at(sizes) or Guesses()).of(name)
         values[name] = guess if ceiling is None else min(guess, evaluate(ceiling, values))
     kinds = [[(x.dtype, x.weak_type) for x in each.outputs] for each in traces]
     numbering = _Numbering(values, shared_constants(*traces))

@@ -10,7 +10,7 @@ from ..._jax.source import raised_at
 from ..._sizes.expr import Var
 from ..._sizes.region import Guard, all_hold
 from .. import idioms
-from ..data.datasize import DataSizes
+from ..data.datasize import DataSizes, NeedsData
 from ..trace import CaughtError, Refusal, Subject, Trace, run_trace
 from . import leaks
 from .session import NeedsConcreteSize, Session, Specialization
@@ -83,6 +83,8 @@ def describe(error: Exception) -> Fallback:
         return idioms.fallback("caught error", "")
     if isinstance(error, NeedsConcreteSize):
         return idioms.fallback("concrete size", source)
+    if isinstance(error, NeedsData):
+        return idioms.fallback("data-dependent size", raised_at(error.__cause__ or error))
     summary = str(error).strip().partition("\n")[0]
     if summary.startswith("unstack requires a constant size"):  # from JAX 0.12, for `for row in x`
         return idioms.fallback("iteration", source)

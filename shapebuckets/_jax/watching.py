@@ -1,0 +1,127 @@
+"""Notes which Python code runs during a trace, other than JAX's and ours."""
+
+import contextlib
+import cProfile
+import datetime
+import enum
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from .source import BELOW, owner_of
+
+_TRUSTED_PACKAGES = ("jax", "jaxlib", "ml_dtypes", "opt_einsum", __name__.partition(".")[0])
+# These only write. Their clocks and caches do not reach a program.
+_OUTPUT_MODULES = ("logging", "warnings")
+_MODULES_THAT_LOOK_OUTSIDE = ("_io", "_socket", "io", "nt", "posix", "select", "time")
+_HARMLESS_FUNCTIONS = ("fspath", "sleep")
+_OTHERS_THAT_LOOK_OUTSIDE = ("input", "start_joinable_thread", "start_new_thread")
+
+
+class _Role(enum.Enum):
+    IGNORED = enum.auto()
+    HELPER = enum.auto()
+    """Python's own library and NumPy, which matter only when watched code has called them.
+
+    Their globals are caches, so only what they read of their arguments counts.
+    """
+    WATCHED = enum.auto()
+    REFLECTING = enum.auto()
+    """Watched code that computes the name of an attribute, as `getattr(x, name)` does."""
+
+
+def is_trusted(module: object) -> bool:
+    """Whether it is JAX's or ours. The settings of both are part of a call's signature."""
+    return str(module).partition(".")[0] in _TRUSTED_PACKAGES
+
+
+class Watch:
+    """What has run in the blocks of `running`."""
+
+    def __init__(self, reflects: Callable[[CodeType], bool]) -> None:
+        self.code: list[tuple[CodeType, dict[str, Any]]] = []
+        """Each piece of code with its globals, which are empty for a helper."""
+        self.reflected_on: set[int] = set()
+        """The `id`s of the objects that reflecting code had at hand."""
+        self.is_complete = True
+        """False if the code read a clock or a file, or ran where it could not be watched."""
+        self._reflects = reflects
+        self._roles: dict[int, tuple[_Role, CodeType]] = {}  # by `id`, since code is slow to hash
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        outer, note = sys.getprofile(), self._noter()
+        # `cProfile` can be resumed afterwards. Any other profiler keeps its place.
+        resume = outer.enable if isinstance(outer, cProfile.Profile) else None
+        is_free = outer is None or resume
+        if is_free:
+            sys.setprofile(note)
+        try:
+            yield
+        finally:
+            self.is_complete &= sys.getprofile() is note
+            if is_free:
+                sys.setprofile(None)
+            if resume:
+                resume()
+
+    def _noter(self) -> Callable[[FrameType, str, Any], None]:
+        roles, ignored, reflecting = self._roles, _Role.IGNORED, _Role.REFLECTING
+
+        def note(frame: FrameType, event: str, argument: Any) -> None:
+            """It runs at every call and return, mostly within JAX, so that case comes first."""
+            known = roles.get(id(frame.f_code))
+            if known and known[0] is ignored:
+                return
+            role = self._role(frame)
+            if role is _Role.HELPER and event in ("call", "c_call") and self._is_needed(frame):
+                role = self._watch(frame)
+            if event == "c_call" and _looks_outside(argument) and self._is_needed(frame):
+                self.is_complete = False
+            elif event == "return":
+                if role is reflecting:
+                    self.reflected_on.update(map(id, frame.f_locals.values()))
+                if frame.f_back and self._role(frame.f_back) is reflecting:
+                    self.reflected_on.add(id(argument))
+
+        return note
+
+    def _role(self, frame: FrameType) -> _Role:
+        if known := self._roles.get(id(frame.f_code)):
+            return known[0]
+        module = frame.f_globals.get("__name__")
+        is_below = owner_of(frame.f_code.co_filename) == BELOW
+        if is_trusted(module) or (is_below and str(module).startswith(_OUTPUT_MODULES)):
+            role = _Role.IGNORED
+        elif is_below:
+            role = _Role.HELPER
+        else:
+            return self._watch(frame)
+        self._roles[id(frame.f_code)] = role, frame.f_code
+        return role
+
+    def _watch(self, frame: FrameType) -> _Role:
+        code = frame.f_code
+        role = _Role.REFLECTING if self._reflects(code) else _Role.WATCHED
+        self._roles[id(code)] = role, code
+        is_helper = owner_of(code.co_filename) == BELOW
+        self.code.append((code, {} if is_helper else frame.f_globals))
+        return role
+
+    def _is_needed(self, frame: FrameType | None) -> bool:
+        """Whether it runs for watched code. JAX reads clocks too, and Python's caches."""
+        while frame and owner_of(frame.f_code.co_filename) == BELOW:
+            if self._role(frame) is _Role.IGNORED:
+                return False
+            frame = frame.f_back
+        return frame is not None and self._role(frame) is not _Role.IGNORED
+
+
+def _looks_outside(function: Any) -> bool:
+    """For a built-in function: whether it reads a clock, a file or a socket, or starts a thread."""
+    if function.__module__ in _MODULES_THAT_LOOK_OUTSIDE:
+        return function.__name__ not in _HARMLESS_FUNCTIONS
+    owner = function.__self__
+    is_a_clock = owner is datetime.datetime or owner is datetime.date
+    return is_a_clock or function.__name__ in _OTHERS_THAT_LOOK_OUTSIDE

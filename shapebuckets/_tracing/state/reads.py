@@ -1,0 +1,166 @@
+"""Finds in Python's bytecode what a function may read.
+
+A *path* is a run of attributes and constant subscripts: `self.stats["scale"].x` has the path
+`.stats ["scale"] .x`. What stands at the end of a path may be used in any way. The objects before
+it are used only to get there. An instruction that is not known here ends the path, which is safe.
+"""
+
+import dis
+import functools
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from types import CodeType
+from typing import Any, NamedTuple
+
+from ..._jax.watching import Watch
+
+
+class Key(NamedTuple):
+    """A step of a path, as in `[key]` or `.get(key)`. Any other step is an attribute's name."""
+
+    key: Hashable
+
+
+EVERY_ATTRIBUTE = "*"
+"""The last step of a path in code that computes the names of attributes."""
+Path = tuple[str | Key, ...]
+
+_ATTRIBUTES = ("IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_CALLS = ("CALL", "PRECALL")
+_NO_EFFECT = ("EXTENDED_ARG", "NOP", "PUSH_NULL")
+_BY_NAME = ("getattr", "hasattr")
+_REFLECTIVE = frozenset(["__dict__", "__getattribute__", "attrgetter", "eval", "exec", "vars"])
+_ENVIRON_FILE = os.getenv.__code__.co_filename
+
+
+class _CodeReads(NamedTuple):
+    globals: list[Path]
+    cells: list[Path]
+    attributes: list[Path]
+    """Each may start at any object, since a local variable may hold any."""
+    imports: list[str]
+    reflects: bool
+
+
+class Reads:
+    """What all the code that has been watched may read. Paths are kept by their first step."""
+
+    def __init__(self) -> None:
+        self.code: dict[int, tuple[CodeType, dict[str, Any]]] = {}
+        self.cells: defaultdict[Any, dict[Path, None]] = defaultdict(dict)
+        self.attributes: defaultdict[Any, dict[Path, None]] = defaultdict(dict)
+        self.reflected_on: set[int] = set()
+        self.counters: set[tuple[int, Any]] = set()
+        """The ints that a trace has changed, by the `id` of their dict and their key.
+
+        Flax numbers its modules, so one function's trace would seem a change to every other.
+        """
+
+    def add(self, watch: Watch) -> bool:
+        """Whether that may lead to more state."""
+        count, self.reflected_on = len(self.code), watch.reflected_on
+        for code, namespace in watch.code:
+            if id(code) not in self.code:
+                self.code[id(code)] = code, namespace
+                found = _of(code)
+                for table, paths in (self.cells, found.cells), (self.attributes, found.attributes):
+                    for path in paths:
+                        table[path[0]][path[1:]] = None
+        return len(self.code) > count or bool(self.reflected_on)
+
+    def globals(self) -> Iterator[tuple[dict[str, Any], Path]]:
+        """The paths that start at a global or an import, each with the dict that it starts in."""
+        for code, namespace in self.code.values():
+            found = _of(code)
+            if code.co_filename == _ENVIRON_FILE:
+                yield vars(os), (Key("environ"),)
+            if not namespace:
+                continue
+            if ("sys", "modules") in found.globals:  # mostly to find its own module
+                yield sys.modules, (Key(namespace.get("__name__")),)
+            yield from ((namespace, (Key(name), *rest)) for name, *rest in found.globals)
+            if ("globals",) in found.globals or ("eval",) in found.globals:
+                yield namespace, ()
+            for name in found.imports:
+                yield from ((sys.modules, (Key(each),)) for each in _modules(name, namespace))
+
+
+def reflects(code: CodeType) -> bool:
+    """Whether it may read an attribute that it does not name."""
+    return _of(code).reflects
+
+
+def _modules(name: str, namespace: dict[str, Any]) -> Iterator[str]:
+    """All that an import of `name` may give, whether it is relative or not."""
+    yield from (name, name.partition(".")[0])
+    package = str(namespace.get("__package__") or "")
+    while package:
+        yield f"{package}.{name}".rstrip(".")
+        package = package.rpartition(".")[0]
+
+
+@functools.lru_cache(maxsize=4096)
+def _of(code: CodeType) -> _CodeReads:
+    steps = [each for each in dis.get_instructions(code) if each.opname not in _NO_EFFECT]
+    found = _CodeReads([], [], [], [], reflects=False)
+    does_reflect = not _REFLECTIVE.isdisjoint(code.co_names)
+    for i, step in enumerate(steps):
+        name = step.argval
+        if step.opname in _ATTRIBUTES:
+            found.attributes.append((name, *_path(steps, i + 1)))
+        elif step.opname == "IMPORT_NAME":
+            found.imports.append(name)
+        elif step.opname.startswith("LOAD") and step.opname.endswith("DEREF"):
+            found.cells.append((name, *_path(steps, i + 1)))
+        elif step.opname in ("LOAD_FROM_DICT_OR_GLOBALS", "LOAD_GLOBAL", "LOAD_NAME"):
+            found.globals.append((name, *_path(steps, i + 1)))
+            if name in _BY_NAME:
+                attribute = _named_attribute(steps, i + 1)
+                found.attributes.extend([(attribute,)] if attribute else [])
+                does_reflect |= attribute is None
+        elif step.opname == "MATCH_CLASS":
+            does_reflect = True
+    if not does_reflect:
+        return found
+    paths = ([*each, *((*path, EVERY_ATTRIBUTE) for path in each)] for each in found[:3])
+    return _CodeReads(next(paths), next(paths), next(paths), found.imports, reflects=True)
+
+
+def _path(steps: Sequence[dis.Instruction], i: int) -> Iterator[str | Key]:
+    while True:
+        step, after = steps[i], steps[i + 1 : i + 2]
+        if step.opname in _ATTRIBUTES and step.argval == "get" and _is_last_argument(steps, i + 1):
+            yield Key(after[0].argval)
+            return
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            yield step.argval
+            i += 1
+        elif _is_key(step) and (after[0].opname == "BINARY_SUBSCR" or after[0].argrepr == "[]"):
+            yield Key(step.argval)
+            i += 2
+        else:
+            return
+
+
+def _named_attribute(steps: Sequence[dis.Instruction], i: int) -> str | None:
+    """The name in `getattr(x.y, "name")`, given where `x` is loaded. None if it is computed."""
+    if not steps[i].opname.startswith("LOAD"):
+        return None
+    i += 1
+    while steps[i].opname == "LOAD_ATTR":
+        i += 1
+    return str(steps[i].argval) if _is_last_argument(steps, i) else None
+
+
+def _is_last_argument(steps: Sequence[dis.Instruction], i: int) -> bool:
+    """Whether it loads a constant that is a call's last argument, but for a constant default."""
+    if not _is_key(steps[i]):
+        return False
+    return steps[i + 2 if steps[i + 1].opname in _CONSTANTS else i + 1].opname in _CALLS
+
+
+def _is_key(step: dis.Instruction) -> bool:
+    return step.opname in _CONSTANTS and type(step.argval) in (int, str)
