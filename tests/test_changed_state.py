@@ -5,6 +5,7 @@ import cProfile
 import dataclasses
 import enum
 import functools
+import gc
 import itertools
 import os
 import sys
@@ -359,6 +360,15 @@ def test_two_functions_that_use_flax_do_not_disturb_each_other():
     weights = dense.init(jax.random.key(0), normal(2, 4))
     f, g = (masked(lambda x: dense.apply(weights, x), {"x": "n, _"}) for _ in "fg")
     assert traces_at_new_sizes(lambda x: (f(x), g(x)), f.stats) == 0
+
+
+def test_a_clock_that_times_garbage_collection_costs_no_trace():
+    f = masked(lambda x: (gc.collect(0), x.mean())[1], {"x": "n, _"})
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    try:
+        assert traces_at_new_sizes(f, f.stats) == 0
+    finally:
+        gc.callbacks.pop()
 
 
 def test_a_profiler_keeps_running_and_costs_no_trace():

@@ -4,6 +4,7 @@ import contextlib
 import cProfile
 import datetime
 import enum
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -92,7 +93,8 @@ class Watch:
             return known[0]
         module = frame.f_globals.get("__name__")
         is_below = owner_of(frame.f_code.co_filename) == BELOW
-        if is_trusted(module) or (is_below and str(module).startswith(_OUTPUT_MODULES)):
+        is_output = is_below and str(module).startswith(_OUTPUT_MODULES)
+        if is_trusted(module) or is_output or _times_the_collector(frame.f_code):
             role = _Role.IGNORED
         elif is_below:
             role = _Role.HELPER
@@ -116,6 +118,11 @@ class Watch:
                 return False
             frame = frame.f_back
         return frame is not None and self._role(frame) is not _Role.IGNORED
+
+
+def _times_the_collector(code: CodeType) -> bool:
+    """Monitoring tools read a clock at each garbage collection, which any trace may set off."""
+    return any(getattr(each, "__code__", None) is code for each in gc.callbacks)
 
 
 def _looks_outside(function: Any) -> bool:
