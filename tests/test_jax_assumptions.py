@@ -600,6 +600,11 @@ def ones():
     return jnp.ones(4)
 
 
+def branch_on_a_tracer():
+    with pytest.raises(jax.errors.TracerBoolConversionError):
+        jax.jit(lambda x: bool(x))(1.0)
+
+
 # For each helper that the library diverts, a public call that must go through it.
 REACHED_BY = {
     "jax._src.lax.convolution:operator.index": lambda: lax.conv_general_dilated(
@@ -610,7 +615,7 @@ REACHED_BY = {
     "jax._src.numpy.indexing:lax._const": lambda: jnp.take(ones(), jnp.arange(2), mode="wrap"),
     hooks.DIMENSION: lambda: jax.core.ShapedArray((jnp.int32(2),), np.float32),
     hooks.CONCRETE: lambda: jnp.unique(np.ones(4), size=2),
-    hooks.TRUTH: lambda: pytest.raises(TypeError, jax.jit(bool), 1.0),
+    hooks.TRUTH: branch_on_a_tracer,
     hooks.GET: lambda: ones()[1:],
     hooks.UPDATE: lambda: ones().at[1].set(0),
     hooks.NONZERO: lambda: jnp.nonzero(ones(), size=0),
