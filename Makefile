@@ -19,11 +19,11 @@ test-worker: $(VENV)/test.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "not ray" tests/service
 
 test-dashboard: $(VENV)/test.installed
-	$(BIN)/pytest -m "not ray" tests/dashboard
+	$(BIN)/pytest -m "not ray" tests/observe/dashboard
 
 # The worker and the dashboard on a local cluster.
 test-ray: $(VENV)/test.installed
-	$(BIN)/pytest -m ray tests/service tests/dashboard
+	$(BIN)/pytest -m ray tests/service tests/observe/dashboard
 
 # deploy/, and small and real checkpoints against transformers and sentence-transformers.
 test-weights: $(VENV)/test.installed $(VENV)/reference.installed
@@ -31,7 +31,7 @@ test-weights: $(VENV)/test.installed $(VENV)/reference.installed
 
 # Every masking case under the process-wide mode, jitted and eager, and as a hot size.
 test-process-wide: $(VENV)/test.installed
-	$(BIN)/pytest tests/process_wide
+	$(BIN)/pytest tests/front/mode/slow tests/engine/slow
 
 # All that docs/libraries.md lists, and some of Optax's own tests under the process-wide mode.
 test-libraries: $(LIBRARIES)/installed
@@ -39,7 +39,8 @@ test-libraries: $(LIBRARIES)/installed
 
 # Meshes of four CPU devices, and two processes.
 test-devices: $(VENV)/test.installed
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile tests/devices
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+		tests/engine/devices tests/front/mode/devices
 
 # Every rule, donation and the process-wide mode on a GPU. This and bench-gpu first need
 #   make .venv/test.installed && .venv/bin/pip install -c constraints.txt "jax[cuda13]"

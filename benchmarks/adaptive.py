@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import shapebuckets as sb
-from shapebuckets._compiling import background
+from shapebuckets._engine.compiling import background
 from shapebuckets_service.models import minilm
 
 from . import rivals, workloads

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import shapebuckets as sb
-from shapebuckets import _host
+from shapebuckets._jax import host_arrays
 
 from . import report
 from .harness import OURS, Comparison, timed
@@ -109,7 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--on-cpu", action="store_true")
     if on_cpu := parser.parse_args().on_cpu:
-        _host.HOST_PLATFORMS = frozenset()
+        host_arrays.HOST_PLATFORMS = frozenset()
     elif jax.default_backend() != "gpu":
         sys.exit(
             "JAX sees no GPU; install its CUDA or ROCm plugin, or run `make bench-gpu ON_CPU=1`"

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import jax
 
 import shapebuckets as sb
-from shapebuckets._compiling import background
+from shapebuckets._engine.compiling import background
 
 from . import rivals, workloads
 from .harness import Comparison, require_agreement, timed

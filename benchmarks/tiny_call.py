@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import shapebuckets as sb
-from shapebuckets._compiling import background
+from shapebuckets._engine.compiling import background
 from shapebuckets._jax import ShapedArray, array_maker
 
 from . import workloads

@@ -7,7 +7,7 @@ from pathlib import Path
 from shapebuckets._masking.conditions import BY_PRIMITIVE
 from shapebuckets._masking.rules.unsupported import UNSUPPORTED
 from shapebuckets._masking.table import BUILT_IN
-from shapebuckets._tracing.idioms import FALL_BACK, NEED_A_TEMPLATE
+from shapebuckets._program.idioms import FALL_BACK, NEED_A_TEMPLATE
 
 PAGE = Path(__file__).with_name("supported.md")
 TEMPLATE = """\

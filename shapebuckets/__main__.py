@@ -6,8 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-from ._launch.imports import when_jax_is_imported
-from ._launch.program import run
+from ._front.launch.imports import when_jax_is_imported
+from ._front.launch.program import run
 
 _COMMAND = "python -m shapebuckets"
 

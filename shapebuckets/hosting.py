@@ -9,11 +9,16 @@ from typing import Any
 
 import jax
 
-from ._arguments.examples import Each, Examples, has_each
-from ._bucketed import Bucketed
-from ._compiling.disk import write_atomically
-from ._compiling.executable import Executable
+from ._engine.arguments.examples import Each, Examples, has_each
+from ._engine.compiling.disk import write_atomically
+from ._engine.compiling.executable import Executable
+from ._engine.routing.inferred import InferredDims
+from ._engine.routing.route import Route
+from ._engine.routing.signature import Signature
+from ._engine.routing.supervision import Supervisor
+from ._engine.transfers.padded import Padded
 from ._errors import StateChangedError
+from ._front.bucketed import Bucketed
 from ._jax.source import user_line
 from ._observe.compiles import unbucketed as unbucketed_compiles
 from ._observe.dashboard.board import Board, Document
@@ -21,11 +26,6 @@ from ._observe.dashboard.server import other_site
 from ._observe.tally import Tally, rename, tallies
 from ._observe.tuning import as_code, is_kept, suggest
 from ._observe.warm_up import warming_up
-from ._padded import Padded
-from ._routing.inferred import InferredDims
-from ._routing.route import Route
-from ._routing.signature import Signature
-from ._routing.supervision import Supervisor
 from ._sizes.spec import Axes, Spec
 
 __all__ = [

@@ -8,12 +8,12 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 import jax
 from flax import nnx
 
-from ._api import Options, decorator
-from ._arguments.call import SizeNames
-from ._arguments.conventions import Arguments, Convention
-from ._bucketed import Bucketed
+from ._engine.arguments.call import SizeNames
+from ._engine.arguments.conventions import Arguments, Convention
+from ._front.bucketed import Bucketed
+from ._front.decorators import Options, decorator
 from ._jax.forwarding import identity
-from ._tracing.state.walk import ignore
+from ._program.state.walk import ignore
 
 __all__ = ["bucketed"]
 

@@ -9,7 +9,10 @@ import jax
 import pytest
 
 # Each has a `make` target of its own.
-collect_ignore = ["dashboard", "devices", "gpu", "libraries", "process_wide", "weights"]
+collect_ignore = [
+    *("engine/devices", "engine/slow", "front/mode/devices", "front/mode/slow"),
+    *("observe/dashboard", "gpu", "libraries", "weights"),
+]
 
 _COMPILES = []
 jax.monitoring.register_event_duration_secs_listener(

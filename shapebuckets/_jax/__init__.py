@@ -1,6 +1,6 @@
 """Every private JAX name, patch and version difference that the library relies on.
 
-`tests/test_jax_assumptions.py` has a test for each. `versions.py` checks each name on import, and
+`tests/jax` has a test for each. `versions.py` checks each name on import, and
 the few local variables that hooks read are checked at first use. What follows is all that the
 library changes in JAX. Its modules are under `jax._src`.
 

@@ -75,7 +75,7 @@ _RELAY_FILES = (
     *("jax/_src/tree.py", "jax/_src/tree_util.py"),
     "shapebuckets/_jax/hooks.py",
     *("shapebuckets/_jax/patches.py", "shapebuckets/_jax/callers.py"),
-    *("shapebuckets/_tracing/symbolic/session.py", "shapebuckets/_tracing/symbolic/symbols.py"),
+    *("shapebuckets/_program/symbolic/session.py", "shapebuckets/_program/symbolic/symbols.py"),
 )
 _STANDARD_RELAYS = tuple(each.__file__ for each in (abc, collections, dataclasses, reprlib))
 _RELAY_METHODS = ("__eq__", "__ne__", "__hash__", "__repr__", "__str__", "__format__")
@@ -83,7 +83,7 @@ _RELAYS_IN_JAX = (*_RELAY_METHODS, "str_short", "str_short_aval", "_get_shape_sh
 
 # JAX keeps a symbolic size in a shape only if it is not an int, but indexes only with an int.
 _INDEXING_FILE = "jax/_src/numpy/indexing.py"
-_JAXPR_READERS = tuple(f"shapebuckets/{name}/" for name in ("_jax", "_masking", "_tracing"))
+_JAXPR_READERS = tuple(f"shapebuckets/{name}/" for name in ("_jax", "_masking", "_program"))
 
 
 class _Owner(enum.Enum):

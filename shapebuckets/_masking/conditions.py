@@ -14,12 +14,10 @@ import jax.numpy as jnp
 from .. import _jax
 from .._errors import Fallback
 from .._jax.source import user_line
+from .._program.jaxprs import CALLS, parameter_leaves
 from .._sizes.expr import Var
 from .._sizes.region import Guard
-from .._tracing.jaxprs import CALLS, parameter_leaves
-from .._tracing.symbolic.symbols import is_symbol
 from . import table
-from .operand import Operand
 
 
 @dataclass(frozen=True)
@@ -91,19 +89,3 @@ def finite(applies: Callable[[_jax.Equation], bool]) -> Condition:
         applies,
         lambda _step, _operands, result: jnp.isfinite(result.filled(0)).all(),
     )
-
-
-def _is_idempotent(step: table.Step, operands: list[Operand], _result: Operand) -> jax.Array:
-    """XLA combines the initial value in any number of times, so once must be as good as twice."""
-    initial = [x.array for x in operands[len(operands) // 2 :]]
-    pairs = zip(initial, step.call(step.params["jaxpr"], initial * 2), strict=True)
-    return jnp.stack([jnp.array_equal(x, y.array, equal_nan=True) for x, y in pairs]).all()
-
-
-NEUTRAL_START = Condition(
-    "initial value",
-    "XLA uses a reduction's initial value a number of times that depends on the exact length; "
-    "start from a neutral value, and combine yours with the result",
-    lambda equation: any(map(is_symbol, equation.invars[0].aval.shape)),
-    _is_idempotent,
-)

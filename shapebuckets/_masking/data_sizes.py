@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._program.data import scopes
+from .._program.trace import Trace
 from .._sizes.expr import Var, terms
 from .._sizes.region import Guard, all_hold
-from .._tracing.data import scopes
-from .._tracing.trace import Trace
 from . import conditions
 from .size import Sizes, Unmaskable
 

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from .. import _jax
 from .._errors import CannotMask, Fallback
 from .._jax.source import user_line
-from .._tracing.data.datasize import define_size_p
-from .._tracing.data.scopes import is_effect
-from .._tracing.jaxprs import CALLS, map_parameters, nested, parameter_leaves
-from .._tracing.symbolic.session import NeedsConcreteSize
-from .._tracing.symbolic.symbols import SymbolicInt, is_symbol, size_value_p, term_of
+from .._program.data.datasize import define_size_p
+from .._program.data.scopes import is_effect
+from .._program.jaxprs import CALLS, map_parameters, nested, parameter_leaves
+from .._program.symbolic.session import NeedsConcreteSize
+from .._program.symbolic.symbols import SymbolicInt, is_symbol, size_value_p, term_of
 from . import conditions, constants, folding, table, uncertainty
 from .data_sizes import Definitions
 from .mesh_types import automatically, splitting_mesh, typed_like
@@ -26,6 +26,7 @@ from .operand import Operand, has_zero
 from .origin import UNKNOWN
 from .rules.unsupported import advice
 from .size import Shape, Size, Sizes, Unmaskable, capacities
+from .step import Step
 
 _INLINED = frozenset([*CALLS.split(), "remat2"])
 # XLA moves a constant operand of these into their bodies.
@@ -163,7 +164,7 @@ class Evaluator:
         elif rule := table.find(primitive):
             params = map_parameters(params, SymbolicInt, lambda s: self._sizes.resolve(s.expr))
             shapes = [self._shape(variable) for variable in equation.outvars]
-            step = table.Step(
+            step = Step(
                 primitive,
                 params,
                 shapes,
@@ -229,7 +230,7 @@ class Evaluator:
 
 
 def _with_automatic_axes(
-    mesh: Any, rule: table.Rule, step: table.Step, operands: list[Operand], equation: _jax.Equation
+    mesh: Any, rule: table.Rule, step: Step, operands: list[Operand], equation: _jax.Equation
 ) -> list[Operand]:
     params = map_parameters(dict(step.params), jax.NamedSharding, lambda _: None)
     step = dataclasses.replace(step, params=params)

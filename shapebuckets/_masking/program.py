@@ -12,14 +12,14 @@ import jax
 import numpy as np
 from jax import lax
 
-from .. import _host, _jax
-from .._devices import resident
+from .. import _jax
 from .._errors import CannotMask, Fallback
+from .._jax import host_arrays, resident
+from .._program.data import scopes
+from .._program.trace import ArrayType, Trace
 from .._sizes.bounds import bounds, fits
 from .._sizes.expr import Expr, Term, Var, evaluate, variables
 from .._sizes.region import Bucket, Guard, Region
-from .._tracing.data import scopes
-from .._tracing.trace import ArrayType, Trace
 from . import conditions, uncertainty
 from .data_sizes import Definitions, Limit, assumed_range
 from .evaluate import Evaluator
@@ -102,7 +102,7 @@ class SizeArguments:
                 elif isinstance(value, jax.Array) and value.shape == each.shape:
                     apart.append(value)
                 else:
-                    apart.append(_host.padder(np.shape(value), each.shape, each.dtype)(value))
+                    apart.append(host_arrays.padder(np.shape(value), each.shape, each.dtype)(value))
         return [np.array(vector, np.int32), *apart] if vector else apart
 
 

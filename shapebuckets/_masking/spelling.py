@@ -15,16 +15,16 @@ import jax.extend.core as jex
 import numpy as np
 
 from .. import _jax
-from .._arguments.leaves import placement
+from .._jax.meshes import committed_sharding
 from .._jax.stored import UnspecifiedValue
+from .._program.data.datasize import define_size_p
+from .._program.data.scopes import is_effect
+from .._program.jaxprs import ONLY_FOR_DERIVATIVES
+from .._program.scans.primitives import SCAN_PRIMITIVES
+from .._program.symbolic.symbols import is_symbol, size_value_p
+from .._program.trace import ArrayType
 from .._sizes.expr import Apply, Expr, subexpressions
 from .._sizes.region import Guard
-from .._tracing.data.datasize import define_size_p
-from .._tracing.data.scopes import is_effect
-from .._tracing.jaxprs import ONLY_FOR_DERIVATIVES
-from .._tracing.scans.primitives import SCAN_PRIMITIVES
-from .._tracing.symbolic.symbols import is_symbol, size_value_p
-from .._tracing.trace import ArrayType
 from . import table
 
 _PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes])
@@ -131,7 +131,7 @@ class Speller:
             raise Unspellable("a constant with no value")
         if is_symbol(value) or not isinstance(getattr(value, "dtype", np.dtype(int)), np.dtype):
             return self(value)
-        return self._each(np.asarray(value), placement(value))
+        return self._each(np.asarray(value), committed_sharding(value))
 
 
 def _is_standard(expr: Expr) -> bool:

@@ -1,26 +1,19 @@
-"""The table of masking rules, and what a rule is given."""
+"""The table of masking rules."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-import jax
 import jax.extend.core as jex
 import numpy as np
 
 from .. import _jax
-from .._tracing.data.datasize import define_size_p
-from .._tracing.data.scopes import is_effect
-from .._tracing.foreign import expand_foreign
-from .._tracing.jaxprs import map_parameters, nested, parameter_leaves
-from .._tracing.scans.primitives import SCAN_PRIMITIVES
-from .._tracing.symbolic.symbols import is_symbol, size_value_p
-from .mesh_types import varying_alike
-from .operand import Operand
-from .size import Shape, Size, Unmaskable
-
-if TYPE_CHECKING:
-    from .data_sizes import Definitions
+from .._program.data.datasize import define_size_p
+from .._program.data.scopes import is_effect
+from .._program.foreign import expand_foreign
+from .._program.jaxprs import nested
+from .._program.scans.primitives import SCAN_PRIMITIVES
+from .._program.symbolic.symbols import size_value_p
 
 Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
@@ -39,13 +32,6 @@ BUILT_IN: dict[str, Entry] = {}
 REGISTERED: dict[jex.Primitive, Rule] = {}
 GUARDS: dict[str, Callable[[_jax.Equation], None]] = {}
 """For primitives whose rule holds only on one side of a threshold: compares sizes while tracing."""
-
-
-# At its capacity, such a parameter only adds padding. Any other would change the answer.
-_LENGTH_PARAMETERS = {
-    *("shape", "slice_sizes", "permutation_size", "window_dimensions"),
-    *("batch_group_count", "feature_group_count"),
-}
 
 
 def rule(names: str, limit: str = "") -> Callable[[R], R]:
@@ -133,41 +119,3 @@ def can_batch(jaxpr: _jax.Jaxpr) -> bool:
     keys = (dtype for dtype in dtypes if not isinstance(dtype, np.dtype))
     is_pure = not any(map(is_effect, equations))
     return is_pure and all(map(find, primitives)) and all(map(_jax.is_threefry, keys))
-
-
-@dataclass(frozen=True)
-class Step:
-    """One equation, as its rule sees it."""
-
-    primitive: jex.Primitive
-    params: Mapping[str, Any]
-    """The equation's parameters, with a `Size` wherever one varies."""
-    shapes: Sequence[Shape]
-    """The true shape of each result."""
-    call: Callable[..., list[Operand]]
-    """`call(jaxpr, operands)` evaluates a nested program on `Operand`s or padded arrays."""
-    has_sizes: Callable[[_jax.Jaxpr], bool]
-    matters: Callable[[], Any]
-    """A traced flag, which is false where this step's results will be thrown away."""
-    definitions: "Definitions"
-
-    @property
-    def shape(self) -> Shape:
-        return self.shapes[0]
-
-    def bind(self, *arrays: jax.Array, **changed: Any) -> Any:
-        """Apply the primitive to padded arrays, with each size in `params` at its capacity."""
-        params = {**self.params, **changed}
-        if any(map(self.has_sizes, filter(_jax.is_jaxpr, parameter_leaves(params)))):
-            raise Unmaskable("its inner function uses a varying size")
-        if self.primitive not in REGISTERED:
-            for name in params.keys() - _LENGTH_PARAMETERS:
-                require_fixed(parameter_leaves(params[name]), f"its `{name}`")
-        at_capacity = map_parameters(params, Size, lambda size: size.capacity)
-        operands = list(arrays) if self.primitive.multiple_results else varying_alike(arrays)
-        return _jax.bind(self.primitive, operands, at_capacity)
-
-
-def require_fixed(dims: Iterable[Any], what: str) -> None:
-    if any(is_symbol(dim) or isinstance(dim, Size) for dim in dims):
-        raise Unmaskable(f"{what} must not vary")

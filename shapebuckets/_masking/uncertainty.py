@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _jax
-from .._tracing.jaxprs import nested, parameter_leaves
+from .._program.jaxprs import nested, parameter_leaves
 from . import table
 from .operand import Operand
 from .origin import Known

@@ -12,9 +12,9 @@ import jax
 
 from .._errors import CacheWarning, Fallback, FallbackWarning, LostUpdateWarning, PaddingWarning
 from .._jax.source import caller_level
+from .._program.trace import ArrayType
 from .._sizes.expr import variables
 from .._sizes.ladders import PowersOfTwo
-from .._tracing.trace import ArrayType
 from . import ledger
 from .sightings import of_signature
 from .tally import Rungs, Tally, label

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from .. import _jax
-from .._arguments.call import Static
+from .._engine.arguments.call import Static
 from .._jax.compiling import Compiling, defined_at, settings
 from .._jax.source import BELOW, Place, owner_of
 

@@ -13,7 +13,7 @@ import cachetools
 
 from .._errors import Fallback
 from .._jax.source import Place, current_caller
-from .._tracing import idioms
+from .._program import idioms
 from . import totals
 from .changes import ABSORBED, MOST_VALUES, Differences, History
 from .sightings import EXACT_BY_CHOICE, HOT, IN_FALLBACK, OnBehalf, Origin, Reason, Sighting

@@ -8,7 +8,6 @@ from prometheus_client import REGISTRY, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from .. import _padded
 from . import compiles, totals
 from .tally import COMPILE_SECONDS_EDGES, Tally, tallies
 
@@ -97,8 +96,8 @@ class _Collector(Collector):
             family = _counter(name, text)
             for tally in functions:
                 family.add_metric([tally.name], getattr(tally, name))
-            if name == "host_round_trips" and _padded.account.round_trips:
-                family.add_metric(["sb.Padded"], _padded.account.round_trips)
+            if name == "host_round_trips" and totals.padded_round_trips.value:
+                family.add_metric(["sb.Padded"], totals.padded_round_trips.value)
             yield family
 
         # A bucket's series first appears with its first calls already counted, and `rate` misses

@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .tally import OTHER, Tally
+from .tally import OTHER, Count, Tally
 
 MOST_LINES = 128
 _LONGEST_LABEL = 200
@@ -48,6 +48,8 @@ absorbable = Total()
 """The repeats in plain JAX that are of a kind that the process-wide mode absorbs."""
 served = Total()
 """The compiles that JAX would have made for the shapes that the mode has served."""
+padded_round_trips = Count()
+"""The arrays that left an accelerator so that an `sb.Padded` could be made or unpadded."""
 
 
 def note_recompile(line: Line, seconds: float) -> None:

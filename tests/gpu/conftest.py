@@ -3,7 +3,7 @@ import os
 import jax
 import pytest
 
-from shapebuckets import _host
+from shapebuckets._jax import host_arrays
 
 ON_CPU = bool(os.environ.get("ON_CPU"))
 
@@ -21,4 +21,4 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _take_the_accelerator_path(monkeypatch):
-    monkeypatch.setattr(_host, "HOST_PLATFORMS", frozenset())
+    monkeypatch.setattr(host_arrays, "HOST_PLATFORMS", frozenset())

@@ -11,7 +11,7 @@ from jax import lax
 import shapebuckets as sb
 from shapebuckets import _jax
 from shapebuckets._errors import CannotMask
-from shapebuckets._tracing.jaxprs import nested
+from shapebuckets._program.jaxprs import nested
 
 
 class Lowering(Exception):

@@ -31,7 +31,7 @@ from numpy_primitives import eagerly
 from operations import NEED_AN_INT, ON_DATA, OPERATIONS, SYMBOLIC, small
 
 import shapebuckets as sb
-from shapebuckets._compiling.executable import Source
+from shapebuckets._engine.compiling.executable import Source
 from shapebuckets._masking import poison
 
 PROGRAMS = int(os.environ.get("FUZZ_PROGRAMS", "25"))

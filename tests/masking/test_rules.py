@@ -10,7 +10,7 @@ import shapebuckets as sb
 from shapebuckets import _jax
 from shapebuckets._masking.rules.unsupported import UNSUPPORTED
 from shapebuckets._masking.table import BUILT_IN
-from shapebuckets._tracing.jaxprs import nested
+from shapebuckets._program.jaxprs import nested
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -31,7 +31,7 @@ def test_each_rule_has_a_case():
     assert untested <= {
         *("call", "closed_call", "eval_jaxpr"),
         *("dce_sink", "stage", "empty", "empty2"),
-        *(name for name, entry in BUILT_IN.items() if entry.family == "devices"),  # tests/devices
+        *(name for name, entry in BUILT_IN.items() if entry.family == "devices"),  # on meshes
         "debug_print",  # it has no result to compare; see test_printing.py
         *("debug_callback", "io_callback", "pure_callback"),  # see test_callbacks.py
         *("philox2x32", "philox4x32", "threefry4x32", "raw_bits"),

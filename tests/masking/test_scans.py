@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import checkify, jet
 
 import shapebuckets as sb
-from shapebuckets._tracing.scans.staging import SCANS
+from shapebuckets._program.scans.staging import SCANS
 
 ROWS = {"x": "n, _"}
 

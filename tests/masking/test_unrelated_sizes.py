@@ -21,10 +21,10 @@ from shapebuckets._masking.data_sizes import Definitions
 from shapebuckets._masking.evaluate import Evaluator
 from shapebuckets._masking.poison import poisoned
 from shapebuckets._masking.size import Sizes
+from shapebuckets._program.symbolic.session import Session, Specialization
+from shapebuckets._program.symbolic.symbols import SymbolicInt
 from shapebuckets._sizes.expr import Var
 from shapebuckets._sizes.region import Region
-from shapebuckets._tracing.symbolic.session import Session, Specialization
-from shapebuckets._tracing.symbolic.symbols import SymbolicInt
 
 LENGTHS = [
     "fft_lengths",

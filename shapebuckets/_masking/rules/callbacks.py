@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._tracing.jaxprs import parameter_leaves
+from ..._program.jaxprs import parameter_leaves
 from ..operand import Operand
 from ..size import Shape, Unmaskable, capacities, length, varies
-from ..table import Step, require_fixed, rule
+from ..step import Step, require_fixed
+from ..table import rule
 
 
 def at_true_shapes(

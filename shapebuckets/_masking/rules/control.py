@@ -11,13 +11,14 @@ from jax import lax
 from jax.interpreters import mlir
 
 from ... import _jax
-from ..._arguments.shardings import placed
 from ..._errors import CannotMask, Fallback
-from ..._tracing.jaxprs import CALLS, body_of, solver_operands
+from ..._jax.meshes import placed
+from ..._program.jaxprs import CALLS, body_of, solver_operands
 from ..moves import arrays_of
 from ..operand import Operand
 from ..size import capacities
-from ..table import Step, rule
+from ..step import Step
+from ..table import rule
 
 
 @rule(CALLS)

@@ -10,16 +10,17 @@ import jax
 from jax import lax
 
 from ... import _jax
-from ..._devices.meshes import mesh_axes, shard_count
-from ..._devices.ring import regroup
-from ..._tracing.data import scopes
-from ..._tracing.jaxprs import nested
-from ..._tracing.placements import requested
+from ..._jax.meshes import mesh_axes, shard_count
+from ..._program.data import scopes
+from ..._program.jaxprs import nested
+from ..._program.placements import requested
 from .. import conditions
 from ..moves import aligned, merge, unmerge
 from ..operand import Operand
+from ..ring import regroup
 from ..size import Dim, Size, Unmaskable, capacity, length, varies
-from ..table import GUARDS, Step, require_fixed, rule
+from ..step import Step, require_fixed
+from ..table import GUARDS, rule
 
 
 @rule("device_put layout_constraint pvary reshard sharding_constraint")

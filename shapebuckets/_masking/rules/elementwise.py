@@ -4,7 +4,8 @@ from typing import Any
 
 from ..moves import aligned, aligned_for_broadcast
 from ..operand import Operand
-from ..table import Step, require_fixed, rule
+from ..step import Step, require_fixed
+from ..table import rule
 
 
 @rule("""

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._tracing.symbolic.symbols import is_symbol
+from ..._program.symbolic.symbols import is_symbol
 from .. import conditions
 from ..moves import aligned, fit_axis, take
 from ..operand import Operand, positions
 from ..size import Dim, Shape, Size, Unmaskable, capacity, length, varies
-from ..table import Step, rule
+from ..step import Step
+from ..table import rule
 
 
 @rule("fft")

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._tracing.data.datasize import as_int32
+from ..._program.data.datasize import as_int32
 from ..moves import aligned, fit, slack
 from ..operand import Operand, positions, where
 from ..size import Dim, Shape, Unmaskable, capacity, length, same, varies
-from ..table import Step, rule
+from ..step import Step
+from ..table import rule
 
 Mode = lax.GatherScatterMode
 _UNORDERED = {"indices_are_sorted": False, "unique_indices": False}

@@ -13,7 +13,8 @@ from jax import lax
 from ..moves import aligned, aligned_for_broadcast, merge, take, unmerge
 from ..operand import Operand, positions
 from ..size import Shape, capacities, capacity, length, same, varies
-from ..table import Step, rule
+from ..step import Step
+from ..table import rule
 
 
 @rule("empty empty2 iota")

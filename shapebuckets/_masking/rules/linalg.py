@@ -10,12 +10,13 @@ import jax
 from jax import lax
 
 from ... import _jax
-from ..._tracing.symbolic.symbols import is_symbol
+from ..._program.symbolic.symbols import is_symbol
 from .. import conditions
 from ..moves import aligned, fit, fit_axis, shifted, window
 from ..operand import Operand, before, positions, scalar, where
 from ..size import Unmaskable, capacities, capacity, least, length, varies
-from ..table import GUARDS, Step, require_fixed, rule
+from ..step import Step, require_fixed
+from ..table import GUARDS, rule
 
 
 def _with_identity(a: Operand) -> jax.Array:

@@ -9,12 +9,13 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
-from ..._tracing.jaxprs import nested
+from ..._program.jaxprs import nested
 from ..mesh_types import typed_like
 from ..moves import aligned, arrays_of, fit
 from ..operand import Operand, where
 from ..size import Shape, Size, capacities, capacity, length, varies
-from ..table import Step, rule
+from ..step import Step
+from ..table import rule
 
 State: TypeAlias = tuple[list[jax.Array], list[jax.Array]]
 """A scan's carry, and the results that it has stacked so far."""

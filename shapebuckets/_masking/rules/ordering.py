@@ -9,7 +9,8 @@ from jax import lax
 from ..moves import aligned
 from ..operand import Operand, has_zero, highest, lowest
 from ..size import capacity, varies
-from ..table import Step, require_fixed, rule
+from ..step import Step, require_fixed
+from ..table import rule
 
 
 def _last(dtype: Any) -> Any:

@@ -12,7 +12,8 @@ from ... import _jax
 from ..moves import aligned, merge, unmerge
 from ..operand import Operand
 from ..size import Shape, Unmaskable, capacities, length, varies
-from ..table import Step, require_fixed, rule
+from ..step import Step, require_fixed
+from ..table import rule
 from .elementwise import elementwise
 
 _LIMIT = "keys other than threefry, or `jax_threefry_partitionable=False`"

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._program.symbolic.symbols import is_symbol
 from .. import conditions
 from ..moves import aligned
 from ..operand import Operand, highest, lowest
 from ..size import length
-from ..table import Step, rule
+from ..step import Step
+from ..table import rule
 
 NEUTRAL: dict[str, Callable[[Any], Any]] = {
     "sum": lambda _dtype: 0,
@@ -57,7 +59,21 @@ def custom_reduction(step: Step, *operands: Operand, jaxpr: Any, dimensions: Any
     )
 
 
-conditions.BY_PRIMITIVE["reduce"] = conditions.NEUTRAL_START
+def _is_idempotent(step: Step, operands: list[Operand], _result: Operand) -> jax.Array:
+    """XLA combines the initial value in any number of times, so once must be as good as twice."""
+    initial = [x.array for x in operands[len(operands) // 2 :]]
+    pairs = zip(initial, step.call(step.params["jaxpr"], initial * 2), strict=True)
+    return jnp.stack([jnp.array_equal(x, y.array, equal_nan=True) for x, y in pairs]).all()
+
+
+NEUTRAL_START = conditions.Condition(
+    "initial value",
+    "XLA uses a reduction's initial value a number of times that depends on the exact length; "
+    "start from a neutral value, and combine yours with the result",
+    lambda equation: any(map(is_symbol, equation.invars[0].aval.shape)),
+    _is_idempotent,
+)
+conditions.BY_PRIMITIVE["reduce"] = NEUTRAL_START
 
 
 def _skipping_padding(xs: Any, initial: list[Any], axes: Any, combine: Callable[..., Any]) -> Any:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import _jax
-from ..._tracing.jaxprs import nested, parameter_leaves
-from ..._tracing.scans import primitives
-from ..._tracing.scans.trees import PREFIXES, Arrays, Tree
+from ..._program.jaxprs import nested, parameter_leaves
+from ..._program.scans import primitives
+from ..._program.scans.trees import PREFIXES, Arrays, Tree
 from ..moves import aligned
 from ..operand import Operand
 from ..size import length, varies
-from ..table import BUILT_IN, Step, rule
+from ..step import Step
+from ..table import BUILT_IN, rule
 
 # On garbage a loop may never end, and a factorization may fail or iterate for long.
 _DELICATE_FAMILIES = ("loops", "linalg")

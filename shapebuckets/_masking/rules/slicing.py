@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..._tracing.data.datasize import as_int32
+from ..._program.data.datasize import as_int32
 from ..moves import fit, padded, replaced, slack, window, write
 from ..operand import Operand
 from ..size import Dim, Shape, Size, capacities, capacity, length, same, varies
-from ..table import Step, require_fixed, rule
+from ..step import Step, require_fixed
+from ..table import rule
 
 
 def _keeps_padding(x: Operand, shape: Shape) -> bool:

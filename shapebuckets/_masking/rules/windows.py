@@ -14,8 +14,9 @@ from .. import conditions
 from ..moves import aligned, fit, padded, shifted
 from ..operand import Operand, highest, lowest, scalar
 from ..size import Dim, Shape, Unmaskable, capacities, capacity, least, most, same, varies
-from ..table import Step, require_fixed, rule
-from .reductions import neutral
+from ..step import Step, require_fixed
+from ..table import rule
+from .reductions import NEUTRAL_START, neutral
 
 
 def _lay_out(
@@ -198,7 +199,7 @@ def custom_pool(step: Step, *operands: Operand, **_: Any) -> Any:
     return step.bind(*(array for array, _ in laid), *initial, **laid[0][1])
 
 
-conditions.BY_PRIMITIVE["reduce_window"] = conditions.NEUTRAL_START
+conditions.BY_PRIMITIVE["reduce_window"] = NEUTRAL_START
 
 
 def _never_selected(select_prim: Any, dtype: Any) -> Any:

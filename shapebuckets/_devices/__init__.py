@@ -1,1 +1,0 @@
-"""Arrays that are on an accelerator, on several devices, or in several processes."""

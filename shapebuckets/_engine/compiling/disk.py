@@ -1,0 +1,214 @@
+"""`sb.enable_disk_cache`: executables that survive a restart.
+
+JAX's persistent cache makes the keys and serialises the executables. Its own store never
+replaces a bad entry, and fails once it has a size limit, so the files are kept here.
+
+JAX's key is a hash of the lowered program, and masking and lowering take longer than loading does.
+So a second, small entry leads straight from a trace and a bucket to JAX's entry: see `fetch`.
+A third kind notes that two traces were found to agree: see `methods/checks.py`.
+"""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+import stat
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from ... import _jax
+from ..._jax import stored
+from ..._masking.spelling import Unspellable
+from ..._observe import compiles
+from ..._sizes.ladders import positive
+from ..methods import checks
+
+_log = logging.getLogger("shapebuckets")
+
+FORMAT_VERSION = 1
+_HEADER = b"shapebuckets executable %d\n" % FORMAT_VERSION
+_SUFFIX = ".executable"
+_UNFINISHED = ".unfinished"
+_ABANDONED_AFTER_SECONDS = 3600
+
+_store: "Store | None" = None
+
+
+def enable_disk_cache(path: str | os.PathLike[str], max_bytes: int = 2**31) -> None:
+    """Keep compiled executables in the directory `path`, dropping the least recently used.
+
+    This turns on JAX's persistent cache for the whole process, plain `jit` included. Processes
+    may share a directory. Whoever can write to it can run code in them, so one that other users
+    can write to is refused.
+
+    After a restart, a function whose traces are unchanged loads its executables with no comparing,
+    masking or lowering. Only the compile is saved for a program with a callback, a primitive or
+    rule from outside JAX, a native call such as LAPACK's, or several devices. The same goes for
+    every program once after an upgrade of this library, and whenever one of JAX's lowering rules
+    has been replaced.
+    """
+    global _store
+    store = Store(Path(path).expanduser().absolute(), positive("max_bytes", max_bytes))
+    with contextlib.suppress(OSError):  # the first write reports a disk that is full or read-only
+        store.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if store.path.exists():
+        _require_private_directory(store.path)
+    jax.config.update("jax_enable_compilation_cache", True)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+    # These put the directory's name into each key, and write to it past the size limit.
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+    stored.ignore_names_in_keys(compiles.is_building)
+    _jax.use_executable_store(_store := store)
+    checks.keep_in(_Statements(store))
+
+
+def _require_private_directory(path: Path) -> None:
+    if not path.is_dir():
+        raise NotADirectoryError(f"the disk cache {str(path)!r} is a file; give a directory")
+    if _others_can_write(path.stat()):
+        raise PermissionError(
+            f"other users can write to the disk cache {str(path)!r}, and so could run code in this "
+            "process; own it and run `chmod go-w` on it, or name a new directory inside it"
+        )
+
+
+def _others_can_write(status: os.stat_result) -> bool:
+    if os.name != "posix":  # Windows keeps permissions in lists that `stat` does not show
+        return False
+    is_open = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return bool(is_open) or status.st_uid not in (0, os.geteuid())
+
+
+def fetch(
+    spelled: Callable[[], str], lower: Callable[[], jax.stages.Lowered]
+) -> jax.stages.Compiled:
+    """`lower().compile()`, with both steps skipped if a program of that spelling is on disk."""
+    if (store := _store) is None or not _is_on():
+        return lower().compile()
+    if (lowerings := stored.lowering_rules()) is None:
+        return lower().compile()
+    try:
+        key = f"shortcut {_library_digest()} {stored.environment()} {lowerings} {spelled()}"
+    except Unspellable:
+        return lower().compile()
+    # A load that fails is JAX's to report and repair.
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        if (saved := store.get(key)) and (compiled := stored.unwrapped(saved)):
+            compiles.note_disk_hit()
+            return compiled
+    lowered, store.asked.key = lower(), None
+    compiled = lowered.compile()
+    if store.asked.key and (saved := stored.wrapping(lowered, compiled, store.asked.key)):
+        store.put(key, saved)
+    return compiled
+
+
+@functools.cache
+def _library_digest() -> str:
+    """The masking rules are part of each program, and they may change within one version."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+class Store:
+    """A file is a header, a SHA-256 of the rest, and JAX's bytes. Any other file is a miss."""
+
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        self.path = self._path = path
+        self._max_bytes = max_bytes
+        self._has_warned = False
+        self.asked = threading.local()
+        """Its `key` is the last that this thread looked for."""
+
+    def get(self, key: str) -> bytes | None:
+        self.asked.key = key
+        file = self._file(key)
+        try:
+            if _others_can_write(self.path.stat()):  # it has been replaced since it was checked
+                return None
+            sealed = file.read_bytes()
+        except OSError:
+            return None
+        value = sealed[len(_HEADER) + hashlib.sha256().digest_size :]
+        if sealed != _sealed(value):
+            _log.warning("the disk cache entry %r is damaged, and will be replaced", str(file))
+            return None
+        with contextlib.suppress(OSError):  # a read-only cache is still worth reading
+            os.utime(file)
+        return value
+
+    def put(self, key: str, value: bytes) -> None:
+        sealed = _sealed(value)
+        if len(sealed) > self._max_bytes:
+            return
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(self._file(key), sealed)
+            self._shrink()
+        except OSError as error:
+            if not self._has_warned:
+                _log.warning("cannot write to the disk cache, so restarts will compile: %s", error)
+            self._has_warned = True
+
+    def _file(self, key: str) -> Path:
+        return self.path / (hashlib.sha256(key.encode()).hexdigest() + _SUFFIX)
+
+    def _shrink(self) -> None:
+        entries = []
+        abandoned_before = time.time() - _ABANDONED_AFTER_SECONDS
+        for file in self.path.iterdir():
+            with contextlib.suppress(FileNotFoundError):  # another process got there first
+                status = file.stat()
+                if file.suffix == _SUFFIX:
+                    entries.append((status.st_mtime_ns, status.st_size, file))
+                elif file.suffix == _UNFINISHED and status.st_mtime < abandoned_before:
+                    file.unlink()
+        kept = 0
+        for _, size, file in sorted(entries, reverse=True):
+            kept += size
+            if kept > self._max_bytes:
+                file.unlink(missing_ok=True)
+
+
+class _Statements:
+    """Each is an empty entry. It holds only for the versions that found it to be true."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def __contains__(self, statement: str) -> bool:
+        return _is_on() and self._store.get(self._key(statement)) is not None
+
+    def add(self, statement: str) -> None:
+        if _is_on():
+            self._store.put(self._key(statement), b"")
+
+    def _key(self, statement: str) -> str:
+        return f"statement {_library_digest()} {jax.__version__} {np.__version__} {statement}"
+
+
+def _is_on() -> bool:
+    return bool(jax.config.values["jax_enable_compilation_cache"])
+
+
+def _sealed(value: bytes) -> bytes:
+    return _HEADER + hashlib.sha256(value).digest() + value
+
+
+def write_atomically(file: Path, data: bytes) -> None:
+    """Readers see the old contents or the new, and never a part."""
+    descriptor, name = tempfile.mkstemp(_UNFINISHED, dir=file.parent)
+    try:
+        with os.fdopen(descriptor, "wb") as unfinished:
+            unfinished.write(data)
+        Path(name).replace(file)
+    finally:
+        Path(name).unlink(missing_ok=True)

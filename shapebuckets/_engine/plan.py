@@ -1,0 +1,235 @@
+"""The warm path: pad, run, trim and count, with every decision made beforehand."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._jax import ArrayImpl, host_arrays, resident
+from .._jax.host_arrays import Move
+from .._observe.tally import Count, Row, Tally
+from .._observe.warm_up import is_warming_up
+from .._program.trace import ArrayType
+from .arguments.leaves import is_too_wide
+from .compiling.executable import Executable
+from .routing.capacities import read_report
+from .routing.route import Route
+from .transfers.moves import Transfers
+from .transfers.padded import Padded
+
+# Putting the true sizes on the device costs as much as passing them from the host this many times.
+_RUNS_PER_DEVICE_PUT = 20
+
+_Charge = tuple[Row, int, int, int, list[Count]]
+"""A run's row of the tally, its calls, its elements of data and of padding, and other counts."""
+
+
+class Plan:
+    """How to run one executable on arguments of one exact shape, or on one batch of examples.
+
+    For a batch, `examples` has the route of each, a leaf that differs between them is a list, and
+    the result is a list too. A plan does not keep its executable, which the cache may evict.
+    """
+
+    def __init__(
+        self,
+        route: Route,
+        executable: Executable,
+        leaves: Sequence[Any],
+        transfers: Transfers,
+        examples: Sequence[Route] = (),
+    ) -> None:
+        self.route = route
+        self.examples = examples or (route,)
+        self._transfers = transfers
+        # A template's result may have the size in its metadata, so each example has its own tree.
+        self._trees = [(each.instance or executable).out_tree for each in self.examples]
+        if executable.is_first_half:
+            self._trees = [executable.out_tree]
+        self._has_callbacks = bool(route.instance and route.instance.callbacks)
+        self._true_sizes = self._plan_sizes(executable)
+        is_placed = any(route.signature.placements) or route.variant.spread.devices
+        self._runs_left_on_host = -1 if is_placed else _RUNS_PER_DEVICE_PUT
+        self._stagers = self._plan_staging(executable, leaves)
+        self._may_repeat_donation = bool(
+            route.batch and route.batch.separate_results and route.signature.donated
+        )
+        self._finishers: list[tuple[int, Move]] | None = None
+        self._unfinished: Sequence[tuple[int, Transfers]] | None = None
+        """The outputs that may need a finisher, at any sizes."""
+        self._charge: _Charge | None = None
+        self.largest: dict[str, int] = {}
+        """The greatest value of each data size in the latest run."""
+        self._row: Row | None = None
+        slots = route.batch.slots if route.batch else 1
+        self._all_elements = slots * route.signature.elements(dict(route.bucket.lengths))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self._true_sizes)
+
+    def run(self, executable: Executable, leaves: list[Any]) -> Any:
+        self._runs_left_on_host -= 1
+        if not self._runs_left_on_host:
+            sizes = self._true_sizes
+            self._true_sizes = [x if isinstance(x, jax.Array) else resident.put(x) for x in sizes]
+        staged = leaves.copy()
+        for i, stage in self._stagers:
+            staged[i] = stage(staged[i])
+        if self._may_repeat_donation:
+            self._transfers.copy_repeated(staged, self.route.signature.donated)
+        try:
+            outputs = executable.compiled(*self._true_sizes, *executable.constants, *staged)
+        except (RuntimeError, ValueError):  # JAX refuses a deleted argument before anything runs
+            if not self._revive(executable):
+                raise
+            outputs = executable.compiled(*self._true_sizes, *executable.constants, *staged)
+
+        if self._has_callbacks:  # they live only as long as this plan's route
+            jax.block_until_ready(outputs or jax.effects_barrier())
+        finishers = self._finishers
+        if finishers is None:
+            finishers = self._plan_finishing(executable, outputs)
+        for i, finish in finishers:
+            outputs[i] = finish(outputs[i])
+        if self.route.batch is None:
+            return self._trees[0].unflatten(outputs)
+        rows = zip(*outputs, strict=True) if outputs else [()] * len(self.examples)
+        return [tree.unflatten(row) for tree, row in zip(self._trees, rows, strict=True)]
+
+    def count(self, tally: Tally, is_hit: bool) -> None:
+        row, calls, useful, padding, counts = self._charge or self._work_out_charge(tally)
+        if is_hit:
+            row.hits += calls
+        else:
+            row.misses += calls
+        row.useful_elements += useful
+        row.padded_elements += padding
+        for count in counts:
+            count.value += 1
+
+    def at(self, examples: Sequence[Route], executable: Executable) -> "Plan":
+        """This plan for other true sizes of its `Padded` arguments."""
+        plan = object.__new__(Plan)
+        plan.__dict__ = self.__dict__.copy()
+        plan._finishers, plan._charge, plan._runs_left_on_host = None, None, -1
+        plan.examples = examples
+        if batch := self.route.batch:
+            plan.route = examples[0].batched(batch)
+            plan._true_sizes = plan._plan_sizes(executable)
+        else:
+            plan.route = examples[0]
+            plan._true_sizes = executable.size_arguments(examples[0].sizes)
+        return plan
+
+    def _revive(self, executable: Executable) -> bool:
+        """Replace those of our own arrays that the user has deleted. Whether there were any."""
+        before = [*self._true_sizes, *executable.constants]
+        self._true_sizes = [*map(resident.alive, self._true_sizes)]
+        executable.constants[:] = map(resident.alive, executable.constants)
+        return any(map(operator.is_not, before, [*self._true_sizes, *executable.constants]))
+
+    def _plan_sizes(self, executable: Executable) -> list[Any]:
+        batch, examples = self.route.batch, self.examples
+        if batch is None:
+            return _size_arguments(self.route, executable)
+        # Spare slots repeat a real example, since garbage could keep a loop running.
+        slots = [*examples, *[examples[0]] * (batch.slots - len(examples))]
+        if executable.size_arguments.are_only_sizes:
+            read = operator.itemgetter(*executable.size_arguments.names)
+            vectors = np.array([read(route.all_sizes) for route in slots], np.int32)
+            sizes = [vectors.reshape(batch.slots, -1)]
+        else:
+            of = {route: _size_arguments(route, executable) for route in set(examples)}
+            sizes = [*map(host_arrays.stacked, zip(*map(of.__getitem__, slots), strict=True))]
+        if batch.is_stacked:
+            return sizes
+        origins = [*range(len(examples)), *[0] * (batch.slots - len(examples))]
+        return [np.array(origins, np.int32), *sizes]
+
+    def _plan_staging(
+        self, executable: Executable, leaves: Sequence[Any]
+    ) -> list[tuple[int, Move]]:
+        signature, batch, stagers = self.route.signature, self.route.batch, []
+        for i, (leaf, capacity) in enumerate(zip(leaves, executable.capacities, strict=True)):
+            if batch and i in batch.separate:
+                is_donated = batch.separate_results and i in signature.donated
+                stagers.append((i, self._transfers.lister(batch.slots, capacity, is_donated)))
+            elif batch and i in batch.mapped:
+                dtype = signature.inputs[i].dtype
+                stagers.append((i, self._transfers.stacker(batch.slots, capacity, dtype)))
+            elif (i in signature.axes or type(leaf) is Padded or is_too_wide(leaf)) and (
+                stage := self._transfers.stager(leaf, capacity)
+            ):
+                stagers.append((i, stage))
+        return stagers
+
+    def _plan_finishing(self, executable: Executable, outputs: list[Any]) -> list[tuple[int, Move]]:
+        """Only after the first run, since an output's placement shows in the output itself."""
+        sizes = [example.all_sizes for example in self.examples]
+        if executable.reported:
+            reports = np.asarray(outputs.pop()).reshape(-1, len(executable.reported), 2).tolist()
+            facts = executable.reported, executable.assumptions
+            sizes = [read_report(*facts, *each) for each in zip(sizes, reports, strict=False)]
+            self.largest = {n: max(each.get(n, 0) for each in sizes) for n in executable.reported}
+        finishers, unfinished, batch = [], [], self.route.batch
+        last, true_shapes = None, []
+        for i, transfers in self._unfinished or zip(
+            range(len(outputs)), self._transfers.for_each_output(self._trees[0]), strict=False
+        ):
+            output, axes = outputs[i], executable.out_axes[i]
+            # The leaves of a cache are many, and mostly of one shape.
+            if axes and (kind := executable.outputs[i]).shape != last:
+                last, true_shapes = kind.shape, _shapes(kind, sizes)
+            if batch is None:
+                finish = transfers.finisher(output, true_shapes[0] if axes else output.shape, axes)
+            elif batch.separate_results:
+                shapes = true_shapes if axes else [output[0].shape] * len(sizes)
+                finish = transfers.wrapper(shapes, axes, bool(self.route.signature.donated))
+            else:
+                finish = transfers.dealer(true_shapes if axes else [output.shape[1:]] * len(sizes))
+            if finish:
+                finishers.append((i, finish))
+            if finish or axes:
+                unfinished.append((i, transfers))
+        self._unfinished = unfinished
+        if not executable.reported:
+            self._finishers = finishers
+        return finishers
+
+    def _work_out_charge(self, tally: Tally) -> _Charge:
+        """Only after the first run, so that the device is busy meanwhile."""
+        if is_warming_up():
+            return Row(), 0, 0, 0, []  # it is not kept, so that later calls do count
+        useful, counts = 0, []
+        for example in self.examples:
+            elements, own_counts = example.charge(tally)
+            useful += elements
+            counts += own_counts
+        row = self._row = self._row or tally.row(self.route.rungs)
+        self._charge = row, len(self.examples), useful, self._all_elements - useful, counts
+        return self._charge
+
+
+def _size_arguments(route: Route, executable: Executable) -> list[Any]:
+    constants = route.instance.constants if route.instance else ()
+    return executable.size_arguments(route.all_sizes, constants)
+
+
+def _shapes(output: ArrayType, sizes: Sequence[Mapping[str, int]]) -> list[tuple[int, ...]]:
+    """Examples of one route share their sizes, so each such shape is worked out once."""
+    if len(sizes) == 1:
+        return [output.shape_at(sizes[0])]
+    shapes = {key: output.shape_at(each) for key, each in {id(s): s for s in sizes}.items()}
+    return [*map(shapes.__getitem__, map(id, sizes))]
+
+
+def invalidate(donated: Any) -> None:
+    """A donated array is gone at every size, whether or not XLA got to reuse its memory."""
+    for leaf in donated if type(donated) is list else [donated]:
+        if type(leaf) is Padded:
+            leaf._give_up()
+        elif (type(leaf) is ArrayImpl or isinstance(leaf, jax.Array)) and not leaf.is_deleted():
+            leaf.delete()

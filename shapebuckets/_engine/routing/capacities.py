@@ -1,0 +1,180 @@
+"""Capacities for the sizes that a call's arguments do not show, and what to do when one is wrong.
+
+Such a size depends on the data, or is a template's with no formula. A data size takes the capacity
+that it last had. The program reports its true value, and a call that overflowed runs again.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from ..._errors import Fallback, SizeError
+from ..._masking import conditions
+from ..._masking.data_sizes import Limit, is_monotonic
+from ..._observe.tally import Rungs
+from ..._program import idioms
+from ..._sizes.ladders import DEFAULT, Ladders
+from ..._sizes.region import Bucket, Guard
+from ..methods import Instance, Variant
+
+# A size with a ceiling starts there, unless that could take all the memory.
+_MOST_AT_FIRST = 2**20
+# The next power of two does not fit the int32 in which the program keeps a size.
+_MOST_EVER = 2**30
+# A capacity is left once this many calls in a row have used at most this share of it.
+_CALLS_BEFORE_SHRINKING = 8
+_FAR_TOO_LARGE = 4
+_NEVER_WORTH_LEAVING = 64
+# A size that is made after one overflowed comes from cut data, and may be far too large. It gets
+# room only if it is at most this many times the first. That saves running once more for each.
+_PLAUSIBLE_RATIO = 16
+
+
+@dataclasses.dataclass
+class WrongGuess(Exception):
+    """A run's results are void: a size overflowed, or is not one that the trace is true for."""
+
+    overflowed: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    unexpected: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    source: str = ""
+    breach: Fallback | None = None
+    """Set if the sizes were right, but the data broke a rule's condition."""
+
+    @property
+    def fallback(self) -> Fallback:
+        return self.breach or idioms.fallback("data-dependent size", self.source)
+
+
+def read_report(
+    limits: Mapping[str, Limit],
+    assumptions: Sequence[Guard],
+    known: Mapping[str, int],
+    report: Sequence[Sequence[int]],
+) -> dict[str, int]:
+    """A call's sizes, with those in the report. It has each one's least and greatest value."""
+    sizes, ranges = dict(known), {}
+    # In the order in which they were made, since after a wrong guess the rest may be anything.
+    for (name, limit), (low, high) in zip(limits.items(), report, strict=True):
+        if low > high:  # it is made in a loop or a branch that never ran
+            continue
+        sizes[name], ranges[name] = high, range(low, high + 1)
+        if limit.can_overflow and high > limit.capacity:
+            later = zip(limits.items(), report, strict=True)
+            raise WrongGuess(
+                {
+                    other: most
+                    for (other, its), (_, most) in later
+                    if its.can_overflow and its.capacity < most <= _PLAUSIBLE_RATIO * high
+                }
+            )
+        for guard in assumptions:
+            if name in guard.expr.variables and guard.expr.variables <= sizes.keys():
+                _require(guard, sizes, ranges)
+    return sizes
+
+
+def _require(guard: Guard, sizes: Mapping[str, int], ranges: Mapping[str, range]) -> None:
+    names = [name for name in ranges if name in guard.expr.variables]
+    if all(len(ranges[name]) == 1 for name in names):
+        cases = [{name: sizes[name] for name in names}]
+    elif is_monotonic(guard, names):
+        cases = [{names[0]: ranges[names[0]][end]} for end in (0, -1)]
+    else:  # a loop made several values, and those between the extremes are not known
+        raise WrongGuess(source=guard.source)
+    for case in cases:
+        if not guard.holds({**sizes, **case}):
+            if breach := conditions.fallback(names[0], guard.source):
+                raise WrongGuess(breach=breach)
+            raise WrongGuess(unexpected=case, source=guard.source)
+
+
+class Capacities:
+    """For one signature: the capacities that each variant has in each bucket."""
+
+    def __init__(self) -> None:
+        self._of: defaultdict[Rungs, dict[Variant, Rungs]] = defaultdict(dict)
+        self._latest: dict[str, int] = {}
+        """Those of the sizes with no ceiling, for a bucket or a variant that is new."""
+        self._small_values: dict[tuple[Variant, Rungs, str], list[int]] = {}
+
+    def choose(
+        self,
+        variant: Variant,
+        instance: Instance | None,
+        rungs: Rungs,
+        ladders: Ladders,
+        learns_below_ceilings: bool,
+    ) -> Rungs:
+        chosen = dict(self._of[rungs].get(variant, ()))
+        for name, size in instance.free_sizes.items() if instance else ():
+            assert instance is not None
+            if size > chosen.setdefault(name, max(instance.largest[name], size, DEFAULT.min)):
+                chosen[name] = 2 * size
+        for name, has_ceiling in variant.learned.items():
+            if not has_ceiling:
+                chosen.setdefault(name, self._latest.get(name) or ladders.rung(name, 1))
+            elif learns_below_ceilings:
+                chosen.setdefault(name, _MOST_AT_FIRST)
+            else:
+                chosen.pop(name, None)
+        self._of[rungs][variant] = tuple(chosen.items())
+        return self._of[rungs][variant]
+
+    def latest(self, names: Sequence[str]) -> list[int]:
+        return [self._latest[name] for name in names if name in self._latest]
+
+    def keep(self, variant: Variant, bucket: Bucket) -> bool:
+        """Start the next call from these capacities. Whether that is a change."""
+        before, self._of[bucket.rungs][variant] = (
+            self._of[bucket.rungs].get(variant),
+            bucket.capacities,
+        )
+        self._latest |= {
+            n: each for n, each in bucket.capacities if variant.learned.get(n) is False
+        }
+        return before != bucket.capacities
+
+    def shrunk(
+        self,
+        variant: Variant,
+        bucket: Bucket,
+        limits: Mapping[str, Limit],
+        values: Mapping[str, int],
+        ladders: Ladders,
+    ) -> Bucket | None:
+        """Note a run's values, and give a smaller bucket if this one has long been too large."""
+        smaller = {}
+        for name, _ in bucket.capacities:
+            if name in limits and name in values:
+                recent = self._small_values.pop(key := (variant, bucket.rungs, name), [])
+                if (
+                    max(values[name] * _FAR_TOO_LARGE, _NEVER_WORTH_LEAVING + 1)
+                    > limits[name].capacity
+                ):
+                    continue
+                if len(recent := [*recent, values[name]]) < _CALLS_BEFORE_SHRINKING:
+                    self._small_values[key] = recent
+                else:
+                    smaller[name] = max(recent)
+        return resized(variant, bucket, smaller, ladders) if smaller else None
+
+
+def resized(
+    variant: Variant, bucket: Bucket, values: Mapping[str, int], ladders: Ladders
+) -> Bucket:
+    """The bucket with the least capacities that hold these data sizes."""
+    capacities = dict(bucket.capacities)
+    for i, (name, value) in enumerate(values.items()):
+        if variant.learned[name]:  # the function's ladder is for its dimensions, and may be short
+            capacities[name] = DEFAULT.rung(max(value, 1))
+        elif value > _MOST_EVER:
+            if i == 0:
+                raise SizeError(f"a size that depends on the data is over {_MOST_EVER}, the limit")
+        elif ladders.holds(name, value):
+            capacities[name] = ladders.rung(name, max(value, 1))
+        elif i == 0:  # a later value may come from cut data
+            raise SizeError(
+                f"a size that depends on the data is {value}, past the last bucket, "
+                f"{ladders[name].max}; extend `buckets`"
+            )
+    return dataclasses.replace(bucket, capacities=tuple(capacities.items()))

@@ -1,0 +1,64 @@
+"""What a decorator was given."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+from ..._errors import Fallback
+from ..._jax.source import BELOW, definition_of, owner_of, standing_for
+from ..._observe.advice import Advisor
+from ..._observe.tally import Tally
+from ..._program.trace import FlatFunction
+from ..._sizes.ladders import Ladders
+from ..arguments.call import Call, Parameters
+from ..arguments.layout import Dims
+from ..methods import Method
+from .policy import Policy
+
+Returns: TypeAlias = Literal["jax", "numpy", "padded"]
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """A function with its options, and where its counts and its warnings go."""
+
+    function: Callable[..., Any]
+    name: str
+    parameters: Parameters
+    dims: Dims
+    ladders: Ladders
+    methods: Sequence[Method]
+    returns: Returns
+    policy: Policy
+    tally: Tally
+    advisor: Advisor
+    compiler_options: Mapping[str, Any] | None = None
+    state_in: Callable[[Any], Collection[int]] = lambda _tree: ()
+    """As in `Convention`."""
+    eagerly: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Around a call that runs operation by operation."""
+    is_derived: bool = False
+    """Whether it is a transformation of the user's function, and counted with that."""
+
+    def flat_function(self, call: Call) -> FlatFunction:
+        function = call.flat_function(self.function, self.advisor.note_lost_update)
+        tally = self.tally
+
+        def counted(leaves: Sequence[Any], sizes: Mapping[str, Any]) -> Any:
+            tally.traces += 1
+            return function(leaves, sizes)
+
+        return function if self.is_derived else standing_for(function, counted)
+
+    def placed(self, fallback: Fallback) -> Fallback:
+        """One that has no line of its own gets the function's."""
+        file, line, _ = definition_of(self.function)
+        if fallback.source or not file or owner_of(file) == BELOW:
+            return fallback
+        return replace(fallback, source=f"{file}:{line}")
+
+    def accept(self, fallback: Fallback) -> None:
+        """Warn that the function falls back, or raise if it must not."""
+        self.policy.allow_fallback(self.tally.name, fallback)
+        self.advisor.fell_back(fallback)

@@ -1,0 +1,158 @@
+"""A route says which program serves a call: a signature's variant, in one bucket."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+
+from ..._errors import Fallback
+from ..._observe.tally import Count, Rungs, Tally, label
+from ..._program.trace import Refusal
+from ..._sizes.bounds import bounds
+from ..._sizes.region import Bucket, Guard, all_hold, verdict
+from .. import processes
+from ..methods import Instance, Variant
+from .signature import Signature
+
+
+class Batch(NamedTuple):
+    """`slots` examples in one run, each with its own sizes and its own `mapped` leaves."""
+
+    slots: int
+    mapped: tuple[int, ...]
+    separate: frozenset[int] = frozenset()
+    """The mapped leaves that are not stacked, but passed as an array for each slot."""
+    separate_results: bool = False
+
+    @property
+    def is_stacked(self) -> bool:
+        return not (self.separate or self.separate_results)
+
+
+class Key(NamedTuple):
+    """Names an executable. Serial numbers stand for the first two, to keep neither alive."""
+
+    signature: int
+    variant: int
+    bucket: Bucket
+    batch: Batch | None
+
+
+@dataclass(eq=False, slots=True)
+class Route:
+    """Which program serves a call."""
+
+    signature: Signature
+    sizes: Mapping[str, int]
+    variant: Variant
+    bucket: Bucket
+    refusals: tuple[Refusal, ...] = ()
+    """Why the methods before this variant's own could not serve."""
+    instance: Instance | None = None
+    """For a template: what the trace at these sizes found."""
+    batch: Batch | None = None
+    data_sizes: Mapping[str, int] = field(default_factory=dict)
+    """Values that earlier runs of this call found, against the assumptions of their variants."""
+    _charge: tuple[int, list[Count]] | None = field(default=None, init=False)
+
+    @property
+    def key(self) -> Key:
+        return Key(self.signature.serial, self.variant.serial, self.bucket, self.batch)
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.variant.method.pads
+
+    @property
+    def fallback(self) -> Fallback | None:
+        """Why it runs at its exact shape, unless that is because nothing in it varies."""
+        return self.refusals[-1].fallback if self.refusals and self.is_exact else None
+
+    @property
+    def rungs(self) -> Rungs:
+        return () if self.is_exact else self.bucket.rungs
+
+    @property
+    def all_sizes(self) -> Mapping[str, int]:
+        return {**self.sizes, **self.instance.free_sizes} if self.instance else self.sizes
+
+    @property
+    def guards(self) -> list[Guard]:
+        """Other sizes in the bucket take this route if they pass these, or else a template's."""
+        refused = (guard for refusal in self.refusals for guard in refusal.guards)
+        own = () if self.instance else self.variant.guards
+        ranges = {name: (min(rung, 1), rung) for name, rung in self.bucket.rungs}
+        pattern = self.variant.patterns.guards(self.sizes) if self.variant.patterns else []
+        pattern = [g for g in pattern if not verdict(g.relation, bounds(g.expr, ranges))]
+        return [*refused, *own, *self.bucket.guards, *pattern]
+
+    @property
+    def devices(self) -> frozenset[Any]:
+        return self.signature.devices | self.variant.spread.devices
+
+    @property
+    def can_batch(self) -> bool:
+        signature = self.signature
+        if len(self.devices) > 1 or signature.has_host_leaves:
+            return False
+        return self.variant.can_batch and self.variant not in signature.unbatchable
+
+    def admits_its_sizes(self) -> bool:
+        """For sizes that have not been through the `Router`: whether the variant is still true."""
+        freshness = self.signature.freshness
+        if freshness.has_served(self.variant, self.sizes):
+            return True
+        if is_true := not freshness.is_stale(self.variant, self.sizes):
+            freshness.note_call(self.variant, self.sizes)
+        return is_true
+
+    def agree_with_peers(self, function: str) -> bool:
+        """Check that the other processes of its mesh chose it too. False if there are none."""
+        if peers := processes.of(self.devices):
+            bucket = f"the bucket {label(self.bucket.lengths)}" if self.rungs else "no bucket"
+            processes.agree(peers, f"{function} at the sizes {dict(self.sizes)}, in {bucket}")
+        return bool(peers)
+
+    def batched(self, batch: Batch) -> "Route":
+        fields = self.signature, self.sizes, self.variant, self.bucket, self.refusals, self.instance
+        return Route(*fields, batch)
+
+    def tightened(self) -> "Route":
+        """With a bucket for these sizes alone."""
+        bucket = dataclasses.replace(self.bucket, rungs=tuple(self.sizes.items()), is_tight=True)
+        return dataclasses.replace(self, bucket=bucket)
+
+    def charge(self, tally: Tally) -> tuple[int, list[Count]]:
+        """A call's elements of data, and the counts besides its bucket's that it adds one to."""
+        if self._charge is None:
+            counts = [*tally.size_counts(self.sizes), tally.method_count(self.variant.method.name)]
+            if self.refusals and (fallback := self.fallback):
+                counts.append(tally.fallback_count(fallback))
+            self._charge = self.signature.elements(self.sizes), counts
+        return self._charge
+
+    def padded_inputs(self) -> list[jax.ShapeDtypeStruct]:
+        lengths, signature = dict(self.bucket.lengths), self.signature
+        pairs = zip(signature.inputs, signature.formats, strict=True)
+        return [each.struct_at(lengths, sharding) for each, sharding in pairs]
+
+
+def smallest_valid(route: Route, others: Iterable[Route]) -> Route | None:
+    """The route in the smallest of the others' buckets that can serve it."""
+    needed = {**dict(route.bucket.capacities), **route.all_sizes}
+    valid = [
+        other.bucket
+        for other in others
+        if (other.variant, other.batch) == (route.variant, route.batch)
+        and not route.is_exact
+        and all(needed.get(name, math.inf) <= n for name, n in other.bucket.lengths)
+        and all_hold(other.bucket.guards, route.sizes)
+    ]
+
+    def cost(bucket: Bucket) -> tuple[int, int]:
+        return math.prod(n or 1 for _, n in bucket.rungs), sum(n for _, n in bucket.capacities)
+
+    return dataclasses.replace(route, bucket=min(valid, key=cost)) if valid else None

@@ -1,0 +1,282 @@
+"""`Router`: which variant of a function, in which bucket, serves a call."""
+
+import dataclasses
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from ..._errors import OUT_OF_MEMORY, CannotMask
+from ..._jax.guards import own_transfers
+from ..._masking.data_sizes import Limit
+from ..._observe import compiles
+from ..._observe.warm_up import is_warming_up
+from ..._program import idioms
+from ..._program.concrete import needs_data
+from ..._program.trace import Refusal
+from ..._sizes.ladders import Ladders
+from ..._sizes.region import Bucket
+from .. import processes
+from ..arguments.call import Call
+from ..methods import Instance, Method, Request, Variant
+from .capacities import WrongGuess, resized
+from .definition import Definition
+from .freshness import Freshness
+from .route import Route
+from .signature import Found, Signature
+from .signatures import Signatures, Store
+
+_NONE_FOUND: Mapping[str, int] = types.MappingProxyType({})
+_MOST_INSTANCES = 4096
+_MOST_KEPT_BYTES = 2**27
+
+
+class Router:
+    """Runs the function's Python when no earlier trace is true for a call. It compiles nothing.
+
+    `on_change` is called when routes that it gave before should no longer be taken.
+    """
+
+    def __init__(self, definition: Definition, store: Store, on_change: Callable[[], None]) -> None:
+        self.definition = definition
+        self.signatures = Signatures(definition, store)
+        self.ladders = definition.ladders
+        self.is_warmed = False
+        self._on_change = on_change
+        self._kept_bytes = self._kept_instances = 0
+
+    def admit(self, call: Call) -> Route:
+        """The route of a call that is about to be served."""
+        policy = self.definition.policy
+        signature, sizes = self.signatures.identify(call)
+        if supervisor := policy.supervisor:
+            supervisor.admit(sizes)
+        signature.latest_sizes = sizes
+        # Where a compile is forbidden, so is the stall of a trace that could only lead to one.
+        return self.route(signature, sizes, call.leaves, may_trace=policy.on_miss != "raise")
+
+    def route_of(self, call: Call) -> Route:
+        return self.route(*self.signatures.identify(call), call.leaves)
+
+    def traced_route(self, call: Call) -> Route:
+        """`route_of`, for those that compile nothing and so would not meet a data size."""
+        route = self.route_of(call)
+        is_rerouted = not route.fallback and self.finds_data_sizes(route)
+        return self.route_of(call) if is_rerouted else route
+
+    def route(
+        self,
+        signature: Signature,
+        sizes: Mapping[str, int],
+        leaves: Sequence[Any],
+        may_trace: bool = True,
+        data_sizes: Mapping[str, int] = _NONE_FOUND,
+    ) -> Route:
+        """The first method that can serve these sizes, with its variant and its bucket."""
+        methods = self.definition.methods
+        has_no_padding = not (any(sizes.values()) or signature.needs_data)
+        refusals: list[Refusal] = []
+        if signature.too_large and signature.rungs(self.ladders, sizes) in signature.too_large:
+            refusals.append(Refusal(self.definition.placed(OUT_OF_MEMORY), ()))
+        request = None
+        for method in methods[-1:] if has_no_padding or refusals else methods:
+            found = signature.recall(method, sizes, data_sizes)
+            if found is None or self._needs_a_trace(signature, found, sizes):
+                # A check must take the same path through the Python as the trace that it checks.
+                traced = found.trace if isinstance(found, Variant) else None
+                guesses = (traced and traced.guesses_at(sizes)) or signature.guesses(data_sizes)
+                if request is None or request.subject.guesses != guesses:
+                    request = signature.request(self.ladders, sizes, guesses, refusals)
+                found = self._trace(signature, method, request, data_sizes, may_trace)
+            if isinstance(found, Variant | Instance):
+                route = self._place(signature, sizes, found, leaves, tuple(refusals))
+                route.data_sizes = data_sizes
+                fallback = signature.unmaskable.get((route.variant, route.bucket))
+                if fallback is None:
+                    signature.freshness.note_call(route.variant, sizes)
+                    return route
+                found = Refusal(fallback, () if route.instance else route.variant.guards)
+            refusals += [found] if found else []
+        raise AssertionError("the last method refuses nothing")
+
+    def route_past(self, route: Route, error: CannotMask, leaves: Sequence[Any]) -> Route:
+        """The next route to try. From now on, this variant is passed over in this bucket."""
+        route.signature.unmaskable[route.variant, route.bucket] = error.fallback
+        return self.route(route.signature, route.sizes, leaves, data_sizes=route.data_sizes)
+
+    def route_with_less_memory(self, route: Route, leaves: Sequence[Any]) -> Route | None:
+        """After a run that was out of memory: the exact shape, if that is smaller and allowed."""
+        definition, signature = self.definition, route.signature
+        is_padded = any(route.sizes[name] < rung for name, rung in route.rungs)
+        may_fall_back = (
+            definition.policy.on_miss != "raise" and not route.variant.method.shows_padding
+        )
+        if not (is_padded and may_fall_back) or processes.of(route.devices):
+            return None
+        definition.policy.allow_fallback(definition.tally.name, definition.placed(OUT_OF_MEMORY))
+        signature.too_large.add(signature.rungs(self.ladders, route.sizes))
+        self._on_change()
+        return self.route(signature, route.sizes, leaves)
+
+    def finds_data_sizes(self, route: Route) -> bool:
+        """Whether a function that was to run as under `jit` has a size that `jit` refuses."""
+        if is_found := route.is_exact and needs_data(route.signature.subject, route.sizes):
+            route.signature.needs_data = True
+        return is_found
+
+    def use_ladders(self, ladders: Ladders) -> None:
+        self.ladders = ladders
+        self._on_change()
+
+    def begin_warming(self) -> None:
+        self.is_warmed = True
+        self._on_change()
+
+    def make_room(self, nbytes: int, instances: int = 0) -> None:
+        """What templates keep for each size is bounded in count and in bytes."""
+        self._kept_bytes += nbytes
+        self._kept_instances += instances
+        if self._kept_bytes > _MOST_KEPT_BYTES or self._kept_instances > _MOST_INSTANCES:
+            self._kept_bytes, self._kept_instances = nbytes, instances
+            self._on_change()
+            for signature in self.signatures:
+                signature.instances.clear()
+
+    def _needs_a_trace(self, signature: Signature, found: Found, sizes: Mapping[str, int]) -> bool:
+        is_unchecked = signature.unchecked(found, self.ladders, sizes)
+        return bool(is_unchecked) or signature.is_stale(found, sizes)
+
+    def _trace(
+        self,
+        signature: Signature,
+        method: Method,
+        request: Request,
+        data_sizes: Mapping[str, int],
+        may_trace: bool,
+    ) -> Found:
+        """Make a new trace, or check one at sizes where it has not been checked."""
+        sizes, rungs = request.sizes, signature.rungs(self.ladders, request.sizes)
+        with signature.lock:
+            found = signature.recall(method, sizes, data_sizes)
+            found = found or signature.refusal_if_crowded(method, rungs)
+            if found and not self._needs_a_trace(signature, found, sizes):
+                return found
+            is_stale = signature.is_stale(found, sizes)
+            known = signature.variants(method)
+            can_check = isinstance(found, Variant) and found.patterns and found in request.served
+            may_find_an_executable = can_check or (method.traces_each_size and known)
+            if not (may_trace or may_find_an_executable):
+                is_outdated = is_stale and not (isinstance(found, Variant) and found.patterns)
+                changed = [Refusal(idioms.fallback(idioms.CHANGED_STATE, ""), ())] * is_outdated
+                self.signatures.allow_compile(signature, sizes, [*request.refusals, *changed])
+            with (
+                compiles.tracing(self.definition.tally, bool(request.served)) as compiled_at,
+                jax.no_tracing(False),
+                own_transfers(),
+            ):
+                if isinstance(found, Variant) and found.patterns:
+                    found = _checked(signature.freshness, request, found, is_stale)
+                else:
+                    found = _traced(signature.freshness, method, request, known)
+            if isinstance(found, Refusal):
+                found = dataclasses.replace(found, fallback=self.definition.placed(found.fallback))
+            signature.needs_data |= request.found_data_sizes
+            if isinstance(found, Instance):
+                self.make_room(sum(getattr(each, "nbytes", 0) for each in found.constants), 1)
+            signature.note_checked(found, self.ladders, sizes)
+            # Where nothing may compile, one call's odd state must not close the way for the rest.
+            if may_trace or not (is_stale and isinstance(found, Refusal)):
+                signature.record(method, sizes, data_sizes, rungs, found)
+        if compiled_at:
+            self.definition.advisor.compiled_in_trace(compiled_at[0])
+        return found
+
+    def _place(
+        self,
+        signature: Signature,
+        sizes: Mapping[str, int],
+        found: Variant | Instance,
+        leaves: Sequence[Any],
+        refusals: tuple[Refusal, ...],
+    ) -> Route:
+        """Choose the bucket."""
+        variant, instance = (found.variant, found) if isinstance(found, Instance) else (found, None)
+        if not variant.method.pads:
+            bucket = Bucket(tuple(sizes.items()))
+        elif self.definition.returns == "padded":
+            bucket = signature.growing_bucket(self.ladders, variant, sizes, leaves)
+        else:
+            bucket = Bucket(signature.rungs(self.ladders, sizes))
+        if variant.trace:
+            signature.served[signature.rungs(self.ladders, sizes)].add(variant)
+        bucket = self.with_capacities(signature, variant, instance, bucket)
+        return Route(signature, sizes, variant, bucket, refusals, instance)
+
+    # Sizes that the arguments do not show
+
+    def with_capacities(
+        self, signature: Signature, variant: Variant, instance: Instance | None, bucket: Bucket
+    ) -> Bucket:
+        if not (instance or variant.learned):
+            return bucket
+        # Below its ceiling a size can overflow, which would cost a compile or a second run.
+        may_compile = self.definition.policy.own_on_miss != "raise" and not self.is_warmed
+        learns = may_compile and not self.definition.is_derived
+        chosen = signature.capacities.choose(variant, instance, bucket.rungs, self.ladders, learns)
+        return dataclasses.replace(bucket, capacities=chosen)
+
+    def next_guess(self, route: Route, wrong: WrongGuess, leaves: Sequence[Any]) -> Route | None:
+        """The route to try after a void run. None if no trace can be true for the data."""
+        if wrong.overflowed:
+            bucket = resized(route.variant, route.bucket, wrong.overflowed, self.ladders)
+            return dataclasses.replace(route, bucket=bucket)
+        if wrong.unexpected.keys() <= route.data_sizes.keys():
+            return None
+        route.signature.needs_data = True
+        found = {**route.data_sizes, **wrong.unexpected}
+        again = self.route(route.signature, route.sizes, leaves, data_sizes=found)
+        if again.fallback and route.variant.trace and route.variant.trace.is_partial:
+            # Finding the values did not help, and would cost a compile at each size.
+            refusal = Refusal(again.fallback, ())
+            route.signature.record(route.variant.method, route.sizes, {}, route.rungs, refusal)
+        return again
+
+    def keep_guesses(self, route: Route) -> None:
+        """Start the next call from this route, unless it is for data sizes as odd as 0 and 1."""
+        signature, variant = route.signature, route.variant
+        has_changed = variant.learned and signature.capacities.keep(variant, route.bucket)
+        if min(route.data_sizes.values(), default=0) > 1:
+            signature.prefer(route.instance or variant, route.sizes, route.data_sizes)
+            has_changed = True
+        if has_changed:
+            self._on_change()
+
+    def note_data_sizes(
+        self, route: Route, limits: Mapping[str, Limit], values: Mapping[str, int]
+    ) -> None:
+        """After a run. Capacities that have long been far too large shrink."""
+        capacities = route.signature.capacities
+        if smaller := capacities.shrunk(route.variant, route.bucket, limits, values, self.ladders):
+            capacities.keep(route.variant, smaller)
+            self._on_change()
+
+
+def _traced(
+    freshness: Freshness, method: Method, request: Request, known: Sequence[Variant]
+) -> Found:
+    with freshness.watching(is_warming_up()):
+        found = method.trace(request, known)
+    is_for_later_calls = isinstance(found, Variant) and found.patterns
+    if isinstance(found, Variant | Instance) and (is_for_later_calls or is_warming_up()):
+        freshness.trust(found)
+    return found
+
+
+def _checked(freshness: Freshness, request: Request, variant: Variant, is_stale: bool) -> Found:
+    """The variant, if it is right at these sizes. One that is right at all is trusted again."""
+    if refusal := variant.method.check(request, variant, is_stale):
+        return refusal
+    if is_stale and freshness.may_regain_trust() and variant.method.traces_alike(request, variant):
+        freshness.trust(variant)
+    return variant

@@ -1,0 +1,84 @@
+"""Which of JAX's calls the mode may take over, and which of their arguments it must give up."""
+
+from collections import Counter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ... import _jax
+from ..._engine.arguments.leaves import is_host_memory, placement
+from ..._errors import Fallback
+from ..._jax import host_arrays
+from ..._jax.dispatching import Miss
+from ..._program.jaxprs import nested
+
+_PLACED = Fallback(
+    "placement",
+    "it asks for a layout, uses pinned host memory, or closes over a committed array",
+)
+_EMPTY = Fallback("empty array", "an empty array takes paths of its own through JAX")
+_NOT_AN_ARRAY = Fallback(
+    "not an array", "it takes or returns a `Ref`, a token or the gradient of an integer"
+)
+
+
+def obstacle(miss: Miss) -> Fallback | None:
+    """Why a call is JAX's own to compile, whatever its family."""
+    avals = [*miss.jaxpr.in_avals, *miss.jaxpr.out_avals]
+    if not all(map(_is_an_array, avals)):
+        return _NOT_AN_ARRAY
+    if any(0 in aval.shape for aval in avals):
+        return _EMPTY
+    constants = (constant for each in nested(miss.jaxpr) for constant in _jax.open_jaxpr(each)[1])
+    is_placed = miss.names_a_layout or any(map(placement, constants))
+    is_placed |= any(map(is_host_memory, miss.shardings))
+    if is_placed or any(map(_is_misplaced, miss.arguments, miss.in_shardings)):
+        return _PLACED
+    return None
+
+
+def donations(miss: Miss) -> tuple[int, ...]:
+    """The donated arguments that an output could reuse. XLA decides whether it takes each."""
+    if not any(miss.donated):
+        return ()
+    free = Counter((aval.shape, aval.dtype) for aval in miss.jaxpr.out_avals)
+    found = []
+    for i, (aval, is_donated) in enumerate(zip(miss.jaxpr.in_avals, miss.donated, strict=True)):
+        if is_donated and free[kind := (aval.shape, aval.dtype)]:
+            free[kind] -= 1
+            found.append(i)
+    return tuple(found)
+
+
+def repeats_a_donation(miss: Miss) -> bool:
+    """JAX has an error for that, which a padded copy of each would hide."""
+    donated = [x for x, is_donated in zip(miss.arguments, miss.donated, strict=True) if is_donated]
+    uses = Counter(map(id, miss.arguments)) if donated else {}
+    return any(isinstance(x, jax.Array) and uses[id(x)] > 1 for x in donated)
+
+
+def zeros(miss: Miss) -> tuple[int, ...]:
+    """The arguments that are Python's 0. `linspace` from 0 can be bucketed, and others cannot."""
+    arguments = enumerate(miss.arguments)
+    return tuple([i for i, x in arguments if type(x) in (int, float) and x == 0])
+
+
+def counts_in_floats(miss: Miss) -> bool:
+    """Whether its `zeros` could matter; see `_masking/uncertainty.py`."""
+    counts = (each for each in miss.jaxpr.eqns if each.primitive is lax.iota_p)
+    return any(jnp.issubdtype(each.params["dtype"], jnp.floating) for each in counts)
+
+
+def _is_an_array(aval: _jax.Aval) -> bool:
+    if type(aval) is not _jax.ShapedArray or aval.dtype == jax.dtypes.float0:
+        return False
+    return not host_arrays.is_key(aval.dtype) or jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
+def _is_misplaced(argument: Any, wanted: Any) -> bool:
+    """JAX has its own error for an argument that is not where `in_shardings` wants it."""
+    own = placement(argument)
+    is_elsewhere = own and wanted and not own.is_equivalent_to(wanted, argument.ndim)
+    return bool(is_elsewhere) or is_host_memory(own)

@@ -1,0 +1,133 @@
+"""Turns the process-wide mode on and off."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from ..._engine.compiling.cache import Cache
+from ..._jax import dispatching
+from ..._sizes.ladders import DEFAULT, Ladders, OneLadder
+from .mode import Mode
+from .scans import Scans
+
+# A program has hundreds of eager operations, which must not push a bucketed function's buckets out.
+_DEFAULT_CACHE_SIZE = 1024
+
+
+class _Thread(threading.local):
+    is_paused = False
+    is_falling_back = False
+
+
+_thread, _lock = _Thread(), threading.RLock()
+_installed: Mode | None = None
+_patch = contextlib.ExitStack()
+
+
+def install(
+    buckets: OneLadder = DEFAULT, cache: Cache | None = None, *, check: bool = False
+) -> contextlib.AbstractContextManager[object]:
+    """Bucket every `jit` call and eager operation in the process, with no decorator.
+
+        sb.install()
+
+        with sb.install():  # or only for a while
+            model.fit(batches)
+
+    Args:
+        buckets: The ladder of every length that varies. One past its end is compiled exactly.
+        cache: The `Cache` for its executables. By default it has one of its own.
+        check: Also run each bucketed call exactly, and raise `AssertionError` on a difference.
+    """
+    dispatching.require_a_known_jax()
+    if not isinstance(cache, Cache | None):
+        raise TypeError(f"cache must be an sb.Cache, not {cache!r}")
+    cache = Cache(_DEFAULT_CACHE_SIZE) if cache is None else cache
+    undo = contextlib.ExitStack()
+    undo.callback(_use, _use(Mode(Ladders(buckets, ()), cache, check)))
+    return undo
+
+
+def uninstall() -> None:
+    """Leave JAX as it was before `install`, and free the mode's executables."""
+    _use(None)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Plain JAX, in this thread. Bucketed functions work as ever."""
+    with _standing_aside(), _SCANS.paused():
+        yield
+
+
+@contextlib.contextmanager
+def _standing_aside() -> Iterator[None]:
+    outer, _thread.is_paused = _thread.is_paused, True
+    try:
+        yield
+    finally:
+        _thread.is_paused = outer
+
+
+def is_on() -> bool:
+    return _current() is not None
+
+
+@contextlib.contextmanager
+def in_this_thread() -> Iterator[None]:
+    """For a bucketed function that falls back to running operation by operation."""
+    outer, _thread.is_falling_back = _thread.is_falling_back, True
+    try:
+        with _HOOKS.installed() if _fallbacks_mode() else contextlib.nullcontext():
+            yield
+    finally:
+        _thread.is_falling_back = outer
+
+
+def load_ipython_extension(_shell: object) -> None:
+    """`%load_ext shapebuckets`."""
+    install()
+
+
+def unload_ipython_extension(_shell: object) -> None:
+    uninstall()
+
+
+def _use(mode: Mode | None) -> Mode | None:
+    """Returns the one that was in use."""
+    global _installed
+    with _lock:
+        before, _installed = _installed, mode
+        _patch.close()
+        if mode:
+            _patch.enter_context(_HOOKS.installed())
+            _patch.enter_context(_SCANS.installed())
+    return before
+
+
+@functools.cache
+def _fallbacks_mode() -> Mode | None:
+    """On a JAX that we do not know, a fallback runs as plain eager code."""
+    try:
+        dispatching.require_a_known_jax()
+    except ImportError:
+        return None
+    return Mode(Ladders(DEFAULT, ()), Cache(_DEFAULT_CACHE_SIZE))
+
+
+def _current() -> Mode | None:
+    if _thread.is_paused:
+        return None
+    return _installed or (_fallbacks_mode() if _thread.is_falling_back else None)
+
+
+def _answer(miss: dispatching.Miss) -> Any:
+    mode = _current()  # another thread may have uninstalled it just now
+    return mode.answer(miss, _standing_aside) if mode else miss.left_to_jax()
+
+
+_HOOKS = dispatching.intercepting(_answer, _current)
+_SCANS = Scans(_current)
+dispatching.hide_from_tracebacks(__file__)

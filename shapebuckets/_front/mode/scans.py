@@ -1,0 +1,47 @@
+"""When the mode has scans traced as one equation, and how JAX is rid of those traces again."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import jax
+
+from ... import _jax
+from ..._engine import processes
+from ..._jax.scans import as_usual
+from ..._program.jaxprs import nested
+from ..._program.scans.primitives import SCAN_PRIMITIVES
+from ..._program.scans.staging import SCANS
+
+
+class Scans:
+    """A program whose scans all have one length is left to JAX's own traces, and pays nothing."""
+
+    def __init__(self, is_on: Callable[[], object]) -> None:
+        self._is_on = is_on
+        self._first_length: int | None = None
+        self._have_varied = False
+        """From then on JAX's caches may hold our equations."""
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with SCANS.in_any_thread(self._takes):
+            yield
+        if self._have_varied:
+            jax.clear_caches()
+        self._first_length, self._have_varied = None, False
+
+    def paused(self) -> contextlib.AbstractContextManager[object]:
+        return as_usual() if self._have_varied else contextlib.nullcontext()
+
+    def _takes(self, length: object) -> bool:
+        if type(length) is not int or not self._is_on():  # `jax.export` has symbols of its own
+            return False
+        self._first_length = self._first_length or length
+        # Processes must trace a call that they share alike, whatever each has traced alone.
+        self._have_varied |= length != self._first_length or processes.are_several()
+        return self._have_varied
+
+
+def was_seen_unrolled(jaxpr: _jax.Jaxpr) -> bool:
+    """Whether it has such an equation, so that JAX has had a scan of another length already."""
+    return any(each.primitive in SCAN_PRIMITIVES for inner in nested(jaxpr) for each in inner.eqns)

@@ -1,0 +1,1 @@
+"""Programs that are fitted to traces with real ints. Start with `skeleton.py`."""

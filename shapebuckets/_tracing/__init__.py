@@ -1,1 +1,0 @@
-"""Traces a function once for many sizes, and records which sizes the trace is true for."""
