@@ -7,7 +7,7 @@ import enum
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from .source import BELOW, owner_of
@@ -45,6 +45,8 @@ class Watch:
         """Each piece of code with its globals, which are empty for a helper."""
         self.reflected_on: set[int] = set()
         """The `id`s of the objects that reflecting code had at hand."""
+        self.imported: set[str] = set()
+        """The names of the modules that a function returned."""
         self.is_complete = True
         """False if the code read a clock or a file, or ran where it could not be watched."""
         self._reflects = reflects
@@ -80,9 +82,11 @@ class Watch:
                 role = self._watch(frame)
             if event == "c_call" and _looks_outside(argument) and self._is_needed(frame):
                 self.is_complete = False
-            elif event == "return":
-                if role is reflecting:
-                    self.reflected_on.update(map(id, frame.f_locals.values()))
+            elif role is reflecting and (event == "return" or argument is getattr):
+                self.reflected_on.update(map(id, frame.f_locals.values()))
+            if event == "return":
+                if type(argument) is ModuleType:  # as from `importlib.import_module`
+                    self.imported.add(argument.__name__)
                 if frame.f_back and self._role(frame.f_back) is reflecting:
                     self.reflected_on.add(id(argument))
 

@@ -22,7 +22,8 @@ from .._jax.callers import JAX_PACKAGES
 _MOST_OBJECTS = 20_000
 _LONGEST_CONTAINER = 500_000
 
-_ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
+# By `id`, since a class need not be hashable.
+_ATOMS = frozenset(map(id, [type(None), bool, int, float, complex, str, bytes, range]))
 # A logger leads to every other logger, and a frame to the whole stack.
 _DEAD_ENDS = (logging.Logger, logging.Handler, types.FrameType, np.generic, jax.core.Tracer)
 _PACKAGE = __name__.partition(".")[0]
@@ -38,7 +39,11 @@ def reachable(root: object) -> Collection[Any]:
 
     def follow(values: Iterable[Any]) -> None:
         for value in values:
-            if type(value) not in _ATOMS and id(value) not in seen and len(seen) < _MOST_OBJECTS:
+            if (
+                id(type(value)) not in _ATOMS
+                and id(value) not in seen
+                and len(seen) < _MOST_OBJECTS
+            ):
                 waiting.append(seen.setdefault(id(value), value))
 
     follow([root])

@@ -1,6 +1,7 @@
 import threading
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import masked, metric, normal, run_python
@@ -39,6 +40,16 @@ def test_a_miss_is_served_by_a_larger_bucket_while_its_own_compiles(gate):
 def test_a_bucket_that_took_another_branch_is_not_borrowed():
     f = masked(lambda x: x.sum() if x.shape[0] > 50 else -x.sum(), on_miss="borrow")
     assert [float(f(np.ones(n))) for n in (100, 10)] == [100, -10]
+
+
+def test_a_bucket_that_only_just_holds_its_output_is_not_borrowed_for_a_longer_one(gate):
+    def joined(x, y):
+        return jnp.concatenate([x, y])
+
+    f = masked(joined, {"x": "n", "y": "m"}, on_miss="borrow", returns="padded")
+    f(sb.Padded(np.zeros(9), "n"), np.ones(9))
+    result = f(np.zeros(30), np.ones(7))
+    assert np.asarray(result).tolist() == [0] * 30 + [1] * 7
 
 
 def test_an_effect_is_not_repeated_in_the_background(capsys):

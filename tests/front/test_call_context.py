@@ -22,6 +22,14 @@ def test_keywords_arrive_in_the_order_that_jit_gives(order):
     assert f.stats().compiles == 1
 
 
+@pytest.mark.parametrize("call", [lambda f, x: f(x), lambda f, x: f.map(sb.each([x, x]))[0]])
+def test_a_warm_call_follows_a_setting_that_has_changed(call):
+    f, x = masked(lambda x: jnp.arange(x.shape[0]).sum()), sb.Padded(normal(5), "n")
+    assert [call(f, x).dtype for _ in range(2)] == [np.int32] * 2
+    with jax.enable_x64(True):
+        assert call(f, x).dtype == np.int64
+
+
 def test_map_runs_each_instance_as_itself():
     class Shifted:
         def __init__(self, by):

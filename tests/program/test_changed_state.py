@@ -6,7 +6,10 @@ import dataclasses
 import enum
 import functools
 import gc
+import importlib
 import itertools
+import logging
+import operator
 import os
 import sys
 import threading
@@ -22,11 +25,13 @@ import pytest
 from flax import linen as nn
 from flax import nnx
 from helpers import assert_same, masked, normal
+from jax.experimental import sparse
 
 import shapebuckets as sb
 import shapebuckets.nnx
 
 SCALE = 1.0
+SETTINGS = types.SimpleNamespace()
 
 
 def a_global(_folder):
@@ -159,6 +164,93 @@ def another_thread(folder):
     return in_a_thread, write
 
 
+def a_nested_attribute(_folder, read):
+    inner = types.SimpleNamespace()
+    outer = types.SimpleNamespace(inner=inner, layers=[inner, types.SimpleNamespace(scale=0)])
+    return lambda: read(outer), lambda value: setattr(inner, "scale", value)
+
+
+def step_by_step(value, names=("inner", "scale")):
+    for name in names:
+        value = getattr(value, name)
+    return value
+
+
+def a_class_attribute_by_a_computed_name(_folder):
+    instance = type("Config", (), {})()
+    return lambda: step_by_step(instance, ["scale"]), lambda v: setattr(type(instance), "scale", v)
+
+
+def a_global_by_a_computed_name(_folder, name="scale"):
+    return lambda: getattr(SETTINGS, name), lambda value: setattr(SETTINGS, "scale", value)
+
+
+def a_librarys_cache_that_is_cleared(folder):
+    read, write = a_file(folder)
+    cached = functools.update_wrapper(functools.lru_cache(read), eqx.filter)
+    return cached, lambda value: (write(value), cached.cache_clear())
+
+
+def an_object_in_a_librarys_cache(_folder):
+    cached = functools.update_wrapper(functools.lru_cache(types.SimpleNamespace), eqx.filter)
+    return lambda: cached().scale, lambda value: setattr(cached(), "scale", value)
+
+
+def a_loggers_level(_folder):
+    logger = logging.getLogger("a model")
+    return logger.getEffectiveLevel, lambda value: logger.setLevel(int(value))
+
+
+def a_module_by_its_name(folder):
+    _, write = a_module_that_is_imported_inside(folder)
+    return lambda: importlib.import_module("helpers").scale, write
+
+
+def a_sparse_matrix(_folder):
+    matrix = sparse.BCOO.fromdense(jnp.ones(1))
+    return lambda: matrix.todense()[0], lambda value: setattr(matrix, "data", jnp.full(1, value))
+
+
+def a_table_in_an_initializer(_folder):
+    make = jax.nn.initializers.constant(table := np.zeros((), np.float32))
+    return lambda: make(None, ()), table.fill
+
+
+def a_function_that_is_patched_into_jax(_folder):
+    return lambda: jax.nn.a_scale(), lambda value: setattr(jax.nn, "a_scale", lambda: value)
+
+
+def a_static_call(folder):
+    read, write = a_closure(folder)
+    instance = type("Reader", (), {"__call__": staticmethod(read)})()
+    return lambda: instance(), write
+
+
+def a_record(_folder):
+    row = np.zeros(1, [("scale", np.float32)])[0]
+    return lambda: row["scale"], lambda value: row.__setitem__("scale", value)
+
+
+def an_array_of_objects(_folder):
+    table = np.array([None, None])
+    return lambda: table[1], table.fill
+
+
+def an_arrays_shape(_folder):
+    table = np.zeros(1)
+    return lambda: table.shape[0], lambda value: table.resize(int(value), refcheck=False)
+
+
+def an_objects_class(_folder):
+    classes = {value: type("Config", (), {"scale": value}) for value in (1.0, 3.0, 5.0)}
+    instance = classes[1.0]()
+    return lambda: instance.scale, lambda value: setattr(instance, "__class__", classes[value])
+
+
+class Unhashable(type):
+    __hash__ = None
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Node:
@@ -182,7 +274,11 @@ PLACES = {
         *(an_attribute_that_hides_its_classes, a_table_that_is_edited, an_order, an_enum),
         *(a_choice_among_known_dicts, a_librarys_global, a_module_that_is_imported_inside),
         *(the_environment, a_file, a_file_that_numpy_reads, a_clock, a_context_variable),
-        *(a_cache_that_is_cleared, a_replaced_function, another_thread),
+        *(a_cache_that_is_cleared, a_replaced_function, another_thread, a_loggers_level),
+        *(a_class_attribute_by_a_computed_name, a_global_by_a_computed_name, a_module_by_its_name),
+        *(a_librarys_cache_that_is_cleared, an_object_in_a_librarys_cache, a_sparse_matrix),
+        *(a_table_in_an_initializer, a_function_that_is_patched_into_jax, a_static_call, a_record),
+        *(an_array_of_objects, an_arrays_shape, an_objects_class),
     )
 } | {
     "a large table": functools.partial(a_table_that_is_edited, length=10_000),
@@ -192,6 +288,15 @@ PLACES = {
     "a pytree": functools.partial(an_attribute, make=Node, read=lambda x: jax.tree.leaves(x)[0]),
     "a computed name": functools.partial(an_attribute, read=lambda x: getattr(x, "SCALE".lower())),
     "a named attribute": functools.partial(an_attribute, read=lambda x: getattr(x, "scale", 0)),
+    "a dotted name": functools.partial(a_nested_attribute, read=step_by_step),
+    "a dotted name, reduced": functools.partial(
+        a_nested_attribute, read=lambda x: functools.reduce(getattr, ["inner", "scale"], x)
+    ),
+    "a name for each layer": functools.partial(
+        a_nested_attribute, read=lambda x: sum([getattr(y, "SCALE".lower()) for y in x.layers])
+    ),
+    "attrgetter": functools.partial(a_nested_attribute, read=operator.attrgetter("inner.scale")),
+    "a class with no hash": functools.partial(an_attribute, make=Unhashable("Config", (), {})),
     "vars": functools.partial(an_attribute, read=lambda x: max(vars(x).values())),
     "get": functools.partial(an_entry, read=lambda table: table.get("scale", 0)),
     "values": functools.partial(an_entry, read=lambda table: sum(table.values())),
@@ -304,7 +409,7 @@ def test_what_the_function_does_not_read_costs_no_trace():
             self.steps, self.rate, self.losses = 0, 0.1, []
             self.stats = {"calls": 0, "scale": 2.0}
             self.data, self.generator = np.zeros((9, 4)), np.random.default_rng(0)
-            self.runs = itertools.count()
+            self.runs, self.random, self.activation = itertools.count(), self.generator, "tanh"
 
         def between(self):
             self.steps += 1
@@ -316,6 +421,7 @@ def test_what_the_function_does_not_read_costs_no_trace():
 
         @sb.bucketed({"x": "n, _"})
         def step(self, x):
+            x = getattr(jnp, self.activation)(x) + jax.random.normal(jax.random.key(0))
             return x.mean() * self.rate * self.stats["scale"] * self.data.shape[1] * np.pi
 
     trainer = Trainer()
@@ -328,7 +434,7 @@ def test_what_the_function_writes_itself_costs_no_trace(caplog):
     @sb.bucketed({"x": "n, _"})
     def logged(x):
         runs.append(None)
-        __import__("logging").getLogger("model").warning("tracing")
+        logging.getLogger("model").warning("tracing")
         return x + np.random.default_rng(0).normal(size=4) + jax.random.normal(jax.random.key(0))
 
     assert traces_at_new_sizes(logged, logged.stats) == 0

@@ -21,6 +21,11 @@ def test_compress_is_boolean_indexing():
         assert_same(f(x), tuple(map(jnp.asarray, expected)))
 
 
+def test_a_size_that_outgrows_its_capacity_makes_the_call_run_again():
+    f = masked(lambda k: jnp.ones(sb.as_size(k)).sum(), {})
+    assert [float(f(np.int32(k))) for k in (3, 9, 100, 5)] == [3, 9, 100, 5]
+
+
 def test_one_executable_serves_every_count(compiles):
     f = masked(lambda x: sb.compress(x > 0, x).mean(), returns="numpy")
     for count in range(13):

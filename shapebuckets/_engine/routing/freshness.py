@@ -125,7 +125,9 @@ class Freshness:
                 self._reads.counters.update(before.changed_ints())
             if watch and not watch.is_complete:
                 self._snapshot = None
-            elif (watch and (self._reads.add(watch) or not before)) or has_written:
+            elif watch or has_written:
+                if watch:
+                    self._reads.add(watch)
                 self._snapshot = snapshot_of(self._function, self._reads)
             if not self._snapshot:
                 self._trusted.clear()

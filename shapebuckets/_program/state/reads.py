@@ -5,13 +5,14 @@ A *path* is a run of attributes and constant subscripts: `self.stats["scale"].x`
 it are used only to get there. An instruction that is not known here ends the path, which is safe.
 """
 
+import builtins
 import dis
 import functools
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from types import CodeType
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from ..._jax.watching import Watch
@@ -29,6 +30,7 @@ Path = tuple[str | Key, ...]
 
 _ATTRIBUTES = ("IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_GLOBALS = ("LOAD_FROM_DICT_OR_GLOBALS", "LOAD_GLOBAL", "LOAD_NAME")
 _CALLS = ("CALL", "PRECALL")
 _NO_EFFECT = ("EXTENDED_ARG", "NOP", "PUSH_NULL")
 _BY_NAME = ("getattr", "hasattr")
@@ -40,7 +42,8 @@ class _CodeReads(NamedTuple):
     globals: list[Path]
     cells: list[Path]
     attributes: list[Path]
-    """Each may start at any object, since a local variable may hold any."""
+    """Each may start at any object, since a local variable may hold any. Those that are part of a
+    global's path are left out."""
     imports: list[str]
     reflects: bool
 
@@ -53,26 +56,36 @@ class Reads:
         self.cells: defaultdict[Any, dict[Path, None]] = defaultdict(dict)
         self.attributes: defaultdict[Any, dict[Path, None]] = defaultdict(dict)
         self.reflected_on: set[int] = set()
+        self._imported: set[str] = set()
         self.counters: set[tuple[int, Any]] = set()
         """The ints that a trace has changed, by the `id` of their dict and their key.
 
         Flax numbers its modules, so one function's trace would seem a change to every other.
         """
 
-    def add(self, watch: Watch) -> bool:
-        """Whether that may lead to more state."""
-        count, self.reflected_on = len(self.code), watch.reflected_on
+    def add(self, watch: Watch) -> None:
+        self.reflected_on = watch.reflected_on
+        self._imported |= watch.imported
         for code, namespace in watch.code:
-            if id(code) not in self.code:
-                self.code[id(code)] = code, namespace
-                found = _of(code)
-                for table, paths in (self.cells, found.cells), (self.attributes, found.attributes):
-                    for path in paths:
-                        table[path[0]][path[1:]] = None
-        return len(self.code) > count or bool(self.reflected_on)
+            self.code[id(code)] = code, namespace
+            found = _of(code)
+            attributes = [*found.attributes]
+            for path in found.globals:
+                attributes += _attributes_along(_past_modules(namespace, path))
+            for table, paths in (self.cells, found.cells), (self.attributes, attributes):
+                for path in paths:
+                    table[path[0]][path[1:]] = None
+
+    def add_names(self, names: Iterable[str]) -> bool:
+        """Attributes that are read where no bytecode shows it. Whether any is new."""
+        new = [name for name in names if () not in self.attributes[name]]
+        for name in new:
+            self.attributes[name][()] = None
+        return bool(new)
 
     def globals(self) -> Iterator[tuple[dict[str, Any], Path]]:
         """The paths that start at a global or an import, each with the dict that it starts in."""
+        yield from ((sys.modules, (Key(name),)) for name in self._imported)
         for code, namespace in self.code.values():
             found = _of(code)
             if code.co_filename == _ENVIRON_FILE:
@@ -81,7 +94,10 @@ class Reads:
                 continue
             if ("sys", "modules") in found.globals:  # mostly to find its own module
                 yield sys.modules, (Key(namespace.get("__name__")),)
-            yield from ((namespace, (Key(name), *rest)) for name, *rest in found.globals)
+            for name, *rest in found.globals:
+                yield namespace, (Key(name), *rest)
+                if name not in namespace:
+                    yield vars(builtins), (Key(name), *rest)
             if ("globals",) in found.globals or ("eval",) in found.globals:
                 yield namespace, ()
             for name in found.imports:
@@ -107,20 +123,26 @@ def _of(code: CodeType) -> _CodeReads:
     steps = [each for each in dis.get_instructions(code) if each.opname not in _NO_EFFECT]
     found = _CodeReads([], [], [], [], reflects=False)
     does_reflect = not _REFLECTIVE.isdisjoint(code.co_names)
+    is_after_a_global = False
     for i, step in enumerate(steps):
         name = step.argval
+        is_after_a_global = step.opname in _GLOBALS or (is_after_a_global and _is_a_dot(step))
         if step.opname in _ATTRIBUTES:
-            found.attributes.append((name, *_path(steps, i + 1)))
+            if not is_after_a_global or name == "get":
+                found.attributes.append((name, *_path(steps, i + 1)))
         elif step.opname == "IMPORT_NAME":
             found.imports.append(name)
         elif step.opname.startswith("LOAD") and step.opname.endswith("DEREF"):
             found.cells.append((name, *_path(steps, i + 1)))
-        elif step.opname in ("LOAD_FROM_DICT_OR_GLOBALS", "LOAD_GLOBAL", "LOAD_NAME"):
+        elif step.opname in _GLOBALS:
             found.globals.append((name, *_path(steps, i + 1)))
             if name in _BY_NAME:
-                attribute = _named_attribute(steps, i + 1)
-                found.attributes.extend([(attribute,)] if attribute else [])
-                does_reflect |= attribute is None
+                if attribute := _named_attribute(steps, i + 1):
+                    found.attributes.append((attribute,))
+                elif holder := _global_argument(steps, i + 1):  # as in `getattr(jnp, name)`
+                    found.globals.append((*holder, EVERY_ATTRIBUTE))
+                else:
+                    does_reflect = True
         elif step.opname == "MATCH_CLASS":
             does_reflect = True
     if not does_reflect:
@@ -135,7 +157,7 @@ def _path(steps: Sequence[dis.Instruction], i: int) -> Iterator[str | Key]:
         if step.opname in _ATTRIBUTES and step.argval == "get" and _is_last_argument(steps, i + 1):
             yield Key(after[0].argval)
             return
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        if _is_a_dot(step):
             yield step.argval
             i += 1
         elif _is_key(step) and (after[0].opname == "BINARY_SUBSCR" or after[0].argrepr == "[]"):
@@ -153,6 +175,38 @@ def _named_attribute(steps: Sequence[dis.Instruction], i: int) -> str | None:
     while steps[i].opname == "LOAD_ATTR":
         i += 1
     return str(steps[i].argval) if _is_last_argument(steps, i) else None
+
+
+def _global_argument(steps: Sequence[dis.Instruction], i: int) -> Path:
+    """The path `x.y` in `getattr(x.y, z.name)`, if `x` is a global and nothing else is computed."""
+    call = next(k for k in range(i, len(steps)) if not steps[k].opname.startswith("LOAD"))
+    starts = [k for k in range(i, call) if not _is_a_dot(steps[k])]
+    is_simple = steps[call].opname in _CALLS and steps[call].arg == len(starts) == 2
+    if not (is_simple and steps[i].opname in _GLOBALS):
+        return ()
+    return tuple(each.argval for each in steps[i : starts[1]])
+
+
+def _past_modules(namespace: dict[str, Any], path: Path) -> Path:
+    """The rest of a global's path. So `jax.random` does not count as reading `self.random`."""
+    value, rest = namespace.get(str(path[0])), path[1:]
+    while rest and type(rest[0]) is str and rest[0] in _members(value):
+        value, rest = _members(value)[rest[0]], rest[1:]
+    return rest
+
+
+def _members(value: object) -> dict[str, Any]:
+    return vars(value) if type(value) is ModuleType else {}
+
+
+def _attributes_along(path: Path) -> list[Path]:
+    return [
+        path[i:] for i, step in enumerate(path) if type(step) is str and step != EVERY_ATTRIBUTE
+    ]
+
+
+def _is_a_dot(step: dis.Instruction) -> bool:
+    return step.opname in ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def _is_last_argument(steps: Sequence[dis.Instruction], i: int) -> bool:

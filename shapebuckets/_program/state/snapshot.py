@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ MISSING = object()
 _NUMBERS_AND_TEXT = (bool, bytes, complex, float, int, str)
 _CONTAINERS = (dict, frozenset, list, set, tuple, deque)
 _BYTES_WORTH_HASHING = 2**12
+
+_outline = operator.attrgetter("shape", "dtype")
 
 
 class Snapshot:
@@ -24,7 +26,9 @@ class Snapshot:
         self._keys: list[Any] = []
         self._sized: list[Any] = []
         self._wholes: list[Any] = []
-        self._keyed: list[Any] = []
+        self._views: list[Any] = []
+        self._instances: list[Any] = []
+        self._outlined: list[Any] = []
         self._readers: list[Callable[[], Any]] = []
         self._buffers: list[Any] = []
         self._values: list[Any] = []
@@ -36,18 +40,39 @@ class Snapshot:
         self._keys.append(key)
         return dict.get(table, key, MISSING)
 
-    def add_length(self, container: Any) -> None:
-        self._sized.append(container)
+    def add_items(self, view: Iterable[Any]) -> list[Any]:
+        """For a view that shows its container as it is at each pass. It returns the items."""
+        self._sized.append(view)
+        self._views.append(view)
+        return [*view]
+
+    def add_start(self, table: dict[Any, Any]) -> list[Any]:
+        """For a dict that may grow, but must keep the values that it has. It returns those."""
+        values, unchanged = [*table.values()], object()
+
+        def read() -> object:
+            now = [*table.values()]
+            return len(now) >= len(values) and all(map(operator.is_, now, values)) and unchanged
+
+        self._readers += [read] * bool(values)
+        return values
+
+    def add_class_of(self, instance: Any) -> None:
+        self._instances.append(instance)
+
+    def add_outline(self, array: np.ndarray) -> None:
+        """For an array of which only the shape and the dtype are read."""
+        self._outlined.append(array)
 
     def add_whole(self, holder: Any) -> list[Any]:
         """For a container, or any other object that Python implements. It returns the contents."""
         self._wholes.append(holder)
         for base in OrderedDict, dict:  # the collector does not show keys that are strings
             if issubclass(type(holder), base):
-                self._keyed.append(base.keys(holder))
+                self._views.append(base.keys(holder))
                 break
         if type(holder) in _CONTAINERS:
-            self.add_length(holder)
+            self._sized.append(holder)
         return gc.get_referents(holder)
 
     def add_reader(self, read: Callable[[], Any]) -> Any:
@@ -88,12 +113,17 @@ class Snapshot:
         return itertools.chain(
             map(dict.get, self._dicts, self._keys, itertools.repeat(MISSING)),
             gc.get_referents(*self._wholes),
-            *self._keyed,
+            *self._views,
+            map(type, self._instances),
             map(operator.call, self._readers),
         )
 
     def _read_facts(self) -> list[Any]:
-        return [*map(len, self._sized), *map(_contents, self._buffers)]
+        return [
+            *map(len, self._sized),
+            *map(_outline, self._outlined),
+            *map(_contents, self._buffers),
+        ]
 
 
 def _is_alike(a: Any, b: Any) -> bool:

@@ -9,11 +9,13 @@ import contextvars
 import functools
 import gc
 import logging
+import operator
 import sys
 import threading
 import types
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -28,12 +30,22 @@ from .snapshot import MISSING, Snapshot
 # Past these, a check would take about as long as a trace.
 _MOST_STEPS = 200_000
 _LONGEST_CONTAINER = 500_000
-_MOST_BYTES = 2**30
+_MOST_BYTES = 2**25
 
-_ATOMS = frozenset([type(None), bool, bytes, complex, float, int, range, str, object])
+# By `id`, since a class need not be hashable.
+_ATOMS = frozenset(map(id, [type(None), bool, bytes, complex, float, int, range, str, object]))
 _INERT = (
-    *(logging.Handler, logging.Logger, types.CodeType, types.FrameType),
-    *(np.dtype, np.generic, np.ufunc, type(np.sum), type(vars(abc.ABC)["_abc_impl"])),
+    *(logging.Handler, types.CodeType, types.FrameType),
+    *(
+        np.dtype,
+        np.number,
+        np.bool_,
+        np.character,
+        np.datetime64,
+        np.ufunc,
+        type(np.sum),
+        type(vars(abc.ABC)["_abc_impl"]),
+    ),
     *(types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType),
 )
 _WEAK = (weakref.WeakKeyDictionary, weakref.WeakSet, weakref.WeakValueDictionary)
@@ -41,6 +53,7 @@ _ARRAY_FACTS = ("dtype", "itemsize", "nbytes", "ndim", "shape", "size")
 _HIDE_THEIR_STATE = ("_ctypes", "_io", "_queue", "_random", "_socket", "mmap", "sqlite3")
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
 _OURS = __name__.partition(".")[0]
+_METHODS = (types.FunctionType, classmethod, staticmethod)
 _CACHED_FUNCTION = type(functools.cache(abs))
 
 _ignored: list[object] = []
@@ -57,6 +70,8 @@ def snapshot_of(function: object, reads: Reads) -> Snapshot | None:
         walk.run([(function, ()), *(x for x in reads.globals() if not _is_a_registry(*x))])
     except _CannotFollow:
         return None
+    if walk.has_new_names:
+        return snapshot_of(function, reads)
     walk.snapshot.seal()
     return walk.snapshot
 
@@ -68,6 +83,8 @@ class _Walk:
         self._waiting: deque[tuple[Any, Path]] = deque()
         self._seen: dict[tuple[int, Path], Any] = {}
         self._bytes = 0
+        self.has_new_names = False
+        """Whether it met an `attrgetter`, and may have passed the attributes that it reads."""
 
     def run(self, starts: list[tuple[Any, Path]]) -> None:
         for value, path in starts:
@@ -82,7 +99,7 @@ class _Walk:
                 self._attribute(value, path[0], path[1:])
 
     def _follow(self, value: Any, path: Path = ()) -> None:
-        if type(value) not in _ATOMS and (id(value), path) not in self._seen:
+        if id(type(value)) not in _ATOMS and (id(value), path) not in self._seen:
             if len(self._seen) > _MOST_STEPS:
                 raise _CannotFollow
             self._seen[id(value), path] = value
@@ -99,9 +116,15 @@ class _Walk:
     def _attribute(self, value: Any, name: str, rest: Path) -> None:
         kind = type(value)
         if issubclass(kind, types.ModuleType):
-            if not is_trusted(vars(value).get("__name__")):
-                self._follow(self.snapshot.add_entry(vars(value), name), rest)
-        elif kind is not np.ndarray or name not in _ARRAY_FACTS:
+            member = self.snapshot.add_entry(vars(value), name)
+            # A test may have put a function of its own into one of JAX's modules.
+            is_patched = type(member) is types.FunctionType and not is_trusted(member.__module__)
+            is_a_module = issubclass(type(member), types.ModuleType)
+            if is_patched or is_a_module or not is_trusted(vars(value).get("__name__")):
+                self._follow(member, rest)
+        elif kind is np.ndarray and name in _ARRAY_FACTS:
+            self.snapshot.add_outline(value)
+        else:
             self._follow(value)
 
     def _open(self, value: Any, path: Path) -> None:
@@ -109,8 +132,13 @@ class _Walk:
         kind = type(value)
         if issubclass(kind, _INERT) or _is_scratch(value):
             return
+        if id(value) in self._reads.reflected_on:
+            path = (EVERY_ATTRIBUTE,)
         if kind is types.FunctionType:
             self._function(value, path)
+        elif issubclass(kind, logging.Logger):  # only what it lets through can reach a program
+            self.snapshot.add_reader(functools.partial(logging.Logger.getEffectiveLevel, value))
+            self.snapshot.add_entry(vars(value), "disabled")
         elif issubclass(kind, types.ModuleType):
             if _owner(value) != BELOW and not is_trusted(vars(value).get("__name__")):
                 self._namespace(vars(value), value, path)
@@ -127,7 +155,7 @@ class _Walk:
         if is_trusted(module):  # a wrapper, such as `jax.grad` makes
             held = [*gc.get_referents(*function.__closure__ or ()), *vars(function).values()]
             is_ours = str(module).partition(".")[0] == _OURS
-            for each in held if is_ours else filter(callable, held):
+            for each in held if is_ours else filter(_may_be_the_users, held):
                 self._follow(each)
             return
         if id(code) in self._reads.code:
@@ -149,8 +177,15 @@ class _Walk:
                 attributes(value).get("__wrapped__"),
                 is_static and getattr(value, "value", None),
             ]
+        elif not jax.tree_util.all_leaves([value]):  # such as a sparse matrix
+            parts = [attributes(value)]
+        elif callable(value):
+            table = attributes(value)
+            named = (name for name in [*table] if name in self._reads.attributes)
+            parts = [self.snapshot.add_entry(table, name) for name in named]
+            parts += filter(callable, table.values())
         else:
-            parts = [*filter(callable, attributes(value).values())] if callable(value) else []
+            parts = []
         for each in parts:
             self._follow(each)
 
@@ -162,20 +197,22 @@ class _Walk:
                 (namespace,) = gc.get_referents(vars(base))  # the dict behind the proxy
                 self._namespace(namespace, base, path)
                 for name, member in namespace.copy().items():
-                    if str(name).startswith("__") and type(member) is types.FunctionType:
+                    if str(name).startswith("__") and type(member) in _METHODS:
                         self._follow(member)  # Python calls it without anyone naming it
 
     def _instance(self, value: Any, path: Path) -> None:
         kind = type(value)
-        self._follow(kind)
+        self._follow(kind, path)
         if issubclass(kind, threading.local):
-            self._follow(self.snapshot.add_reader(functools.partial(attributes, value)))
+            self._follow(self.snapshot.add_reader(functools.partial(attributes, value)), path)
             return
-        if not jax.tree_util.all_leaves([value]) and kind not in (dict, list, tuple):
-            path = (EVERY_ATTRIBUTE,) if attributes(value) else path  # JAX reads a node's fields
         if kind.__dictoffset__:
-            self._namespace(attributes(value), value, path)
+            # JAX reads a node's fields, and calls NumPy's methods, where we do not watch.
+            is_numpys = str(kind.__module__).partition(".")[0] == "numpy"
+            is_open = is_numpys or not jax.tree_util.all_leaves([value])
+            self._namespace(attributes(value), value, path, is_open)
             self.snapshot.add_reader(functools.partial(attributes, value))
+            self.snapshot.add_class_of(value)
         base = next(each for each in kind.__mro__ if _is_native(each))
         if base not in (object, types.SimpleNamespace):
             self._native(value, base, path)
@@ -186,8 +223,10 @@ class _Walk:
         """An object whose state is not in attributes."""
         package = base.__module__.partition(".")[0]
         if issubclass(base, np.ndarray) and value.dtype.hasobject:
-            raise _CannotFollow
-        if issubclass(base, np.ndarray | bytearray | array.array | memoryview):
+            if value.dtype != object or not value.flags.c_contiguous:
+                raise _CannotFollow
+            self._follow_all(self.snapshot.add_items(value.reshape(-1)), path)
+        elif issubclass(base, np.ndarray | np.generic | bytearray | array.array | memoryview):
             self._bytes += np.asarray(value).nbytes
             if self._bytes > _MOST_BYTES:
                 raise _CannotFollow
@@ -195,14 +234,19 @@ class _Walk:
         elif base is contextvars.ContextVar:
             self._follow(self.snapshot.add_reader(functools.partial(value.get, MISSING)), path)
         elif base is _CACHED_FUNCTION and _owner(sys.modules.get(value.__module__)) != USER:
-            return  # a library's cache grows at every trace, and it is never told to forget
+            for each in gc.get_referents(value):  # it grows at every trace, which is no change
+                self._follow_all(self.snapshot.add_start(each) if type(each) is dict else [each])
+        elif base in (operator.attrgetter, operator.methodcaller):
+            names = (each for each in value.__reduce__()[1] if type(each) is str)
+            self.has_new_names |= self._reads.add_names(".".join(names).split("."))
         elif base is weakref.ref:
             self._follow(value(), path)
         elif base is types.BuiltinFunctionType:
             if not isinstance(value.__self__, types.ModuleType):
                 self._follow(value.__self__)
         elif "func" in base.__name__.lower() and package not in sys.stdlib_module_names:
-            return  # a compiled function, such as Cython makes
+            # A compiled function, such as Cython makes, or a compiled wrapper of the user's.
+            self._follow_all([*filter(callable, gc.get_referents(value))])
         elif (
             package not in sys.stdlib_module_names
             or package in _HIDE_THEIR_STATE
@@ -210,32 +254,36 @@ class _Walk:
         ):
             raise _CannotFollow
         else:
-            contents = self.snapshot.add_whole(value)
-            if len(contents) > _LONGEST_CONTAINER:
-                raise _CannotFollow
-            for each in contents:
-                self._follow(each, path)
+            self._follow_all(self.snapshot.add_whole(value), path)
+
+    def _follow_all(self, contents: Sequence[Any], path: Path = ()) -> None:
+        if len(contents) > _LONGEST_CONTAINER:
+            raise _CannotFollow
+        for each in contents:
+            self._follow(each, path)
 
     def _slots(self, value: Any, path: Path) -> None:
         for name, member in (item for each in type(value).__mro__ for item in vars(each).items()):
             if type(member) is types.MemberDescriptorType and (
-                paths := self._paths(name, value, path)
+                paths := self._paths(name, path, not jax.tree_util.all_leaves([value]))
             ):
                 read = functools.partial(_slot, member, value)
                 self._follow_each(self.snapshot.add_reader(read), paths)
 
-    def _namespace(self, namespace: dict[str, Any], owner: Any, path: Path) -> None:
-        """The attributes that some code names. One that is added later changes the length."""
-        self.snapshot.add_length(namespace)
+    def _namespace(
+        self, namespace: dict[str, Any], owner: Any, path: Path, is_open: bool = False
+    ) -> None:
+        """The attributes that some code names, or all if it `is_open`, and which there are."""
+        self.snapshot.add_items(namespace.keys())
         for name in [*namespace]:
             if (id(namespace), name) in self._reads.counters and _is_a_librarys(type(owner)):
                 continue
-            if paths := self._paths(name, owner, path):
+            if paths := self._paths(name, path, is_open):
                 self._follow_each(self.snapshot.add_entry(namespace, name), paths)
 
-    def _paths(self, name: str, owner: Any, path: Path) -> list[Path]:
-        is_open = path or id(owner) in self._reads.reflected_on
-        return [*self._reads.attributes.get(name, ()), *([()] if is_open else [])]
+    def _paths(self, name: str, path: Path, is_open: bool) -> list[Path]:
+        """Code that computes one name may compute the next, so `path` is passed on."""
+        return [*self._reads.attributes.get(name, ()), *([path] if path or is_open else [])]
 
     def _follow_each(self, value: Any, paths: Any) -> None:
         for path in paths:
@@ -245,6 +293,10 @@ class _Walk:
 def ignore(scratch: object) -> None:
     """For a library's global that holds only the bookkeeping of the call that is under way."""
     _ignored.append(scratch)
+
+
+def _may_be_the_users(held: object) -> bool:
+    return callable(held) or type(held) is np.ndarray
 
 
 def _is_scratch(value: object) -> bool:
