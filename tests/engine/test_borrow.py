@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import masked, metric, normal, run_python
 
+import shapebuckets as sb
 from shapebuckets._engine.compiling import background
 from shapebuckets._engine.compiling.executable import Source
 
