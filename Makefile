@@ -5,7 +5,7 @@ LIBRARIES := .venv-libraries
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test test-process-wide test-ray test-weights test-libraries lint bench docs
-.PHONY: test-worker test-dashboard test-devices test-gpu bench-gpu
+.PHONY: test-worker test-dashboard test-devices test-missing-names test-gpu bench-gpu
 
 demo: $(VENV)/service.installed
 	$(BIN)/shapebuckets demo
@@ -32,6 +32,10 @@ test-weights: $(VENV)/test.installed $(VENV)/reference.installed
 # Every masking case under the process-wide mode, jitted and eager, and as a hot size.
 test-process-wide: $(VENV)/test.installed
 	$(BIN)/pytest tests/front/mode/slow tests/engine/slow
+
+# The library on a JAX that lacks one of its private names, for each name.
+test-missing-names: $(VENV)/test.installed
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/jax/slow
 
 # All that docs/libraries.md lists, and some of Optax's own tests under the process-wide mode.
 test-libraries: $(LIBRARIES)/installed

@@ -1,9 +1,9 @@
 """Compile a JAX function once per bucket of sizes, with the padding masked for you."""
 
-from ._front import launch
+from ._front import launch as _launch
 
 # `python -m shapebuckets` must leave JAX for the program to import; `launch/imports.py` says why.
-if not launch.is_starting():
+if not _launch.is_starting():
     from ._engine.arguments.examples import each
     from ._engine.compiling.cache import Cache
     from ._engine.compiling.disk import enable_disk_cache

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from ._engine import batches
 from ._engine.arguments.examples import Each, Examples, has_each
 from ._engine.compiling.disk import write_atomically
 from ._engine.compiling.executable import Executable
@@ -20,9 +21,9 @@ from ._engine.transfers.padded import Padded
 from ._errors import StateChangedError
 from ._front.bucketed import Bucketed
 from ._jax.source import user_line
-from ._observe.compiles import unbucketed as unbucketed_compiles
 from ._observe.dashboard.board import Board, Document
 from ._observe.dashboard.server import other_site
+from ._observe.events import unbucketed as unbucketed_compiles
 from ._observe.tally import Tally, rename, tallies
 from ._observe.tuning import as_code, is_kept, suggest
 from ._observe.warm_up import warming_up
@@ -55,17 +56,17 @@ class Inspector:
     """What a host may ask of a bucketed function. Arguments are those of a call or of a `map`."""
 
     def __init__(self, function: Bucketed[..., Any]) -> None:
-        self._dispatcher = dispatcher = function._dispatcher
-        self._router, self._compiler = dispatcher.router, dispatcher.compiler
-        self._parameters = dispatcher.parameters
+        self._engine = engine = function._engine
+        self._router, self._compiler = engine.router, engine.compiler
+        self._parameters = engine.parameters
         self._receiver = function._receiver
         self._arguments = function._arguments
-        self.tally = dispatcher.tally
-        self.restore = dispatcher.tuner.restore
+        self.tally = engine.tally
+        self.restore = engine.tuner.restore
 
     @property
     def infers_its_spec(self) -> bool:
-        return isinstance(self._dispatcher.definition.dims, InferredDims)
+        return isinstance(self._engine.definition.dims, InferredDims)
 
     @property
     def learned_rungs(self) -> Mapping[str, Sequence[int]]:
@@ -89,7 +90,7 @@ class Inspector:
         if not has_each(args, kwargs):  # they hold objects that a call may change
             return [None] * Examples(self._parameters.form(*given), *given).count
         examples = Examples(self._parameters.form(args, kwargs), args, kwargs)
-        routes = self._dispatcher.route_examples(examples) if examples.count else ()
+        routes = batches.routes(self._engine, examples) if examples.count else ()
         return [self._batch_key(route) for route, _ in routes]
 
     def cache_bytes(

@@ -11,7 +11,7 @@ import pytest
 # Each has a `make` target of its own.
 collect_ignore = [
     *("engine/devices", "engine/slow", "front/mode/devices", "front/mode/slow"),
-    *("observe/dashboard", "gpu", "libraries", "weights"),
+    *("jax/slow", "observe/dashboard", "gpu", "libraries", "weights"),
 ]
 
 _COMPILES = []

@@ -46,7 +46,7 @@ def assert_same(got, expected, tolerance=1e-5):
 
 
 def route_of(f, *args):
-    return f._dispatcher.router.route_of(f._take_apart(args, {}))
+    return f._engine.router.route_of(f._take_apart(args, {}))
 
 
 def metric(name, **labels):

@@ -1,60 +1,75 @@
-"""`Dispatcher`: takes a call on real arrays to its result."""
+"""`Engine`: takes a call on real arrays to its result.
+
+    Router -> Route -> Compiler -> Executable -> Plan -> `serve`
+
+`call` does that for a function, `batches.py` for several examples at once, and `traced.py` for a
+program that JAX has traced. Each keeps its plan, so that the next such call needs only `serve`.
+"""
 
 import contextlib
 import dataclasses
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._errors import Fallback
+from .._errors import OUT_OF_MEMORY, CannotMask, Fallback
 from .._jax import (
     ArrayImpl,
     DebugNansError,
-    as_public_error,
     fingerprints,
     flatten,
-    is_out_of_memory,
     jit_is_disabled,
     jit_key,
 )
-from .._jax.devices import is_layout_mismatch
+from .._jax.errors import as_public_error, is_layout_mismatch, is_out_of_memory
 from .._jax.guards import own_transfers, results_are_checked, transfers_are_guarded
+from .._observe.events import Event, record
 from .._observe.tally import label
-from .._tables import remember
+from .._program.concrete import needs_data
+from .._program.data.datasize import JAX_REFUSALS
 from .arguments.call import Call
-from .arguments.examples import Examples, Whole
 from .arguments.leaves import is_gone, loose_fingerprint
 from .compiling.background import Background
 from .compiling.cache import Cache
 from .compiling.compiler import Build, Compiler, build_whole
-from .compiling.executable import Executable
+from .compiling.executable import Executable, Outline
 from .methods.exact import run_eagerly
 from .plain import PlainFunction
 from .plan import Plan, invalidate
 from .routing.capacities import WrongGuess
 from .routing.definition import Definition
-from .routing.description import Description
-from .routing.route import Batch, Route
+from .routing.description import Description, facts
+from .routing.route import Route
 from .routing.router import Router
 from .routing.supervision import Supervisor
 from .transfers.moves import Transfers, copied
 from .transfers.padded import Padded
 from .tuning.tuner import Tuner
-from .warm import WarmBatch, WarmCall, WarmRoute
+from .warm import WarmBatch, WarmCall, WarmRoute, keep
 
 _ARRAYS = frozenset([np.ndarray, ArrayImpl, Padded])
-_MOST_SHAPES = 4096
-_MOST_FINGERPRINTS = 2**18  # over all warm calls, so that a large tree of weights gets fewer
-_MOST_SHARED_ARGUMENTS = 16
 
 
-class Dispatcher:
-    """`call` finds the `Plan` of arguments that it has seen before, and runs it.
+@dataclass(frozen=True)
+class Void:
+    """In place of the result of a run that has none. The call may succeed in another way."""
 
-    Other arguments get a route from the `router`, an executable from the `compiler`, and a plan.
-    """
+    wrong_guess: WrongGuess | None = None
+    nan: FloatingPointError | None = None
+    """As `jax.debug_nans` reports it. With neither of these, the run was out of memory."""
+    may_be_a_guess: bool = False
+    """Whether the NaN may have come from a run on a wrong guess of a size."""
+
+    @property
+    def fallback(self) -> Fallback:
+        return self.wrong_guess.fallback if self.wrong_guess else OUT_OF_MEMORY
+
+
+class Engine:
+    """Each bucketed function has one, and so does the process-wide mode."""
 
     def __init__(
         self,
@@ -66,8 +81,8 @@ class Dispatcher:
         """For a derived function, `description` has the arguments that a warning should name."""
         self.definition, self.description = definition, description
         self.parameters, self.tally = definition.parameters, definition.tally
-        self.router = router = Router(definition, cache, self._forget_plans)
-        self.compiler = Compiler(router, cache, build)
+        self.router = router = Router(definition, cache)
+        self.compiler = Compiler(definition, cache, build)
         self._background = Background(self.tally)
         self.tuner = Tuner(router, self.compiler, self._background)
         self.plain = PlainFunction(router)
@@ -78,9 +93,9 @@ class Dispatcher:
             lambda: definition.policy.own_on_miss == "compile" and not router.is_warmed,
             definition.state_in,
         )
-        self._warm_calls: dict[Hashable, WarmCall] = {}
-        self._warm_batches: dict[Hashable, WarmBatch] = {}
-        self._example_routes: dict[Hashable, dict[Hashable, WarmRoute]] = {}
+        self._warm_calls: dict[Hashable, WarmCall] = router.new_table()
+        self.warm_batches: dict[Hashable, WarmBatch] = router.new_table()
+        self.example_routes: dict[Hashable, dict[Hashable, WarmRoute]] = router.new_table()
 
     @property
     def transfers(self) -> Transfers:
@@ -111,11 +126,13 @@ class Dispatcher:
                 if supervisor:
                     supervisor.admit(plan.route.sizes)
                 try:
-                    result = self._serve(plan, executable, leaves, True)
+                    result = self.serve(plan, executable, leaves, True)
                 except ValueError as error:  # reading every layout would slow every call
                     if not is_layout_mismatch(error):
                         raise
                 else:
+                    if type(result) is Void:
+                        return self._call_again(plan.route, result, leaves, True)
                     if warm.padded:
                         warm.look_ahead(executable)
                     return result
@@ -124,59 +141,70 @@ class Dispatcher:
             return self.plain(call)
         return self._call_by(self.router.admit(call), leaves, key, form.roles.sizes)
 
-    def route_examples(self, examples: Examples) -> Iterator[tuple[Route, list[Any]]]:
-        """For each example of a `map`, its route and the leaves that are its own."""
-        shared = examples.shared_key(), jit_key()
-        routes = self._example_routes.get(shared)
-        if routes is None or len(routes) > _MOST_SHAPES:
-            remember(self._example_routes, shared, routes := {}, _MOST_SHARED_ARGUMENTS)
-        supervisor = self.definition.policy.supervisor
-        for index, (key, leaves) in enumerate(examples.own_parts()):
-            warm = routes.get(key)
-            route = (warm.route_for(leaves) if warm.padded else warm.route) if warm else None
-            if route is None:
-                route = self.router.admit(call := examples.call(index))
-                own = {i: index for index, i in enumerate(examples.own_positions(call))}
-                routes[key] = WarmRoute(route, leaves, own, call.form.roles.sizes)
-            elif supervisor:
-                supervisor.admit(route.sizes)
-            yield route, leaves
-
-    def call_warm_batch(self, whole: Whole, max_batch: int) -> Any:
-        """The results of a `map` like one that has run as a single batch, or else None."""
-        supervisor = self.definition.policy.supervisor
+    def serve(self, plan: Plan, executable: Executable, leaves: list[Any], is_hit: bool) -> Any:
+        """Run a plan and record its calls. Every way in ends here. It may return a `Void`."""
+        route, given = plan.route, leaves
+        donated = route.signature.donated
+        if donated and results_are_checked():  # a NaN would make the call run again
+            given = [jax.tree.map(copied, x) if i in donated else x for i, x in enumerate(leaves)]
         try:
-            warm = self._warm_batches.get(_batch_key(whole, max_batch, supervisor))
-        except TypeError:  # routing names the static argument that has no hash
-            return None
-        if not (warm and warm.context == jit_key() and (executable := warm.entry.use())):
-            return None
-        if not (plan := warm.plan_for(whole.leaves, executable)):
-            return None
-        for route in plan.examples if supervisor else ():
-            supervisor.admit(route.sizes)  # type: ignore[union-attr]
-        results = self._serve(plan, executable, warm.batched(whole.leaves), True)
-        warm.look_ahead(executable)
-        return results
+            if transfers_are_guarded():
+                result = _run_past_guard(plan, executable, given)
+            elif self._is_timed:
+                result = self.tuner.timed(plan.run, plan.examples, route, executable, given)
+            else:
+                result = plan.run(executable, given)
+        except WrongGuess as error:
+            return Void(error.with_traceback(None))  # which would keep the void results alive
+        except DebugNansError as error:
+            return Void(nan=as_public_error(error), may_be_a_guess=bool(executable.reported))
+        except (MemoryError, jax.errors.JaxRuntimeError) as error:
+            may_retry = is_out_of_memory(error) and not any(map(is_gone, jax.tree.leaves(leaves)))
+            if may_retry and (route.batch or self.router.give_up_bucket(route)):
+                return Void()
+            raise
+        # Plain JAX keeps some donated arrays, so a family leaves their deletion to XLA.
+        if donated and not route.signature.is_of_a_family:
+            for i in donated:
+                invalidate(leaves[i])
+        (plan.events or plan.describe_run()).record(is_hit)
+        if plan.largest:
+            self.router.note_data_sizes(route, executable.reported, plan.largest)
+        return result
 
-    def call_batch(
-        self,
-        routes: Sequence[Route],
-        batch: Batch,
-        leaves: list[Any],
-        keep_for: tuple[Whole, int] | None = None,
-    ) -> Any:
-        """A result for each example, or None if they must run one by one.
+    def prepare(self, route: Route, leaves: Sequence[Any]) -> tuple[Route, Executable | None]:
+        """Compile, changing the route if it must. No executable means running eagerly."""
+        signature, router = route.signature, self.router
+        if route.fallback and self.definition.policy.forbids_fallbacks:
+            needs_data(signature.subject, route.sizes)  # raises the function's own error
+            self.definition.accept(route.fallback)
+        if route.fallback and signature.needs_data:
+            return route, None
+        try:
+            executable = self.compiler.compile(route)
+        except CannotMask as error:
+            return self.prepare(router.route_past(route, error, leaves), leaves)
+        except JAX_REFUSALS:
+            if not router.finds_data_sizes(route):
+                raise
+        else:
+            if route.fallback:
+                self.definition.accept(route.fallback)
+            return route, executable
+        return self.prepare(router.route(signature, route.sizes, leaves), leaves)
 
-        If these are all the examples of a `map`, `keep_for` has what `call_warm_batch` will get.
-        """
-        route = routes[0].batched(batch)
-        # An earlier batch may have changed the capacities, and they must hold every example.
-        for instance in {each.instance for each in routes} if route.instance else [None]:
-            route.bucket = self.router.with_capacities(
-                route.signature, route.variant, instance, route.bucket
-            )
-        return self._batch_by(route, routes, leaves, keep_for)
+    def outline(self, call: Call) -> tuple[Route, Outline | None]:
+        """A call's route and, unless it falls back, what it returns. Nothing is compiled."""
+        route = self.router.route_of(call)
+        try:
+            return route, None if route.fallback else self.compiler.outline(route)
+        except CannotMask as error:
+            self.router.route_past(route, error, call.leaves)
+            return self.outline(call)
+        except JAX_REFUSALS:  # at its exact shape, a size that depends on data
+            if not route.is_exact:
+                raise
+            return route, None
 
     def run_uncounted(self, route: Route, executable: Executable, leaves: list[Any]) -> None:
         """An executable's first run is slow, so this makes it before any call waits."""
@@ -191,7 +219,7 @@ class Dispatcher:
     def count_unbucketed(self, sizes: Mapping[str, int], fallback: Fallback | None) -> None:
         """After the call, so that the function's own error goes before any warning."""
         self.definition.advisor.report_lost_update()
-        self.tally.count_unbucketed(sizes, fallback)
+        record(Event("call", self.tally, sizes=sizes, fallback=fallback))
         if fallback:
             self.definition.advisor.fell_back(fallback)
 
@@ -199,7 +227,7 @@ class Dispatcher:
         """Forget every trace and executable. The counts stay."""
         self.router.signatures.clear()
         self.plain = PlainFunction(self.router)
-        self._forget_plans()
+        self.router.forget_routes()
 
     def _call_by(
         self,
@@ -213,109 +241,52 @@ class Dispatcher:
         compiler, advisor = self.compiler, self.definition.advisor
         if route.agree_with_peers(self.definition.name):
             key = None  # so that the next call asks them too
-        route, executable = compiler.ready(route)
+        route, executable = compiler.ready(route, self.router.is_warmed)
         if executable is None:
             if self.definition.policy.on_miss == "borrow" and (larger := compiler.larger(route)):
                 return self._borrow(route, *larger, leaves)
             self.router.signatures.allow_compile(route.signature, route.sizes, route.refusals)
-            (route, executable), is_hit = compiler.prepare(route, leaves), False
+            (route, executable), is_hit = self.prepare(route, leaves), False
             if executable is None:
                 return self._run_eagerly(route, route.fallback, leaves)
-            self._note_compile(route)
+            self.note_compile(route)
         advisor.report_lost_update()
         if len(route.rungs) > 1:
             advisor.pads([*route.signature.inputs, *executable.outputs], route.sizes, route.rungs)
         self.router.keep_guesses(route)
         plan = Plan(route, executable, leaves, self.transfers)
         if key and (entry := compiler.cache._entry(route.key)) and entry.use():
-            self.router.make_room(plan.nbytes if route.instance else 0)
-            most = min(_MOST_SHAPES, _MOST_FINGERPRINTS // len(key))
+            self.router.make_room(plan.nbytes if route.is_for_one_size else 0)
             warm = WarmRoute(route, leaves, {i: i for i in range(len(leaves))}, given_sizes)
-            remember(self._warm_calls, key, WarmCall(plan, entry, [warm]), most)
-        return self._serve(plan, executable, leaves, is_hit)
+            keep(self._warm_calls, key, WarmCall(plan, entry, [warm]))
+        return self._complete(plan, executable, leaves, is_hit)
 
-    def _batch_by(
-        self,
-        route: Route,
-        routes: Sequence[Route],
-        leaves: list[Any],
-        keep_for: tuple[Whole, int] | None = None,
-    ) -> Any:
-        route, ready = self.compiler.ready(route)
-        executable, on_miss = ready, self.definition.policy.on_miss
-        if ready is None and on_miss == "compile":
-            if executable := self.compiler.prepare_batch(route):
-                self._note_compile(route)
-        elif ready is None and on_miss == "borrow":
-            self._compile_behind(route, None)
-        if executable is None:
-            return None
-        self.definition.advisor.report_lost_update()
-        self.router.keep_guesses(route)
-        plan = Plan(route, executable, leaves, self.transfers, routes)
-        entry = self.compiler.cache._entry(route.key)
-        if (
-            keep_for
-            and entry
-            and not (route.instance or route.bucket.capacities or executable.reported)
-        ):
-            key = _batch_key(*keep_for, self.definition.policy.supervisor)
-            most = min(_MOST_SHAPES, _MOST_FINGERPRINTS // len(key))
-            remember(self._warm_batches, key, WarmBatch(plan, entry, keep_for[0]), most)
-        return self._serve(plan, executable, leaves, ready is not None)
+    def _complete(self, plan: Plan, executable: Executable, leaves: list[Any], is_hit: bool) -> Any:
+        result = self.serve(plan, executable, leaves, is_hit)
+        is_void = type(result) is Void
+        return self._call_again(plan.route, result, leaves, is_hit) if is_void else result
 
-    def _serve(self, plan: Plan, executable: Executable, leaves: list[Any], is_hit: bool) -> Any:
-        """Run and count a call or a batch."""
-        route, given = plan.route, leaves
-        donated = route.signature.donated
-        if donated and results_are_checked():  # a NaN would make the call run again
-            given = [jax.tree.map(copied, x) if i in donated else x for i, x in enumerate(leaves)]
-        try:
-            if transfers_are_guarded():
-                result = _run_past_guard(plan, executable, given)
-            elif self._is_timed:
-                result = self.tuner.timed(plan.run, plan.examples, route, executable, given)
-            else:
-                result = plan.run(executable, given)
-        except WrongGuess as error:
-            wrong = error.with_traceback(None)  # which would keep the void results alive
-        except DebugNansError as error:
-            return None if route.batch else self._find_nan(route, executable, leaves, error)
-        except (MemoryError, jax.errors.JaxRuntimeError) as error:
-            if not is_out_of_memory(error) or any(map(is_gone, jax.tree.leaves(leaves))):
-                raise
-            if route.batch:
-                return None
-            if (smaller := self.router.route_with_less_memory(route, leaves)) is None:
-                raise
-            exact, wrong = smaller, None
-        else:
-            for i in donated:
-                invalidate(leaves[i])
-            plan.count(self.tally, is_hit)
-            if plan.largest:
-                self.router.note_data_sizes(route, executable.reported, plan.largest)
-            return result
-        if wrong is None:  # only here, where the error no longer keeps the padded arrays alive
+    def _call_again(self, route: Route, void: Void, leaves: list[Any], is_hit: bool) -> Any:
+        if void.nan:
+            return self._find_nan(route, void.nan, void.may_be_a_guess, leaves)
+        if not void.wrong_guess:
+            exact = self.router.route(route.signature, route.sizes, leaves)
             return self._call_by(exact, leaves, is_hit=False)
-        if route.batch:
-            bigger = wrong.overflowed and self.router.next_guess(route, wrong, leaves)
-            return self._batch_by(bigger, plan.examples, leaves) if bigger else None
-        if again := self.router.next_guess(route, wrong, leaves):
+        if again := self.router.next_guess(route, void.wrong_guess, leaves):
             return self._call_by(again, leaves, is_hit=is_hit)
-        return self._run_eagerly(route, wrong.fallback, leaves)
+        return self._run_eagerly(route, void.fallback, leaves)
 
     def _find_nan(
-        self, route: Route, executable: Executable, leaves: list[Any], error: Exception
+        self, route: Route, error: FloatingPointError, may_be_a_guess: bool, leaves: list[Any]
     ) -> Any:
         """As `jit` does, run the operations one by one, so that the error comes from its line."""
         may_compile = self.definition.policy.on_miss != "raise"  # as each operation would
-        if not route.variant.method.shows_padding and (may_compile or executable.reported):
+        if not route.variant.method.shows_padding and (may_compile or may_be_a_guess):
             result = run_eagerly(route.signature.subject.function, leaves, route.sizes)
-            if executable.reported:  # the NaN came from a run on a wrong guess
+            if may_be_a_guess:
                 self.count_unbucketed(route.sizes, None)
                 return self._finish(route, result, leaves)
-        raise as_public_error(error) from None
+        raise error
 
     def _run_eagerly(self, route: Route, fallback: Fallback | None, leaves: Sequence[Any]) -> Any:
         assert fallback is not None
@@ -334,7 +305,7 @@ class Dispatcher:
         for i, moves in zip(
             range(len(outputs)), self.transfers.for_each_output(tree), strict=False
         ):
-            finish = moves.finisher(outputs[i], outputs[i].shape, varying[i] if varying else ())
+            finish = moves.result_move(outputs[i], outputs[i].shape, varying[i] if varying else ())
             outputs[i] = finish(outputs[i]) if finish else outputs[i]
         returned = {*map(id, outputs)}
         invalidate([leaves[i] for i in route.signature.donated if id(leaves[i]) not in returned])
@@ -344,12 +315,12 @@ class Dispatcher:
         self, route: Route, larger: Route, executable: Executable, leaves: list[Any]
     ) -> Any:
         plan = Plan(larger, executable, leaves, self.transfers)
-        result = self._serve(plan, executable, leaves, False)
+        result = self._complete(plan, executable, leaves, False)
         self.tally.borrows += 1
-        self._compile_behind(route, leaves)
+        self.compile_behind(route, leaves)
         return result
 
-    def _compile_behind(self, route: Route, leaves: Sequence[Any] | None) -> None:
+    def compile_behind(self, route: Route, leaves: Sequence[Any] | None) -> None:
         """It repeats the call too, if that is harmless."""
         if not self._background.would_take(route.key):
             return
@@ -365,23 +336,14 @@ class Dispatcher:
 
         self._background.submit(route.key, label(route.rungs), job)
 
-    def _note_compile(self, route: Route) -> None:
+    def note_compile(self, route: Route) -> None:
         """After a compile that a call waited for."""
         signature = route.signature
         varying = [signature.paths[i] for i in signature.axes] or route.sizes
         description = self.description or signature.description
         is_fallback = route.fallback is not None
-        self.definition.advisor.compiled(description, varying, route.sizes, is_fallback)
+        self.definition.advisor.compiled(facts(description), varying, route.sizes, is_fallback)
         self.tuner.keep_to_budget(route.sizes)
-
-    def _forget_plans(self) -> None:
-        self._warm_calls.clear()
-        self._warm_batches.clear()
-        self._example_routes.clear()
-
-
-def _batch_key(whole: Whole, max_batch: int, supervisor: Supervisor | None) -> tuple[Any, ...]:
-    return (*whole.key, max_batch, supervisor is not None and supervisor.wants_numpy)
 
 
 def _run_past_guard(plan: Plan, executable: Executable, leaves: list[Any]) -> Any:

@@ -9,7 +9,8 @@ import numpy as np
 
 from .._jax import ArrayImpl, host_arrays, resident
 from .._jax.host_arrays import Move
-from .._observe.tally import Count, Row, Tally
+from .._observe.events import Run
+from .._observe.tally import Row
 from .._observe.warm_up import is_warming_up
 from .._program.trace import ArrayType
 from .arguments.leaves import is_too_wide
@@ -21,9 +22,6 @@ from .transfers.padded import Padded
 
 # Putting the true sizes on the device costs as much as passing them from the host this many times.
 _RUNS_PER_DEVICE_PUT = 20
-
-_Charge = tuple[Row, int, int, int, list[Count]]
-"""A run's row of the tally, its calls, its elements of data and of padding, and other counts."""
 
 
 class Plan:
@@ -45,21 +43,22 @@ class Plan:
         self.examples = examples or (route,)
         self._transfers = transfers
         # A template's result may have the size in its metadata, so each example has its own tree.
-        self._trees = [(each.instance or executable).out_tree for each in self.examples]
+        self._trees = [each.binding.out_tree or executable.out_tree for each in self.examples]
         if executable.is_first_half:
             self._trees = [executable.out_tree]
-        self._has_callbacks = bool(route.instance and route.instance.callbacks)
+        self._has_callbacks = bool(route.binding.callbacks)
         self._true_sizes = self._plan_sizes(executable)
         is_placed = any(route.signature.placements) or route.variant.spread.devices
         self._runs_left_on_host = -1 if is_placed else _RUNS_PER_DEVICE_PUT
-        self._stagers = self._plan_staging(executable, leaves)
+        self._argument_moves = self._plan_arguments(executable, leaves)
         self._may_repeat_donation = bool(
             route.batch and route.batch.separate_results and route.signature.donated
         )
-        self._finishers: list[tuple[int, Move]] | None = None
+        self._result_moves: list[tuple[int, Move]] | None = None
         self._unfinished: Sequence[tuple[int, Transfers]] | None = None
-        """The outputs that may need a finisher, at any sizes."""
-        self._charge: _Charge | None = None
+        """The outputs that may need a move, at any sizes."""
+        self.events: Run | None = None
+        """What each run records, once `describe_run` has worked that out."""
         self.largest: dict[str, int] = {}
         """The greatest value of each data size in the latest run."""
         self._row: Row | None = None
@@ -76,7 +75,7 @@ class Plan:
             sizes = self._true_sizes
             self._true_sizes = [x if isinstance(x, jax.Array) else resident.put(x) for x in sizes]
         staged = leaves.copy()
-        for i, stage in self._stagers:
+        for i, stage in self._argument_moves:
             staged[i] = stage(staged[i])
         if self._may_repeat_donation:
             self._transfers.copy_repeated(staged, self.route.signature.donated)
@@ -89,32 +88,31 @@ class Plan:
 
         if self._has_callbacks:  # they live only as long as this plan's route
             jax.block_until_ready(outputs or jax.effects_barrier())
-        finishers = self._finishers
-        if finishers is None:
-            finishers = self._plan_finishing(executable, outputs)
-        for i, finish in finishers:
+        moves = self._result_moves
+        if moves is None:
+            moves = self._plan_results(executable, outputs)
+        for i, finish in moves:
             outputs[i] = finish(outputs[i])
         if self.route.batch is None:
             return self._trees[0].unflatten(outputs)
         rows = zip(*outputs, strict=True) if outputs else [()] * len(self.examples)
         return [tree.unflatten(row) for tree, row in zip(self._trees, rows, strict=True)]
 
-    def count(self, tally: Tally, is_hit: bool) -> None:
-        row, calls, useful, padding, counts = self._charge or self._work_out_charge(tally)
-        if is_hit:
-            row.hits += calls
-        else:
-            row.misses += calls
-        row.useful_elements += useful
-        row.padded_elements += padding
-        for count in counts:
-            count.value += 1
+    def describe_run(self) -> Run:
+        """Only after the first run, so that the device is busy meanwhile."""
+        tally = self._transfers.tally
+        if is_warming_up():
+            return Run(tally, Row(), [])  # it is not kept, so that later calls do count
+        row = self._row = self._row or tally.row(self.route.rungs)
+        calls = [example.event(tally) for example in self.examples]
+        self.events = Run(tally, row, calls, self._all_elements)
+        return self.events
 
     def at(self, examples: Sequence[Route], executable: Executable) -> "Plan":
         """This plan for other true sizes of its `Padded` arguments."""
         plan = object.__new__(Plan)
         plan.__dict__ = self.__dict__.copy()
-        plan._finishers, plan._charge, plan._runs_left_on_host = None, None, -1
+        plan._result_moves, plan.events, plan._runs_left_on_host = None, None, -1
         plan.examples = examples
         if batch := self.route.batch:
             plan.route = examples[0].batched(batch)
@@ -149,24 +147,26 @@ class Plan:
         origins = [*range(len(examples)), *[0] * (batch.slots - len(examples))]
         return [np.array(origins, np.int32), *sizes]
 
-    def _plan_staging(
+    def _plan_arguments(
         self, executable: Executable, leaves: Sequence[Any]
     ) -> list[tuple[int, Move]]:
-        signature, batch, stagers = self.route.signature, self.route.batch, []
+        signature, batch, moves = self.route.signature, self.route.batch, []
         for i, (leaf, capacity) in enumerate(zip(leaves, executable.capacities, strict=True)):
             if batch and i in batch.separate:
                 is_donated = batch.separate_results and i in signature.donated
-                stagers.append((i, self._transfers.lister(batch.slots, capacity, is_donated)))
+                moves.append(
+                    (i, self._transfers.move_into_slots(batch.slots, capacity, is_donated))
+                )
             elif batch and i in batch.mapped:
                 dtype = signature.inputs[i].dtype
-                stagers.append((i, self._transfers.stacker(batch.slots, capacity, dtype)))
+                moves.append((i, self._transfers.stacking_move(batch.slots, capacity, dtype)))
             elif (i in signature.axes or type(leaf) is Padded or is_too_wide(leaf)) and (
-                stage := self._transfers.stager(leaf, capacity)
+                stage := self._transfers.argument_move(leaf, capacity)
             ):
-                stagers.append((i, stage))
-        return stagers
+                moves.append((i, stage))
+        return moves
 
-    def _plan_finishing(self, executable: Executable, outputs: list[Any]) -> list[tuple[int, Move]]:
+    def _plan_results(self, executable: Executable, outputs: list[Any]) -> list[tuple[int, Move]]:
         """Only after the first run, since an output's placement shows in the output itself."""
         sizes = [example.all_sizes for example in self.examples]
         if executable.reported:
@@ -174,7 +174,7 @@ class Plan:
             facts = executable.reported, executable.assumptions
             sizes = [read_report(*facts, *each) for each in zip(sizes, reports, strict=False)]
             self.largest = {n: max(each.get(n, 0) for each in sizes) for n in executable.reported}
-        finishers, unfinished, batch = [], [], self.route.batch
+        moves, unfinished, batch = [], [], self.route.batch
         last, true_shapes = None, []
         for i, transfers in self._unfinished or zip(
             range(len(outputs)), self._transfers.for_each_output(self._trees[0]), strict=False
@@ -184,38 +184,30 @@ class Plan:
             if axes and (kind := executable.outputs[i]).shape != last:
                 last, true_shapes = kind.shape, _shapes(kind, sizes)
             if batch is None:
-                finish = transfers.finisher(output, true_shapes[0] if axes else output.shape, axes)
+                finish = transfers.result_move(
+                    output, true_shapes[0] if axes else output.shape, axes
+                )
             elif batch.separate_results:
                 shapes = true_shapes if axes else [output[0].shape] * len(sizes)
-                finish = transfers.wrapper(shapes, axes, bool(self.route.signature.donated))
+                finish = transfers.move_out_of_slots(
+                    shapes, axes, bool(self.route.signature.donated)
+                )
             else:
-                finish = transfers.dealer(true_shapes if axes else [output.shape[1:]] * len(sizes))
+                finish = transfers.unstacking_move(
+                    true_shapes if axes else [output.shape[1:]] * len(sizes)
+                )
             if finish:
-                finishers.append((i, finish))
+                moves.append((i, finish))
             if finish or axes:
                 unfinished.append((i, transfers))
         self._unfinished = unfinished
         if not executable.reported:
-            self._finishers = finishers
-        return finishers
-
-    def _work_out_charge(self, tally: Tally) -> _Charge:
-        """Only after the first run, so that the device is busy meanwhile."""
-        if is_warming_up():
-            return Row(), 0, 0, 0, []  # it is not kept, so that later calls do count
-        useful, counts = 0, []
-        for example in self.examples:
-            elements, own_counts = example.charge(tally)
-            useful += elements
-            counts += own_counts
-        row = self._row = self._row or tally.row(self.route.rungs)
-        self._charge = row, len(self.examples), useful, self._all_elements - useful, counts
-        return self._charge
+            self._result_moves = moves
+        return moves
 
 
 def _size_arguments(route: Route, executable: Executable) -> list[Any]:
-    constants = route.instance.constants if route.instance else ()
-    return executable.size_arguments(route.all_sizes, constants)
+    return executable.size_arguments(route.all_sizes, route.binding.constants)
 
 
 def _shapes(output: ArrayType, sizes: Sequence[Mapping[str, int]]) -> list[tuple[int, ...]]:

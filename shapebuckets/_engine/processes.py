@@ -16,6 +16,7 @@ import jax
 
 from .._errors import SizeError
 from .._jax.devices import coordinator
+from .._jax.errors import is_timeout
 
 TIMEOUT_VARIABLE = "SHAPEBUCKETS_PEER_TIMEOUT"
 _DEFAULT_SECONDS = 600
@@ -66,7 +67,7 @@ def _wait(store: Any, key: str, process: int, call: str) -> str:
     try:
         return str(store.blocking_key_value_get(key, int(given) * 1000))
     except jax.errors.JaxRuntimeError as error:
-        if "DEADLINE_EXCEEDED" not in str(error):
+        if not is_timeout(error):
             raise
         raise TimeoutError(
             f"process {process} did not join the call of {call} within {given} seconds. "

@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import _jax
 from .._sizes.region import Checklist
+from .._tables import remember
 from .arguments.examples import Whole
 from .arguments.leaves import named_shape
 from .compiling.cache import CacheEntry
@@ -14,8 +15,15 @@ from .plan import Plan
 from .routing.route import Route
 from .transfers.padded import Padded
 
+MOST_SHAPES = 4096
+_MOST_FINGERPRINTS = 2**18  # over all warm calls, so that a large tree of weights gets fewer
+
 Shapes = Mapping[int, tuple[int, ...]]
 """The true shape of each `Padded`, by its index among the leaves."""
+
+
+def keep(table: dict[Any, Any], key: tuple[Any, ...], warm: "WarmCall") -> None:
+    remember(table, key, warm, min(MOST_SHAPES, _MOST_FINGERPRINTS // len(key)))
 
 
 class WarmRoute:
@@ -37,7 +45,7 @@ class WarmRoute:
         axes, lengths = route.signature.axes, dict(route.bucket.rungs)
         padded = {i: index for i, index in places.items() if type(leaves[index]) is Padded}
         self.padded = [*padded.values()]
-        may_change = not (route.is_exact or route.instance) and all(
+        may_change = not (route.is_exact or route.is_for_one_size) and all(
             leaves[index].capacity == route.signature.inputs[i].shape_at(lengths)
             for i, index in padded.items()
         )

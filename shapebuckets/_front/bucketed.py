@@ -11,7 +11,7 @@ import jax
 
 from .._engine.arguments.call import Call
 from .._engine.arguments.examples import Examples
-from .._engine.engine import Dispatcher
+from .._engine.engine import Engine
 from .._engine.routing.policy import warming
 from .._engine.routing.supervision import Supervisor, current_supervisor
 from .._jax import jit_is_disabled, outside_any_trace
@@ -41,16 +41,14 @@ class Bucketed(Generic[P, R]):
     __name__: str
     __qualname__: str
 
-    def __init__(
-        self, function: Callable[P, R], decorator: Decorator, dispatcher: Dispatcher
-    ) -> None:
+    def __init__(self, function: Callable[P, R], decorator: Decorator, engine: Engine) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._decorator = decorator
-        self._dispatcher = dispatcher
-        self._transformed = transformed = Transformed(dispatcher)
+        self._engine = engine
+        self._transformed = transformed = Transformed(engine)
         self._on_clear = OnClear(transformed.clear)
-        self._serve = dispatcher.call
+        self._serve = engine.call
         self._receiver: tuple[Any, ...] = ()
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -64,19 +62,19 @@ class Bucketed(Generic[P, R]):
 
     def stats(self) -> Stats:
         """Calls, hits, compiles and padding so far, in all and per bucket."""
-        return snapshot(self._dispatcher.tally)
+        return snapshot(self._engine.tally)
 
     def explain(self, /, *args: P.args, **kwargs: P.kwargs) -> Explanation:
         """The bucket that this call would use, its padding, and the reason for any fallback."""
-        return explain(self._dispatcher, self._take_apart(args, kwargs))
+        return explain(self._engine, self._take_apart(args, kwargs))
 
     def lower(self, /, *args: P.args, **kwargs: P.kwargs) -> jax.stages.Lowered:
         """The program of this call's bucket. It takes the true sizes, then flat padded arrays."""
-        return lower(self._dispatcher, self._take_apart(args, kwargs))
+        return lower(self._engine, self._take_apart(args, kwargs))
 
     def eval_shape(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """The result's true shapes and its dtypes, found without running anything."""
-        return eval_shape(self._dispatcher, self._take_apart(args, kwargs))
+        return eval_shape(self._engine, self._take_apart(args, kwargs))
 
     def clear_cache(self) -> None:
         """Drop this function's traces and executables. Its counts stay."""
@@ -119,9 +117,9 @@ class Bucketed(Generic[P, R]):
         with warming_up():
             if under is None:
                 arguments = self._arguments(args, kwargs)
-                jobs += jobs_for_call(self._dispatcher, *arguments, max_sizes, max_batch)
+                jobs += jobs_for_call(self._engine, *arguments, max_sizes, max_batch)
             else:
-                require_dimensions(self._dispatcher, max_sizes)
+                require_dimensions(self._engine, max_sizes)
                 token = warming.set(max_sizes)
                 try:  # one call shows which programs the transformation needs
                     under(self)(*args, **kwargs)
@@ -129,29 +127,29 @@ class Bucketed(Generic[P, R]):
                     warming.reset(token)
             for derived in self._transformed.derived():
                 jobs += jobs_for_derived(derived, max_sizes)
-            run_jobs(self._dispatcher, jobs, progress)
+            run_jobs(self._engine, jobs, progress)
         return len(jobs)
 
     def _call(self, args: Args, kwargs: Kwargs) -> Any:
         """A call that no supervisor is to be told of, under whatever trace is current."""
         if outside_any_trace():
-            return self._dispatcher.call(args, kwargs, current_supervisor())
-        return self._transformed(self._dispatcher.parameters.take_apart(args, kwargs))
+            return self._engine.call(args, kwargs, current_supervisor())
+        return self._transformed(self._engine.parameters.take_apart(args, kwargs))
 
     def _map(self, args: Args, kwargs: Kwargs, max_batch: int) -> list[Any]:
         args = self._receiver + args
-        examples = Examples(self._dispatcher.parameters.form(args, kwargs), args, kwargs)
-        return map_examples(self._dispatcher, examples, max_batch, self._call)
+        examples = Examples(self._engine.parameters.form(args, kwargs), args, kwargs)
+        return map_examples(self._engine, examples, max_batch, self._call)
 
     def _arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """Those of a call or a `map`, as the `Dispatcher` takes them."""
+        """Those of a call or a `map`, as the `Engine` takes them."""
         return self._receiver + args, kwargs
 
     def _take_apart(self, args: Args, kwargs: Kwargs) -> Call:
-        return self._dispatcher.parameters.take_apart(*self._arguments(args, kwargs))
+        return self._engine.parameters.take_apart(*self._arguments(args, kwargs))
 
     def __set_name__(self, _owner: type, _name: str) -> None:
-        self._dispatcher.parameters.mark_as_method()
+        self._engine.parameters.mark_as_method()
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -187,7 +185,7 @@ class Bucketed(Generic[P, R]):
         source, function, decorator, is_method = state() if callable(state) else state
         if source is self:  # and not one that was found by its name
             source = decorator(function)
-            source._dispatcher.parameters.is_method = is_method
+            source._engine.parameters.is_method = is_method
         self.__dict__ = source.__dict__.copy()
 
     def _has_its_name(self) -> bool:
@@ -197,7 +195,7 @@ class Bucketed(Generic[P, R]):
             return False
 
     def _parts(self) -> tuple[Any, ...]:
-        return self, self._function, self._decorator, self._dispatcher.parameters.is_method
+        return self, self._function, self._decorator, self._engine.parameters.is_method
 
     @functools.cached_property
     def _recipe(self) -> Callable[[], tuple[Any, ...]]:
@@ -217,4 +215,4 @@ class Bucketed(Generic[P, R]):
         return self._bound_to(*copy.deepcopy(self._receiver, memo)) if self._receiver else self
 
     def __repr__(self) -> str:
-        return f"<bucketed function {self._dispatcher.tally.name}>"
+        return f"<bucketed function {self._engine.tally.name}>"

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._engine.arguments.leaves import own_ref
 from .._engine.compiling.executable import Executable, Source
-from .._engine.engine import Dispatcher
+from .._engine.engine import Engine
 from .._engine.methods.exact import run_eagerly
 from .._engine.plan import Plan
 from .._engine.routing.capacities import WrongGuess
@@ -41,7 +41,7 @@ def check(
     """
     if not isinstance(f, Bucketed):
         raise TypeError(f"check takes a function made by sb.bucketed, not {f!r}")
-    dispatcher = f._dispatcher
+    engine = f._engine
     built: dict[Key, dict[str, Executable]] = {}
     for number, args in enumerate(calls):
         if not isinstance(args, tuple | list):
@@ -49,10 +49,10 @@ def check(
                 f"each call must be a tuple of arguments, such as (x,), not a {type(args).__name__}"
             )
         call = f._take_apart(tuple(args), {})
-        signature, sizes = dispatcher.router.signatures.identify(call)
+        signature, sizes = engine.router.signatures.identify(call)
         expected = _plain_result(signature.subject, call.leaves, sizes)
         for padding, got in _results(
-            dispatcher, dispatcher.router.traced_route(call), call.leaves, built
+            engine, engine.router.traced_route(call), call.leaves, built
         ).items():
             what = f"call {number}, with sizes {sizes} and {padding} padding,"
             assert_agree(got, expected, what, rtol, atol)
@@ -70,17 +70,17 @@ def _plain_result(subject: Subject, leaves: Sequence[Any], sizes: Mapping[str, i
 
 
 def _results(
-    dispatcher: Dispatcher, route: Route, leaves: list[Any], built: dict[Key, dict[str, Executable]]
+    engine: Engine, route: Route, leaves: list[Any], built: dict[Key, dict[str, Executable]]
 ) -> dict[str, Any]:
     """A call's result with each kind of padding; none if it runs with no padding."""
     if route.fallback:
-        dispatcher.definition.accept(route.fallback)
+        engine.definition.accept(route.fallback)
     if route.is_exact:
         return {}
-    transfers = dataclasses.replace(dispatcher.transfers, returns="jax")
+    transfers = dataclasses.replace(engine.transfers, returns="jax")
     try:
         if route.key not in built:
-            built[route.key] = _executables(dispatcher.compiler.source(route))
+            built[route.key] = _executables(engine.compiler.source(route))
         return {
             padding: Plan(route, executable, leaves, transfers).run(
                 executable, [*map(own_ref, leaves)]
@@ -88,13 +88,13 @@ def _results(
             for padding, executable in built[route.key].items()
         }
     except CannotMask as error:
-        again = dispatcher.router.route_past(route, error, leaves)
+        again = engine.router.route_past(route, error, leaves)
     except WrongGuess as wrong:
-        if (guess := dispatcher.router.next_guess(route, wrong, leaves)) is None:
-            dispatcher.definition.accept(wrong.fallback)
+        if (guess := engine.router.next_guess(route, wrong, leaves)) is None:
+            engine.definition.accept(wrong.fallback)
             return {}
         again = guess
-    return _results(dispatcher, again, leaves, built)
+    return _results(engine, again, leaves, built)
 
 
 def _executables(source: Source) -> dict[str, Executable]:

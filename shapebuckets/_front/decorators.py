@@ -20,7 +20,7 @@ from .._engine.arguments.conventions import Convention, Filtered
 from .._engine.arguments.layout import DeclaredDims, names_in, parse_tree
 from .._engine.arguments.shardings import Shardings
 from .._engine.compiling.cache import SHARED, Cache
-from .._engine.engine import Dispatcher
+from .._engine.engine import Engine
 from .._engine.methods import Method
 from .._engine.methods.exact import Exact
 from .._engine.methods.manual import Manual
@@ -153,10 +153,10 @@ def _masked(
         return wrapped_tree(
             function, decorator(dims, size_argnames, _after_self(options), convention)
         )
-    dispatcher = _dispatcher(function, _MASKING_METHODS, dims, size_argnames, options, convention)
+    engine = _engine(function, _MASKING_METHODS, dims, size_argnames, options, convention)
     if convention is None:
-        return Bucketed(function, again, dispatcher)
-    return Packing(function, again, dispatcher, convention)
+        return Bucketed(function, again, engine)
+    return Packing(function, again, engine, convention)
 
 
 def pad_to_bucket(
@@ -190,24 +190,24 @@ def _padded(
     method: Manual,
     function: Callable[P, R],
 ) -> Bucketed[P, R]:
-    dispatcher = _dispatcher(function, [method], dims, size_argnames, options)
-    names = dispatcher.definition.dims.names
+    engine = _engine(function, [method], dims, size_argnames, options)
+    names = engine.definition.dims.names
     if unknown := [name for name in names_in(method.out) if name not in names]:
         raise ValueError(f"out names {unknown[0]!r}, but the dimensions are {names}")
     if isinstance(method.fill, Mapping) and (unknown := sorted(method.fill.keys() - dims.keys())):
         raise ValueError(f"fill names {unknown[0]!r}, but only {list(dims)} are padded")
     again = functools.partial(_padded, dims, size_argnames, options, method)
-    return Bucketed(function, again, dispatcher)
+    return Bucketed(function, again, engine)
 
 
-def _dispatcher(
+def _engine(
     function: Callable[..., Any],
     methods: Sequence[Method],
     dims: Mapping[str, Any] | None,
     size_argnames: SizeNames,
     options: Options,
     convention: Convention | None = None,
-) -> Dispatcher:
+) -> Engine:
     _check(options)
     if convention and isinstance(size_argnames, Mapping):
         size_argnames = {n: f and convention.packed_size(f) for n, f in size_argnames.items()}
@@ -242,7 +242,7 @@ def _dispatcher(
         (convention or Filtered()).state_in,
         functools.partial(_eagerly, tally),
     )
-    return Dispatcher(definition, cache)
+    return Engine(definition, cache)
 
 
 @contextlib.contextmanager

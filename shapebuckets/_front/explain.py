@@ -8,7 +8,7 @@ import jax
 
 from .._engine.arguments.call import Call
 from .._engine.arguments.leaves import aval, struct
-from .._engine.engine import Dispatcher
+from .._engine.engine import Engine
 from .._errors import CannotMask, Fallback
 from .._observe.stats import waste
 from .._program.concrete import needs_data
@@ -54,23 +54,23 @@ class Explanation:
         return "\n".join([self.name, *(f"  {k:9}{text}" for k, text in lines.items() if text)])
 
 
-def explain(dispatcher: Dispatcher, call: Call) -> Explanation:
-    route = dispatcher.router.traced_route(call)
-    route = dispatcher.compiler.promoted(route) or route
+def explain(engine: Engine, call: Call) -> Explanation:
+    route = engine.router.traced_route(call)
+    route = engine.compiler.promoted(route) or route
     signature, lengths = route.signature, dict(route.bucket.rungs)
     useful = signature.elements(route.sizes)
-    is_compiled = dispatcher.compiler.is_compiled(route)
+    is_compiled = engine.compiler.is_compiled(route)
     if route.is_exact:
         needs_data(signature.subject, route.sizes)  # raises the function's own error
     elif not is_compiled:
         try:
-            source = dispatcher.compiler.source(route)
+            source = engine.compiler.source(route)
             jax.eval_shape(source.function(), *source.arguments())
         except CannotMask as error:
-            dispatcher.router.route_past(route, error, call.leaves)
-            return explain(dispatcher, call)
+            engine.router.route_past(route, error, call.leaves)
+            return explain(engine, call)
     return Explanation(
-        name=dispatcher.tally.name,
+        name=engine.tally.name,
         spec={signature.paths[i]: spell(axes) for i, axes in signature.axes.items()},
         sizes=route.sizes,
         bucket=None if route.is_exact else lengths,
@@ -78,20 +78,20 @@ def explain(dispatcher: Dispatcher, call: Call) -> Explanation:
         guards=tuple(f"{g} at {g.source}" for g in route.variant.guards if g.source),
         fallback=route.fallback,
         is_compiled=is_compiled,
-        why_template=route.refusals[-1].fallback if route.instance else None,
+        why_template=route.refusals[-1].fallback if route.is_for_one_size else None,
         method=route.variant.method.name,
     )
 
 
-def lower(dispatcher: Dispatcher, call: Call) -> jax.stages.Lowered:
-    route = dispatcher.router.traced_route(call)
+def lower(engine: Engine, call: Call) -> jax.stages.Lowered:
+    route = engine.router.traced_route(call)
     while True:
         try:
-            return dispatcher.compiler.source(route).lower(route.signature.donated)
+            return engine.compiler.source(route).lower(route.signature.donated)
         except CannotMask as error:
-            route = dispatcher.router.route_past(route, error, call.leaves)
+            route = engine.router.route_past(route, error, call.leaves)
 
 
-def eval_shape(dispatcher: Dispatcher, call: Call) -> Any:
+def eval_shape(engine: Engine, call: Call) -> Any:
     structs = [struct(aval(leaf, "an argument")) for leaf in call.leaves]
-    return jax.eval_shape(lambda x: dispatcher.plain(call._replace(leaves=x)), structs)
+    return jax.eval_shape(lambda x: engine.plain(call._replace(leaves=x)), structs)

@@ -9,7 +9,7 @@ import jax
 
 from .._engine.arguments.conventions import Arguments, Convention, Filtered
 from .._engine.arguments.examples import Each, Examples
-from .._engine.engine import Dispatcher
+from .._engine.engine import Engine
 from .._jax import outside_any_trace
 from .batching.mapping import map_examples, result_trees
 from .bucketed import Args, Bucketed, Decorator, Kwargs, P, R
@@ -21,40 +21,40 @@ class Packing(Bucketed[P, R]):
         self,
         function: Callable[P, R],
         decorator: Decorator,
-        dispatcher: Dispatcher,
+        engine: Engine,
         convention: Convention,
     ) -> None:
-        super().__init__(function, decorator, dispatcher)
+        super().__init__(function, decorator, engine)
         self._convention = convention
-        self._serve = functools.partial(_call_packed, convention, dispatcher, dispatcher.call)
+        self._serve = functools.partial(_call_packed, convention, engine, engine.call)
 
     def _call(self, args: Args, kwargs: Kwargs) -> Any:
-        return _call_packed(self._convention, self._dispatcher, super()._call, args, kwargs)
+        return _call_packed(self._convention, self._engine, super()._call, args, kwargs)
 
     def eval_shape(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        convention, dispatcher, whole = self._convention, self._dispatcher, self._receiver + args
-        form = dispatcher.parameters.form(whole, kwargs)
+        convention, engine, whole = self._convention, self._engine, self._receiver + args
+        form = engine.parameters.form(whole, kwargs)
 
         def run(packed: Arguments) -> Any:
-            return eval_shape(dispatcher, form.take_apart(*form.replaced(whole, kwargs, packed)))
+            return eval_shape(engine, form.take_apart(*form.replaced(whole, kwargs, packed)))
 
         copies = convention.unpack(convention.pack(form.dynamic_arguments(whole, kwargs)))
         return convention.outside(run, copies)
 
     def _map(self, args: Args, kwargs: Kwargs, max_batch: int) -> list[Any]:
-        dispatcher, convention = self._dispatcher, self._convention
-        form = dispatcher.parameters.form(self._receiver + args, kwargs)
+        engine, convention = self._engine, self._convention
+        form = engine.parameters.form(self._receiver + args, kwargs)
         examples = Examples(form, self._receiver + args, kwargs)
         if outside_any_trace() and not self._examples_may_share(args, kwargs):
             packed = Examples(form, *self._arguments(args, kwargs))
-            if not convention.changes_arguments(lambda: result_trees(dispatcher, packed)):
-                results = map_examples(dispatcher, packed, max_batch, super()._call)
+            if not convention.changes_arguments(lambda: result_trees(engine, packed)):
+                results = map_examples(engine, packed, max_batch, super()._call)
                 return [*map(convention.result, results)]
         return [self._call(*examples.arguments(i)) for i in range(examples.count)]
 
     def _arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         pack, whole = self._convention.pack, self._receiver + args
-        form = self._dispatcher.parameters.form(whole, kwargs)
+        form = self._engine.parameters.form(whole, kwargs)
         if self._examples_may_share(args, kwargs):  # they run in turn, so one stands for all
             whole, kwargs = Examples(form, whole, kwargs).arguments(0)
         shared = form.dynamic_arguments(whole, kwargs)
@@ -74,13 +74,13 @@ class Packing(Bucketed[P, R]):
 
 def _call_packed(
     convention: Convention,
-    dispatcher: Dispatcher,
+    engine: Engine,
     call: Callable[..., Any],
     args: Args,
     kwargs: Kwargs,
     *more: Any,
 ) -> Any:
-    form = dispatcher.parameters.form(args, kwargs)
+    form = engine.parameters.form(args, kwargs)
     return convention.outside(
         lambda packed: call(*form.replaced(args, kwargs, packed), *more),
         form.dynamic_arguments(args, kwargs),

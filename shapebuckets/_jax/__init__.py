@@ -1,8 +1,8 @@
 """Every private JAX name, patch and version difference that the library relies on.
 
-`tests/jax` has a test for each. `versions.py` checks each name on import, and
-the few local variables that hooks read are checked at first use. What follows is all that the
-library changes in JAX. Its modules are under `jax._src`.
+`tests/jax` has a test for each. `versions.py` checks each name on import, and turns off the feature
+that needs one that has gone. The few local variables that hooks read are checked at first use.
+What follows is all that the library changes in JAX. Its modules are under `jax._src`.
 
 On import, for our symbols alone (`patches.py`):
 
@@ -30,7 +30,7 @@ diverts `tree_flatten` in `lax.control_flow.loops`, when `associative_scan` call
 `lax.lax._reduce_jvp`, for `prod`. The equation has rules in JAX's tables, those of `checkify` and
 partial evaluation among them. Any other interpreter, such as `jet`, gets the unrolled scan.
 
-During a trace with a size that depends on data, these hooks act in its thread (`hooks.py`):
+During a trace with a size that depends on data, these hooks act in its thread (`data_sizes.py`):
 
 - `core._canonicalize_dimension`, for a traced integer in a shape;
 - `core.concrete_or_error`, for a traced count, `compress`, `unique` and the set functions;
@@ -66,7 +66,6 @@ import numpy as np
 from jax._src import (
     api,
     api_util,
-    compilation_cache,
     config,
     core,
     effects,
@@ -148,20 +147,9 @@ def bytes_allocated(compiled: jax.stages.Compiled) -> int:
     return int(memory.temp_size_in_bytes + memory.output_size_in_bytes) if memory else 0
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or (
-        isinstance(error, jax.errors.JaxRuntimeError)
-        and ("RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error))
-    )
-
-
 def closes_over_a_ref(compiled: Any) -> bool:
     mutated = compiled._executable._mut
     return bool(mutated and mutated.in_mut)
-
-
-def as_public_error(error: Any) -> FloatingPointError:
-    return FloatingPointError(f"invalid value ({error.ty}) encountered in {error.name}")
 
 
 def default_platform() -> str:
@@ -228,14 +216,6 @@ def captured_contexts() -> Callable[[], contextlib.AbstractContextManager[None]]
     return enter
 
 
-def use_executable_store(store: Any) -> None:
-    """Back JAX's persistent cache with an object that has `get`, `put` and `_path`."""
-    compilation_cache.reset_cache()
-    compilation_cache._cache = store
-    compilation_cache._cache_initialized = True
-    jax.config.update("jax_compilation_cache_dir", str(store._path))
-
-
 def is_own(primitive: jex.Primitive) -> bool:
     """Whether JAX defines a primitive, so that a user's `Primitive("add")` is not taken for one."""
     return primitive in own_primitives()
@@ -254,6 +234,8 @@ def _primitives_in_modules(_module_count: int) -> frozenset[jex.Primitive]:
 
 def lowered_function(primitive: jex.Primitive) -> Callable[..., Any] | None:
     """The `f` of `mlir.lower_fun(f)`, if every backend here lowers the primitive by that."""
+    if not versions.LOWERINGS.is_on():
+        return None
     general = mlir._lowerings.get(primitive)
     tables = (mlir._platform_specific_lowerings[name] for name in xla_bridge.backends())
     rules = [getattr(table.get(primitive, general), "rule", None) for table in tables]

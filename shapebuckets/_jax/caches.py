@@ -7,6 +7,8 @@ from typing import Any
 from jax._src import pjit, util
 from jax._src.interpreters import partial_eval
 
+from . import versions
+
 _TRACES_BETWEEN_SWEEPS = 1024
 _MOST_TRACES_OF_A_FUNCTION = 64
 
@@ -20,6 +22,8 @@ def bound_traces(also_the_users: bool = False) -> None:
     dropped is made again when it is needed. For a function of the user's, that runs their Python.
     """
     global _traces_after_sweep
+    if not versions.BOUNDED_TRACES.is_on():
+        return
     traces: Any = partial_eval.trace_to_jaxpr
     count = traces.cache_info().currsize
     _traces_after_sweep = min(_traces_after_sweep, count)

@@ -70,6 +70,12 @@ _LIBRARY_CHECKS = {
 # These print a callable, with the arrays in it, to label a jaxpr.
 _NAMERS = frozenset(["fun_sourceinfo", "fun_name"])
 
+_IDIOMS = {
+    "_iter": "iteration",
+    "_unstack_weak_type_rule": "iteration",
+    "_infer_scan_length": "scan(length=n)",
+}
+
 # Code that only passes a question on. What matters is who called it.
 _RELAY_FILES = (
     *("jax/_src/tree.py", "jax/_src/tree_util.py"),
@@ -158,8 +164,9 @@ def _is_in(frame: FrameType, names: frozenset[str]) -> bool:
     return (name in names or name.partition(".")[0] in names) and _owner(frame) is _Owner.JAX
 
 
-def function() -> str:
-    return _asker().f_code.co_name
+def idiom() -> str | None:
+    """What the user wrote, if the JAX function that needs a real int shows that."""
+    return _IDIOMS.get(_asker().f_code.co_name)
 
 
 def is_jax() -> bool:
@@ -256,6 +263,11 @@ def raised(frame: FrameType) -> bool:
 
 
 def _is_comparing(frame: FrameType) -> bool:
+    """Whether the frame has written `==`, and is not calling a cache that compares its keys.
+
+    JAX's caches are in C++ and have no frame, so only the caller's instruction tells. No one answer
+    suits both: JAX's `==` must hear the truth, and a cache must not mix up two traces' symbols.
+    """
     return _instruction(frame) == "COMPARE_OP"
 
 

@@ -17,13 +17,15 @@ import jax
 from jax._src import pjit
 from jax._src.interpreters import pxla
 
-from . import ArrayImpl, Aval, Jaxpr, jit_key, named_settings, open_jaxpr
+from . import ArrayImpl, Aval, Jaxpr, jit_key, named_settings, open_jaxpr, versions
 from .source import BELOW, Caller, Place, current_caller, owner_of, stack, user_line
 
-_CALL = pjit._run_python_pjit.__code__
-_PROGRAM = pjit._pjit_call_impl.__code__
-_MISS = next(c for c in pjit._cpp_pjit.__code__.co_consts if inspect.iscode(c))
-_COMPILE = pxla.UnloadedMeshExecutable.from_hlo.__code__
+_CALL = _PROGRAM = _MISS = _COMPILE = None
+if not versions.REPORT.lacks:
+    _CALL = pjit._run_python_pjit.__code__
+    _PROGRAM = pjit._pjit_call_impl.__code__
+    _MISS = next(c for c in pjit._cpp_pjit.__code__.co_consts if inspect.iscode(c))
+    _COMPILE = pxla.UnloadedMeshExecutable.from_hlo.__code__
 
 FROM_HOST = "asarray"
 """What to call the primitive `stage`, by which `jnp.asarray` takes in a NumPy array."""
@@ -63,7 +65,7 @@ def compiling_now(event_name: str) -> Compiling:
     found = Compiling(re.sub(r"^jit\((.*)\)$", r"\1", event_name))
     steps: list[tuple[str, str]] = []
     start, has_program = None, False
-    for frame in stack():
+    for frame in stack() if versions.REPORT.is_on() else ():
         code = frame.f_code
         if owner_of(code.co_filename) != BELOW:
             break

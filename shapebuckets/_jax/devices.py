@@ -1,11 +1,17 @@
 """Layouts, meshes and the coordinator of several processes."""
 
+import contextlib
 import functools
 from typing import Any
 
 import jax
-from jax._src import distributed, mesh
+from jax._src import mesh
 from jaxlib import xla_client
+
+from . import versions
+
+with contextlib.suppress(ImportError):  # then its feature is off
+    from jax._src import distributed
 
 
 def own_layout(array: Any) -> Any:
@@ -27,11 +33,6 @@ def _default_layout(dtype: Any, shape: tuple[int, ...], sharding: Any) -> Any:
         return None
 
 
-def is_layout_mismatch(error: ValueError) -> bool:
-    """Whether an executable refused an argument for its layout, before it ran."""
-    return "compiled for input layouts that disagree" in str(error)
-
-
 def current_mesh() -> Any:
     """That of `jax.set_mesh`, or None. `jax.sharding.get_mesh` raises under any trace."""
     found = mesh.get_concrete_mesh()
@@ -40,4 +41,5 @@ def current_mesh() -> Any:
 
 def coordinator() -> Any:
     """The key-value store that `jax.distributed.initialize` connected to, if it was called."""
+    versions.PROCESSES.require()
     return distributed.global_state.client

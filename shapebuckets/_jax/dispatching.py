@@ -120,10 +120,11 @@ def intercepting(answer: Callable[[Miss], Any], is_wanted: Callable[[], object])
 
 
 def require_a_known_jax() -> None:
-    versions.require(_NAME, "jax._src.pjit:_need_to_rebuild_with_fdo")
+    versions.MODE.require()
     found = {*inspect.signature(pjit._pjit_call_impl_python).parameters}
     if found != _PARAMETERS or not pjit._need_to_rebuild_with_fdo(_NotCached()):
-        raise versions.missing(f"{_NAME.replace(':', '.')}({', '.join(sorted(_PARAMETERS))})")
+        name = f"{_NAME.replace(':', '.')}({', '.join(sorted(_PARAMETERS))})"
+        raise versions.missing(name, versions.MODE.loss)
     if not versions.is_tested():
         message = "the process-wide mode has been tested with JAX %s, and this is JAX %s"
         logging.getLogger("shapebuckets").warning(message, versions.TESTED, jax.__version__)

@@ -1,7 +1,6 @@
-"""What it takes to reach into JAX for sizes that depend on data."""
+"""Patches that last for one trace, and what else such a trace needs of JAX."""
 
 import contextlib
-import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -9,31 +8,9 @@ from typing import Any
 
 import jax
 import jax.extend.core as jex
-import jax.numpy as jnp
 from jax._src import core, effects
 
 from . import patches, versions
-
-# The helpers through which JAX asks for a value that a tracer does not have.
-DIMENSION = "jax._src.core:_canonicalize_dimension"
-CONCRETE = "jax._src.core:concrete_or_error"
-TRUTH = "jax._src.core:ShapedArray._bool"
-GET = "jax._src.numpy.indexing:rewriting_take"
-UPDATE = "jax._src.ops.scatter:_scatter_update"
-NONZERO = "jax._src.numpy.lax_numpy:" + (
-    "hijax.nonzero"
-    if "hijax" in inspect.unwrap(jnp.nonzero).__code__.co_names
-    else "array_creation.zeros"
-)
-ARANGE = patches.ARANGE
-REPEAT = "jax._src.numpy.lax_numpy:_repeat"
-SPLIT = "jax._src.random.core:_split"
-DRAWS = "jax._src.random.core:math.prod"
-SLICE = "jax._src.lax.slicing:slice_p.bind"
-TOP_K = "jax._src.lax.lax:top_k_p.bind"
-
-versions.require(DIMENSION, CONCRETE, TRUTH, GET, UPDATE, NONZERO)
-versions.require(ARANGE, REPEAT, SPLIT, DRAWS, SLICE, TOP_K)
 
 _OURS = "shapebuckets."
 
@@ -59,7 +36,8 @@ class Hooks:
         with self._lock:
             self._users += 1
             for name, hook in self.hooks.items() if self._users == 1 else ():
-                self._undo.append(patches.divert(name, hook, lambda *_: self._is_wanted()))
+                if versions.can_divert(name):
+                    self._undo.append(patches.divert(name, hook, lambda *_: self._is_wanted()))
         try:
             yield
         finally:
@@ -88,7 +66,8 @@ class Caller:
 
     def __getitem__(self, variable: str) -> Any:
         if variable not in self._frame.f_locals:
-            raise versions.missing(f"the variable {variable} of {self._module}.{self.name}")
+            name = f"the variable {variable} of {self._module}.{self.name}"
+            raise versions.missing(name, f"this use of `{self.name}` cannot be traced")
         return self._frame.f_locals[variable]
 
 

@@ -13,10 +13,6 @@ from typing import Any
 
 from . import patches, versions
 
-_COMPILE = "jax._src.compiler:backend_compile_and_load"
-_LOAD = "jax._src.compilation_cache:get_executable_and_time"
-versions.require(_COMPILE, _LOAD)
-
 _is_wanted = contextvars.ContextVar("inline", default=False)
 
 
@@ -33,18 +29,29 @@ def running_inline() -> Iterator[None]:
 
 @functools.cache
 def _install() -> None:
-    patches.divert(_COMPILE, _compile, lambda *_: _is_wanted.get())
-    patches.divert(_LOAD, _load, lambda *_: _is_wanted.get())
+    if versions.INLINE.is_on():
+        patches.divert(versions.COMPILE, _compile, lambda *_: _is_wanted.get())
+        patches.divert(versions.LOAD, _load, lambda *_: _is_wanted.get())
 
 
 def _compile(
-    original: patches.Original, backend: Any, module: Any, devices: Any, options: Any, given: Any
+    original: patches.Original,
+    backend: Any,
+    module: Any,
+    devices: Any,
+    options: Any,
+    given: Any,
+    *others: Any,
+    **named: Any,
 ) -> Any:
-    return original(backend, module, devices, options, given or _callbacks(backend, devices))
+    callbacks = given or _callbacks(backend, devices)
+    return original(backend, module, devices, options, callbacks, *others, **named)
 
 
-def _load(original: patches.Original, key: str, options: Any, backend: Any, *others: Any) -> Any:
-    return original(key, options, _Loader(backend), *others)
+def _load(
+    original: patches.Original, key: str, options: Any, backend: Any, *others: Any, **named: Any
+) -> Any:
+    return original(key, options, _Loader(backend), *others, **named)
 
 
 class _Loader:

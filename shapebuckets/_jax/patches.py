@@ -1,9 +1,10 @@
 """What importing the library changes in JAX, so that it takes a symbolic size like an int.
 
 Each patch acts only on our own symbols, which no other trace holds. For any other value JAX does
-what it always did. `hooks.py` has the patches that last for one trace.
+what it always did. `hooks.py` is for the patches that last for one trace.
 """
 
+import contextlib
 import functools
 import pkgutil
 import types
@@ -15,9 +16,11 @@ import numpy as np
 from jax import lax
 from jax._src import core, dtypes, source_info_util, traceback_util
 from jax._src.interpreters import pxla
-from jax._src.numpy import einsum
 
 from . import versions
+
+with contextlib.suppress(ImportError):  # then its feature is off
+    from jax._src.numpy import einsum
 
 Original = Callable[..., Any]
 Patch = Callable[..., Any]
@@ -84,13 +87,15 @@ def register_scalar_type(cls: type, like: type | None, number: Callable[[Any], A
 
 
 def register_einsum_planner(size_type: type, planner: Callable[..., Any]) -> None:
-    einsum._poly_einsum_handlers[size_type] = planner  # type: ignore[index]
+    if versions.EINSUM.is_on():
+        einsum._poly_einsum_handlers[size_type] = planner  # type: ignore[index]
 
 
 def allow_symbolic_parameters(is_size: Callable[[Any], bool]) -> None:
     """Divert the helpers that would refuse a symbolic size, or treat it otherwise than an int."""
     for name, patch in FOR_SYMBOLS.items():
-        divert(name, patch, lambda *arguments: any(map(is_size, arguments)))
+        if _FEATURES[name].is_on():
+            divert(name, patch, lambda *arguments: any(map(is_size, arguments)))
 
 
 def _index(_original: Original, size: Any) -> Any:
@@ -123,4 +128,7 @@ FOR_SYMBOLS: dict[str, Patch] = {
     "jax._src.numpy.indexing:lax._const": _constant,
     ARANGE: _arange,
 }
-versions.require(*FOR_SYMBOLS)
+_FEATURES = {
+    name: versions.Feature("some functions are traced at each size", helpers=[name])
+    for name in FOR_SYMBOLS
+}

@@ -9,26 +9,26 @@ from typing import Any
 import jax
 import jax.extend.core as jex
 import numpy as np
-from jax._src import checkify, core
+from jax._src import core
 from jax._src.interpreters import ad, batching, mlir, partial_eval
 
 from . import Jaxpr, hooks, patches, versions
 
-TakesLength = Callable[[Any], bool]
+with contextlib.suppress(ImportError):  # then its feature is off
+    from jax._src import checkify
 
-# `associative_scan` calls no helper that does its work, but it begins by flattening its elements.
-FLATTEN = "jax._src.lax.control_flow.loops:tree_flatten"
-REDUCE_JVP = "jax._src.lax.lax:_reduce_jvp"
-versions.require(FLATTEN, REDUCE_JVP)
+TakesLength = Callable[[Any], bool]
 
 # True while we trace, False where JAX must trace its own scans, and otherwise None. It is part of
 # the key of each of JAX's trace caches, so none of the three is handed a trace of another.
 _is_ours = jax.make_user_context(None)
 
 
-# Newer versions pass a context first, to each of `checkify`'s rules.
-_CHECKIFY_CONTEXTS = int("ctx" in inspect.signature(checkify.checkify_jaxpr).parameters)
-_TRANSFORMATIONS = (ad.JVPTrace, ad.LinearizeTrace, batching.BatchTrace, partial_eval.JaxprTrace)
+_TRANSFORMATIONS = (
+    ()
+    if versions.SCANS.lacks
+    else (ad.JVPTrace, ad.LinearizeTrace, batching.BatchTrace, partial_eval.JaxprTrace)
+)
 
 
 class Interception:
@@ -43,7 +43,7 @@ class Interception:
         self._scan = scan
         self._product = product
         self._takes_elsewhere: TakesLength | None = None
-        diverted = {FLATTEN: self._flatten, REDUCE_JVP: self._reduce_jvp}
+        diverted = {versions.FLATTEN: self._flatten, versions.REDUCE_JVP: self._reduce_jvp}
         self._hooks = hooks.Hooks(diverted, is_wanted=self._test)
 
     @contextlib.contextmanager
@@ -67,6 +67,11 @@ class Interception:
         return (lambda _length: True) if _is_ours.value else None
 
     def _flatten(self, original: patches.Original, *args: Any, **options: Any) -> Any:
+        """`associative_scan` does its work in closures, but it begins by flattening its elements.
+
+        Nothing simpler reaches it. Libraries import the function by name, so a replacement would
+        miss them. Its halving unrolls to other operations at each length, so no template fits it.
+        """
         leaves, tree = original(*args, **options)
         if (caller := hooks.Caller()).name != "associative_scan" or not (takes := self._test()):
             return leaves, tree
@@ -85,6 +90,8 @@ class Interception:
 
 
 class _Finished:
+    """It stands for the tree of the elements, and gives the scan's result as their values."""
+
     def __init__(self, result: Any) -> None:
         self._result = result
 
@@ -113,7 +120,8 @@ class Unrollable(jex.Primitive):
         self._unrolled = unrolled
         self.def_impl(unrolled)  # type: ignore[no-untyped-call]
         mlir.register_lowering(self, mlir.lower_fun(unrolled))
-        checkify.error_checks[self] = self._checked
+        if not versions.SCANS.lacks:
+            checkify.error_checks[self] = self._checked
 
     def bind(self, *operands: Any, **params: Any) -> Any:
         if type(core.trace_ctx.trace) in (*_TRANSFORMATIONS, partial_eval.DynamicJaxprTrace):
@@ -122,8 +130,9 @@ class Unrollable(jex.Primitive):
 
     def _checked(self, *arguments: Any, **params: Any) -> Any:
         """`checkify` looks for NaN and the like in each operation."""
-        context = arguments[:_CHECKIFY_CONTEXTS]
-        error, wanted, *operands = arguments[_CHECKIFY_CONTEXTS:]
+        # Newer versions pass a context first.
+        contexts = int("ctx" in inspect.signature(checkify.checkify_jaxpr).parameters)
+        context, (error, wanted, *operands) = arguments[:contexts], arguments[contexts:]
         if wanted <= checkify.user_checks:  # those have an effect, so there is none inside
             return error, self.bind(*operands, **params)
         jaxpr = jax.make_jaxpr(functools.partial(self._unrolled, **params))(*operands)
@@ -172,4 +181,5 @@ def split_when_partly_known(primitive: jex.Primitive, known_results: Callable[..
         pairs = zip(results, known_results(operands, **params), strict=True)
         return [unknown if known is None else known for unknown, known in pairs]
 
-    partial_eval.custom_partial_eval_rules[primitive] = rule
+    if not versions.SCANS.lacks:
+        partial_eval.custom_partial_eval_rules[primitive] = rule

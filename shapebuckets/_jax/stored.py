@@ -5,6 +5,7 @@ saves that part. `jax.experimental.serialize_executable` would save both, but on
 save an executable that was itself loaded: the copy fails when it is run.
 """
 
+import contextlib
 import functools
 import gc
 import io
@@ -16,17 +17,28 @@ from typing import Any
 import jax
 import jax.extend.core as jex
 import numpy as np
-from jax._src import compilation_cache, sharding_impls, xla_bridge
+from jax._src import sharding_impls, xla_bridge
 from jax._src.interpreters import mlir
 from jax.extend.mlir import ir
 from jaxlib import xla_client
 
-from . import patches
+from . import patches, versions
+
+with contextlib.suppress(ImportError):  # then its feature is off
+    from jax._src import compilation_cache
 
 UnspecifiedValue = type(sharding_impls.UNSPECIFIED)  # type: ignore[attr-defined]
 _OWN_MODULES = ("jax.", "jaxlib.", "builtins.", "_operator.", "functools.", "numpy.")
 _DEEPEST_RULE = 4
 _NAME_IN_KEYS = "jit_run"  # stored entries depend on it
+
+
+def use_executable_store(store: Any) -> None:
+    """Back JAX's persistent cache with an object that has `get`, `put` and `_path`."""
+    compilation_cache.reset_cache()
+    compilation_cache._cache = store
+    compilation_cache._cache_initialized = True
+    jax.config.update("jax_compilation_cache_dir", str(store._path))
 
 
 def environment() -> str:
@@ -38,6 +50,8 @@ def environment() -> str:
 
 def lowering_rules() -> str | None:
     """The functions that lower JAX's own primitives. None if other code has replaced one."""
+    if not versions.LOWERINGS.is_on():
+        return None
     tables = [
         mlir._lowerings,
         *(mlir._platform_specific_lowerings[p] for p in xla_bridge.backends()),

@@ -14,7 +14,11 @@ from jax._src import core
 from jax._src.interpreters import ad, batching
 from jax.interpreters.ad import Zero
 
-_INTERPRETERS = (ad.JVPTrace, ad.LinearizeTrace, batching.BatchTrace)
+from . import versions
+
+_INTERPRETERS = (
+    () if versions.TRANSFORMATIONS.lacks else (ad.JVPTrace, ad.LinearizeTrace, batching.BatchTrace)
+)
 
 
 def is_eager() -> bool:
@@ -22,7 +26,7 @@ def is_eager() -> bool:
     trace: Any = core.trace_ctx.trace
     while type(trace) in _INTERPRETERS:
         trace = trace.parent_trace
-    return trace is core.eval_trace
+    return versions.TRANSFORMATIONS.is_on() and trace is core.eval_trace
 
 
 def is_live_tracer(value: Any) -> bool:
@@ -107,4 +111,5 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, linear: Linear) -> lis
 
 _linear_p: Any = _LinearPrimitive("bucketed_derivative")
 _linear_p.def_abstract_eval(lambda *_operands, linear: list(linear.out_avals))
-ad.primitive_transposes[_linear_p] = _transpose
+if not versions.TRANSFORMATIONS.lacks:
+    ad.primitive_transposes[_linear_p] = _transpose

@@ -2,10 +2,10 @@
 
 import enum
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-if TYPE_CHECKING:
-    from .operand import Operand
+Operand: TypeAlias = Any
+"""The class in `operand.py`. Each has an `Origin`, so this file cannot import it."""
 
 
 class Known(enum.IntEnum):
@@ -20,7 +20,7 @@ class Known(enum.IntEnum):
 class Link(NamedTuple):
     """One constant of a `Chain`."""
 
-    constant: "Operand"
+    constant: Operand
     is_inverted: bool = False
     """Whether it was written as a division or a subtraction, which XLA must rewrite first."""
 
@@ -29,7 +29,7 @@ class Chain(NamedTuple):
     """`variable * a * b ...`, `variable + a + b ...`, or `a - variable + b ...` for "sub"."""
 
     operation: str
-    variable: "Operand"
+    variable: Operand
     links: tuple[Link, ...]
 
 
@@ -38,14 +38,14 @@ class Origin:
     known: Known = Known.AT_RUN_TIME
     is_passed: bool = False
     """Whether it comes from a constant that our program takes as an argument, such as a size."""
-    scalar: "Operand | None" = None
+    scalar: Operand | None = None
     """For a constant that has one value everywhere."""
     literal: Any = None
     """That value as a NumPy scalar, if it is the same at every size. Or 0, for a known zero."""
     is_broadcast: bool = False
     chain: Chain | None = None
     """How it was made, if XLA could merge the constants of that with one more."""
-    quotient: "tuple[Operand, Operand] | None" = None
+    quotient: tuple[Operand, Operand] | None = None
     """Its parts, if it is a passed constant over a variable. XLA rewrites a division by that."""
     is_inexact_product: bool = False
     is_uncertain: bool = False

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from .._program.trace import ArrayType
 from .._sizes.expr import variables
 from .._sizes.ladders import PowersOfTwo
 from . import ledger
+from .changes import Aspect, Differences, Facts, differences
 from .sightings import of_signature
 from .tally import Rungs, Tally, label
 from .warm_up import is_warming_up
@@ -36,7 +37,8 @@ _LARGE_BYTES = 2**24
 class _Compile(NamedTuple):
     calls: int
     """How many came before it."""
-    description: Mapping[str, Hashable]
+    changed: Differences
+    """Since the compile before it."""
     is_fallback: bool
 
 
@@ -47,6 +49,7 @@ class Advisor:
         self._tally = tally
         self._given: dict[str, object] = {}
         self._recent: collections.deque[_Compile] = collections.deque(maxlen=_STREAK)
+        self._latest: Facts = ()
         self._lost_update: str | None = None
 
     def fell_back(self, fallback: Fallback) -> None:
@@ -95,17 +98,18 @@ class Advisor:
 
     def compiled(
         self,
-        description: Mapping[str, Hashable],
+        facts: Facts,
         varying: Iterable[str],
         sizes: Mapping[str, int],
         is_fallback: bool,
     ) -> None:
         """Note a compile that a call waited for. `varying` names the arguments that vary."""
-        ledger.explain(of_signature(self._tally, description), is_fallback)
+        ledger.explain(of_signature(self._tally, facts), is_fallback)
         if is_warming_up():  # its calls are not counted, so it would seem to compile at each
             return
         calls = sum(row.hits + row.misses for row in self._tally.rows.copy().values())
-        self._recent.append(_Compile(calls, description, is_fallback))
+        changed, self._latest = differences(self._latest or facts, facts), facts
+        self._recent.append(_Compile(calls, changed, is_fallback))
         recent, varying = list(self._recent), list(varying)
         in_structure = _cause_in_structure(recent, varying, sizes)
         cause = in_structure or self._cause(recent, ", ".join(varying))
@@ -118,7 +122,7 @@ class Advisor:
     def _cause(self, recent: Sequence[_Compile], varying: str) -> str | None:
         """What explains half of these compiles, the last among them."""
         enough = max(len(recent) // 2, _FEWEST_SIGNS)
-        changes = [*itertools.starmap(_changes, itertools.pairwise(recent))]
+        changes = [[*dict.fromkeys(topic.subject for topic in each.changed)] for each in recent]
         counts = collections.Counter(itertools.chain(*changes))
         for culprit, count in counts.most_common():
             if count >= enough and culprit in changes[-1]:
@@ -139,24 +143,20 @@ class Advisor:
             warnings.warn(warning, stacklevel=caller_level())
 
 
-def _changes(old: _Compile, new: _Compile) -> list[str]:
-    before = old.description
-    return [name for name, value in new.description.items() if before.get(name, value) != value]
-
-
 def _cause_in_structure(
     recent: Sequence[_Compile], varying: Sequence[str], sizes: Mapping[str, int]
 ) -> str | None:
     """A cause that naming more axes would not remove."""
     if len(recent) <= _FEWEST_SIGNS:
         return None
-    for name, tree in recent[-1].description.items():
-        if not isinstance(tree, jax.tree_util.PyTreeDef):
-            continue
-        trees: list[Any] = [each.description.get(name, tree) for each in recent]
-        changes = sum(old != new for old, new in itertools.pairwise(trees))
-        if changes >= max(len(recent) // 2, _FEWEST_SIGNS) and trees[-2] != tree:
-            if len({getattr(each, "num_leaves", 0) for each in trees}) > 1:
+    aspects = [
+        {t.subject: t.aspect for t in each.changed if t.aspect in (Aspect.COUNT, Aspect.TREE)}
+        for each in recent
+    ]
+    for name in aspects[-1]:
+        changes = [each[name] for each in aspects if name in each]
+        if len(changes) >= max(len(recent) // 2, _FEWEST_SIGNS):
+            if Aspect.COUNT in changes:
                 return f"the number of arrays in {name} keeps changing; {_USE_MAP}"
             return (
                 f"the static part of {name} keeps changing, such as a shape or a Python number "

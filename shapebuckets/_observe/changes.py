@@ -14,11 +14,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import numpy as np
 
 from .. import _jax
-from .._engine.arguments.call import Static
 from .._jax.compiling import Compiling, defined_at, settings
 from .._jax.source import BELOW, Place, owner_of
 
@@ -102,7 +100,7 @@ def facts_of(compiling: Compiling, is_eager: bool) -> Facts:
     static = dict(itertools.starmap(_static, compiling.static.items()))
     placements = _placements(compiling.placements)
     results = {"the result": compiling.outputs[0]} if compiling.outputs else {}
-    in_force = _settings()
+    in_force = _settings(settings())
     if is_eager:
         # The user wrote neither JAX's function nor its static arguments, so shapes say more.
         inputs = {f"input {i}": aval for i, aval in enumerate(compiling.inputs.values(), 1)}
@@ -117,13 +115,16 @@ def facts_of(compiling: Compiling, is_eager: bool) -> Facts:
     return [call, program, in_force, placements]
 
 
-def facts_of_signature(description: Mapping[str, Any]) -> Facts:
+def facts_of_signature(
+    arrays: Mapping[str, Any],
+    static: Mapping[str, Any],
+    trees: Mapping[str, Any],
+    placements: Mapping[str, Any],
+    in_force: Mapping[str, Any],
+) -> Facts:
     """Of a bucketed function's call. A varying axis has a name there, and so is not a fact."""
-    arrays = {name: x for name, x in description.items() if hasattr(x, "weak_type")}
-    trees = {name: x for name, x in description.items() if isinstance(x, jax.tree_util.PyTreeDef)}
-    static = (_static(name, x.value) for name, x in description.items() if isinstance(x, Static))
-    placements = _placements({name: x.placement for name, x in arrays.items()})
-    return [_types(arrays) | dict(static) | dict(_trees(trees)), _settings(), placements]
+    call = _types(arrays) | dict(itertools.starmap(_static, static.items())) | dict(_trees(trees))
+    return [call, _settings(in_force), _placements(placements)]
 
 
 def _placements(shardings: Mapping[str, Any]) -> dict[Topic, Value]:
@@ -133,8 +134,8 @@ def _placements(shardings: Mapping[str, Any]) -> dict[Topic, Value]:
     }
 
 
-def _settings() -> dict[Topic, Value]:
-    return _shared(*((Topic(name, Aspect.SETTING), _value(x)) for name, x in settings().items()))
+def _settings(in_force: Mapping[str, Any]) -> dict[Topic, Value]:
+    return _shared(*((Topic(name, Aspect.SETTING), _value(x)) for name, x in in_force.items()))
 
 
 @functools.lru_cache(maxsize=8)
@@ -228,6 +229,11 @@ def _spelled(value: Any, depth: int = _DEEPEST) -> str:
 def _is_compared_by_identity(value: object) -> bool:
     hash_method: object = type(value).__hash__
     return hash_method is object.__hash__
+
+
+def differences(old: Facts, new: Facts) -> Differences:
+    """What changed between two calls. Every warning, error and report that says so asks here."""
+    return _differences(old, new)[1]
 
 
 def _differences(old: Facts, new: Facts) -> tuple[int, Differences]:

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -15,6 +14,7 @@ from .._errors import Fallback
 from .._jax.compiling import operation_name
 from .._jax.source import Place, current_caller, current_line
 from . import forbidding, ledger
+from .events import Event, record
 from .sightings import (
     EXACT_BY_CHOICE,
     HOT,
@@ -28,11 +28,7 @@ from .sightings import (
 from .tally import EXACT, OTHER, Rungs, Tally, label
 from .warm_up import is_warming_up
 
-_MOST_NAMES = 64
 IN_TRACE = "in-trace"
-
-unbucketed: Counter[str] = Counter({OTHER: 0})
-"""Compiles that did not come through a bucketed function, by the name that JAX gives them."""
 
 
 @dataclass(eq=False)
@@ -60,7 +56,8 @@ def in_progress() -> list[Compile]:
 
 
 class _Thread(threading.local):
-    compiling_for: Tally | None = None
+    building: Event | None = None
+    """The compile of one of our executables that is under way."""
     falling_back: Tally | None = None
     is_tracing = False
     retracing: tuple[Tally, list[str]] | None = None
@@ -122,14 +119,14 @@ def counted(tally: Tally, bucket: Rungs | str) -> Iterator[None]:
     forbidding.check(lambda: sighting)
     if is_on_behalf and _thread.falling_back:
         tally, bucket = _thread.falling_back, EXACT
-    disk_hits = tally.disk_hits
+    event = Event("compile", tally, bucket, sighting=sighting)
     with (
-        _setting(compiling_for=tally),
+        _setting(building=event),
         _listed(Compile(tally.name, "bucketed", label(bucket), sighting.origin.place)) as mine,
     ):
         yield
-    tally.compiled(bucket, mine.seconds)
-    ledger.record(sighting, mine.seconds, from_disk=tally.disk_hits > disk_hits)
+    event.seconds = mine.seconds
+    record(event)
 
 
 def falling_back(tally: Tally) -> contextlib.AbstractContextManager[None]:
@@ -158,7 +155,7 @@ def exact_by_choice(is_hot: bool = False) -> contextlib.AbstractContextManager[N
 
 def is_building() -> bool:
     """Whether this thread is making one of our executables."""
-    return _thread.compiling_for is not None
+    return _thread.building is not None
 
 
 def is_working_for_a_function() -> bool:
@@ -168,8 +165,8 @@ def is_working_for_a_function() -> bool:
 
 def note_disk_hit() -> None:
     """For a load that JAX does not report."""
-    if _thread.compiling_for is not None:
-        _thread.compiling_for.disk_hits += 1
+    if _thread.building:
+        _thread.building.from_disk = True
 
 
 def _sighting(name: str) -> Sighting:
@@ -180,7 +177,7 @@ def _sighting(name: str) -> Sighting:
 
 def _on_start(event: str, _time: float, **details: object) -> None:
     """An error from here reaches the caller before XLA starts, and JAX caches nothing of it."""
-    if event == _jax.COMPILE_EVENT and _thread.compiling_for is None:
+    if event == _jax.COMPILE_EVENT and not is_building():
         name = str(details.get("fun_name", OTHER))
         forbidding.check(lambda: _sighting(name))
         if tally := _thread.falling_back:
@@ -209,21 +206,25 @@ def _on_compiled(name: str, seconds: float) -> None:
     _in_progress.discard(_thread.unbucketed)
     from_disk, _thread.came_from_disk = _thread.came_from_disk, False
     steps, _thread.preparations = _thread.preparations.values(), {}
-    if _thread.compiling_for is not None:
-        _thread.compiling_for.disk_hits += from_disk
+    if _thread.building:
+        _thread.building.from_disk |= from_disk
         return
-    preparing = sum(taken for of, taken in steps if name in (of, f"jit({of})"))
-    ledger.record(_sighting(name), preparing + seconds, from_disk)
+    seconds += sum(taken for of, taken in steps if name in (of, f"jit({of})"))
+    tally, bucket = _thread.falling_back, EXACT
     if _thread.retracing and not from_disk:
-        tally, lines = _thread.retracing
-        tally.compiled(IN_TRACE, seconds)
+        (tally, lines), bucket = _thread.retracing, IN_TRACE
         lines.append(current_line())
-    elif owner := _thread.falling_back:
-        owner.compiled(EXACT, preparing + seconds)
-        owner.disk_hits += from_disk
-    elif not from_disk:
-        name = name if name in unbucketed or len(unbucketed) < _MOST_NAMES else OTHER
-        unbucketed[name] += 1
+    record(
+        Event(
+            "compile",
+            tally,
+            bucket,
+            sighting=_sighting(name),
+            name=name,
+            seconds=seconds,
+            from_disk=from_disk,
+        )
+    )
 
 
 jax.monitoring.register_event_listener(_on_event)

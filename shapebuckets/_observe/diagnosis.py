@@ -115,6 +115,11 @@ def this_time(entry: Entry, operation: str, news: Differences) -> tuple[str, str
     return changed or "it has not compiled before", fix or "run it once before the block"
 
 
+def in_words(changed: Differences) -> list[str]:
+    """Such as `k: the static value is 3, and was 2`."""
+    return [f"{topic.subject}: {_became(topic, *pair)}" for topic, pair in changed.items()]
+
+
 def _took(topic: Topic, series: Series, compiles: int) -> str:
     values = [*series.values]
     if topic.aspect in (Aspect.FUNCTION, Aspect.OBJECT):

@@ -8,7 +8,7 @@ from prometheus_client import REGISTRY, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from . import compiles, totals
+from . import events, totals
 from .tally import COMPILE_SECONDS_EDGES, Tally, tallies
 
 _BY_BUCKET = {
@@ -122,7 +122,7 @@ class _Collector(Collector):
         yield family
 
         family = _counter("unbucketed_compiles", "Every other XLA compile in the process.")
-        for name, total in compiles.unbucketed.copy().items():
+        for name, total in events.unbucketed.copy().items():
             family.add_metric([name], total)
         yield family
 

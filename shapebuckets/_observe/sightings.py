@@ -1,6 +1,5 @@
 """One compile, in the user's terms: whose it is, and which line led to it."""
 
-from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Final, Literal, NamedTuple, TypeAlias
 
@@ -8,7 +7,7 @@ from .._errors import Fallback
 from .._jax.compiling import Compiling, compiling_now, operation_name
 from .._jax.mapped import pmapped
 from .._jax.source import BELOW, USER, Place, current_caller, definition_of, owner_of
-from .changes import Aspect, Facts, Identity, Topic, facts_of, facts_of_signature
+from .changes import Aspect, Facts, Identity, Topic, facts_of
 from .tally import Tally
 
 Kind: TypeAlias = Literal["jit", "pmap", "eager", "bucketed"]
@@ -101,6 +100,6 @@ def of_bucketed(tally: Tally, bucket: str) -> Sighting:
     return Sighting(Origin("bucketed", place, name), name, 0, facts, bucket=bucket, tally=tally)
 
 
-def of_signature(tally: Tally, description: Mapping[str, Hashable]) -> Sighting:
+def of_signature(tally: Tally, facts: Facts) -> Sighting:
     """More about a bucketed function's compile: the kind of call that it was for."""
-    return replace(of_bucketed(tally, ""), path=id(tally), facts=facts_of_signature(description))
+    return replace(of_bucketed(tally, ""), path=id(tally), facts=facts)

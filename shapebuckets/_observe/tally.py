@@ -14,7 +14,6 @@ from typing import TypeAlias
 
 from .._errors import Fallback
 from .._sizes.ladders import DEFAULT, Ladders
-from .warm_up import is_warming_up
 
 EXACT = "exact"
 OTHER = "other"
@@ -125,14 +124,6 @@ class Tally:
     def method_count(self, method: str) -> Count:
         """The calls that a method has served. Those in `METHODS` are reported from the start."""
         return self.methods.get(method) or self.methods.setdefault(method, Count())
-
-    def count_unbucketed(self, sizes: Mapping[str, int], fallback: Fallback | None) -> None:
-        """A call that ran with no executable of the function's own."""
-        calls = 0 if is_warming_up() else 1
-        self.row(()).misses += calls
-        counts = [self.method_count(EXACT), *self.size_counts(sizes)]
-        for count in counts + ([self.fallback_count(fallback)] if fallback else []):
-            count.value += calls
 
     def rungs(self, dimension: str) -> list[int]:
         """Those of the buckets that have been used."""

@@ -1,12 +1,10 @@
 """Traces a function at a call's own sizes, as `jit` would."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-import jax
-
 from .._errors import SizeError
+from .._jax import errors
 from .._jax.interrupts import reraise_if_from_a_signal
 from .data.datasize import JAX_REFUSALS, DataSizes, MisplacedSize, NeedsData
 from .data.natural import suggest_as_size
@@ -36,7 +34,7 @@ def concrete_trace(subject: Subject, sizes: Mapping[str, int]) -> Trace:
             break
         except Exception as error:  # the function's own, and so of any type
             reraise_if_from_a_signal(error)
-            if _wants_an_int(error):
+            if errors.wants_an_int(error):  # eager JAX has the value to give
                 raise NeedsData("Python needs the value of a traced integer") from error
             if not data.were_wanted:
                 raise refusal from None
@@ -48,12 +46,6 @@ def concrete_trace(subject: Subject, sizes: Mapping[str, int]) -> Trace:
             is_kept = data.were_wanted and leaks.take_back(subject.function, session)
     escaped = is_kept or leaks.in_a_callback(traced.jaxpr) or leaks.holds_a_symbol(traced.out_tree)
     return replace(traced, keeps_a_data_size=escaped)
-
-
-def _wants_an_int(error: Exception) -> bool:
-    """As `int(mask.sum())` and `range(k)` do. Eager JAX has the value to give."""
-    kinds = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
-    return type(error) in kinds and bool(re.search(r"shape u?int\d+\[\]", str(error)))
 
 
 def needs_data(subject: Subject, sizes: Mapping[str, int]) -> bool:

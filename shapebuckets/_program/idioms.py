@@ -51,11 +51,6 @@ REWRITES = NEED_A_TEMPLATE | FALL_BACK
 
 # `len`, `range` and the rest all arrive as `__index__`, so the code tells them apart.
 _SPELLED = {"range(n)": r"\brange\(", "len(x)": r"\blen\("}
-IN_JAX_FUNCTION = {
-    "_iter": "iteration",
-    "_unstack_weak_type_rule": "iteration",
-    "_infer_scan_length": "scan(length=n)",
-}
 
 
 def fallback(idiom: str, source: str) -> Fallback:

@@ -72,7 +72,7 @@ def test_a_rung_that_would_save_next_to_nothing_is_not_added(call_seconds):
     call_seconds(1.0)
     f = adaptive(24)
     serve(f, [70] * 50 + [4095] * 50)
-    assert f._dispatcher.router.ladders.learned == (("n", 70),)
+    assert f._engine.router.ladders.learned == (("n", 70),)
 
 
 def test_a_new_power_of_two_takes_the_place_of_a_learned_rung(call_seconds):
@@ -104,7 +104,7 @@ def programs(monkeypatch):
 
 
 def promoted(f):
-    routes = f._dispatcher.tuner._compiled(is_tight=True)
+    routes = f._engine.tuner._compiled(is_tight=True)
     return sorted(size for route in routes for size in route.sizes.values())
 
 
@@ -123,7 +123,7 @@ def test_a_hot_size_gets_a_program_with_no_mask_which_serves_no_other(call_secon
     serve(f, [70] * 120)
     assert (promoted(f), len(runs)) == ([70], before)
     assert ["select" in text for text in texts] == [True, True, False]
-    assert f._dispatcher._warm_calls.popitem()[1].plan.route.bucket.is_tight
+    assert f._engine._warm_calls.popitem()[1].plan.route.bucket.is_tight
     to_70 = masked(lambda x: x, buckets=[70], returns="padded")
     padded = [to_70(np.ones(n, "f4")) for n in (70, 68)]
     with sb.no_compiles():
@@ -179,6 +179,6 @@ def test_no_size_is_ever_padded_more_than_by_powers_of_two(call_seconds):
     call_seconds(0.5)
     f = adaptive(6)
     serve(f, [*range(130, 141)] * 5 + [5000] * 40)
-    ladders = f._dispatcher.router.ladders
+    ladders = f._engine.router.ladders
     assert ladders.learned
     assert all(n <= ladders.rung("n", n) <= sb.PowersOfTwo().rung(n) for n in range(1, 9000))

@@ -93,10 +93,10 @@ def test_signatures_and_plans_are_bounded():
     f = masked(lambda x, k: x * k, static_argnames="k", cache=sb.Cache(2, max_fallbacks=1))
     for k in range(20):
         assert f(np.ones(1, np.int32), k) == k
-    assert len([*f._dispatcher.router.signatures]) <= 6
+    assert len([*f._engine.router.signatures]) <= 6
     g = sb.bucketed(size_argnames="n", buckets=[10_000])(lambda n: n)
     assert all(g(n) == n for n in range(1, 5000))
-    assert len(g._dispatcher._warm_calls) <= 4096
+    assert len(g._engine._warm_calls) <= 4096
 
 
 @pytest.mark.filterwarnings("ignore::shapebuckets.FallbackWarning")

@@ -51,8 +51,8 @@ def test_two_processes_fill_it_a_restart_hits_and_a_truncated_entry_is_replaced(
 RESTART = """
     import json, sys
     import jax, jax.numpy as jnp, numpy as np, shapebuckets as sb
-    from shapebuckets._compiling import disk
-    from shapebuckets._compiling import executable
+    from shapebuckets._engine.compiling import disk
+    from shapebuckets._engine.compiling import executable
 
     directory, scale, library = sys.argv[1], float(sys.argv[2]), sys.argv[3]
     sb.enable_disk_cache(directory)
@@ -219,7 +219,7 @@ def test_an_entry_is_found_under_another_name(tmp_path):
 CHECKED = """
     import json, sys
     import numpy as np, shapebuckets as sb
-    from shapebuckets._methods import checks
+    from shapebuckets._engine.methods import checks
 
     sb.enable_disk_cache(sys.argv[1])
     compared, compare = [], checks.first_difference

@@ -17,9 +17,8 @@ DIMS = {"x": "n, _"}
 
 def runs_inline(function, rows=11, **options):
     f = sb.bucketed(DIMS, **options)(function)
-    compiler = f._dispatcher.compiler
-    route, _ = compiler.outline(f._take_apart((normal(rows, 8),), {}))
-    return compiler.source(route).runs_inline
+    route, _ = f._engine.outline(f._take_apart((normal(rows, 8),), {}))
+    return f._engine.compiler.source(route).runs_inline
 
 
 def test_it_is_chosen_only_where_the_caller_would_wait():
@@ -67,17 +66,17 @@ def test_a_program_for_several_devices_still_runs():
 PROGRAM = """
     import json, sys
     import jax, jax.numpy as jnp, numpy as np, shapebuckets as sb
-    from shapebuckets._compiling import disk
+    from shapebuckets._engine.compiling import disk
 
     sb.enable_disk_cache(sys.argv[1])
     disk._library_digest = lambda: sys.argv[2]
     f = sb.bucketed({"x": "n, _"}, returns="numpy")(lambda x: jnp.sin(x @ x.T).sum(0))
     x = jax.block_until_ready(jnp.ones((1024, 64)))
     result = f(x)
-    (entry,) = f._dispatcher.compiler.cache._entries.values()
+    (entry,) = f._engine.compiler.cache._entries.values()
     size = jax.block_until_ready(jnp.array([1024]))
     are_ready = [entry.executable.compiled(size, x)[0].is_ready() for _ in range(5)]
-    print(json.dumps([float(result[0]), all(are_ready), f._dispatcher.tally.disk_hits]))
+    print(json.dumps([float(result[0]), all(are_ready), f._engine.tally.disk_hits]))
 """
 
 

@@ -66,7 +66,7 @@ def test_a_cache_grows_in_place_and_moves_to_the_next_bucket(step, compiles):
 
 def test_a_step_does_not_mask_the_whole_cache():
     f, args = growing(), (sb.Padded(normal(40, 4), "n, _"), normal(1, 4))
-    source = f._dispatcher.compiler.source(route_of(f, *args))
+    source = f._engine.compiler.source(route_of(f, *args))
     equations = jax.make_jaxpr(source.function())(*source.arguments()).eqns
     whole = [e.primitive.name for e in equations if e.outvars[0].aval.shape == (64, 4)]
     assert whole == ["dynamic_update_slice"]

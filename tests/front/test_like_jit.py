@@ -96,7 +96,7 @@ def test_a_function_of_main_reaches_a_process_with_another_main(tmp_path):
                 return doubled(x, 1)
 
         for protocol in (2, 5):  # by name, as `multiprocessing` needs
-            assert pickle.loads(pickle.dumps(doubled, protocol))._dispatcher is doubled._dispatcher
+            assert pickle.loads(pickle.dumps(doubled, protocol))._engine is doubled._engine
         with open(sys.argv[1], "wb") as file:
             cloudpickle.dump((doubled, Model().total), file)
     """

@@ -11,6 +11,7 @@ from helpers import assert_same, masked, normal, route_of
 from jax import lax
 
 import shapebuckets as sb
+from shapebuckets._engine import batches
 from shapebuckets._front.batching.slots import batch_for
 
 DIMS = {"cache": "_, n, _"}
@@ -93,7 +94,7 @@ def test_no_cache_is_stacked_or_scattered_and_the_weights_are_read_once():
     route = route_of(f, WEIGHTS, cache, x)
     leaves = jax.tree.leaves((WEIGHTS, cache, x))
     route.batch = batch_for(route.signature, 8, (1, 2, 3), leaves, "padded")
-    source = f._dispatcher.compiler.source(route)
+    source = f._engine.compiler.source(route)
     equations = jax.make_jaxpr(source.function())(*source.arguments()).eqns
     whole = [e.primitive.name for e in equations if e.outvars[0].aval.shape[-2:] == (64, 2)]
     assert whole == ["dynamic_update_slice"] * 16
@@ -240,9 +241,8 @@ def test_steps_that_reuse_a_plan_follow_each_size_and_its_branch(monkeypatch):
     f = masked(grow, dims, returns="padded", static_argnames="scale")
     plain = [{"rows": normal(n), "marks": normal(49 - n)} for n in (17, 19, 18)]
     states = [jax.tree.map(lambda x: sb.Padded(x, "n"), each) for each in plain]
-    dispatcher, routed = f._dispatcher, []
-    route = dispatcher.route_examples
-    monkeypatch.setattr(dispatcher, "route_examples", lambda x: routed.append(1) or route(x))
+    routes, routed = batches.routes, []
+    monkeypatch.setattr(batches, "routes", lambda *args: routed.append(1) or routes(*args))
     for turn in range(10):
         context = normal(9 + turn // 2)
         results = f.map(sb.Padded(context, "c"), state=sb.each(states), scale=2)

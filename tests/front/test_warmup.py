@@ -11,7 +11,7 @@ from jax import lax
 
 import shapebuckets as sb
 from shapebuckets import _jax
-from shapebuckets._engine.engine import Dispatcher
+from shapebuckets._engine.engine import Engine
 
 
 def awkward(x):
@@ -85,21 +85,21 @@ def test_an_array_warms_the_padded_values_that_grow_from_it():
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_bucket_is_warmed_once_while_later_ones_are_traced(monkeypatch, fails):
-    has_run, runs, run = threading.Event(), [], Dispatcher.run_uncounted
+    has_run, runs, run = threading.Event(), [], Engine.run_uncounted
 
-    def noted(dispatcher, route, *rest):
+    def noted(engine, route, *rest):
         runs.append(dict(route.rungs)["n"])
         has_run.set()
         if fails and runs == [8]:
             raise MemoryError
-        run(dispatcher, route, *rest)
+        run(engine, route, *rest)
 
     def function(x):
         if type(x.shape[0]) is int and x.shape[0] == 9:
             assert has_run.wait(60)
         return x.sum()
 
-    monkeypatch.setattr(Dispatcher, "run_uncounted", noted)
+    monkeypatch.setattr(Engine, "run_uncounted", noted)
     monkeypatch.setattr("os.cpu_count", lambda: 2)
     f = sb.bucketed({"x": "n"}, on_unsupported="raise")(function)
     with pytest.raises(MemoryError) if fails else contextlib.nullcontext():

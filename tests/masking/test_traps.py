@@ -90,7 +90,7 @@ def test_a_large_closed_over_array_is_an_argument_and_is_snapshotted():
     np.testing.assert_allclose(f(np.arange(5)), expected, atol=1e-6)
     table[:] = 0
     np.testing.assert_allclose(f(np.arange(5)), expected, atol=1e-6)
-    (warm,) = f._dispatcher._warm_calls.values()
+    (warm,) = f._engine._warm_calls.values()
     assert [constant.shape for constant in warm.entry.executable.constants] == [table.shape]
 
 

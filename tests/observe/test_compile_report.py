@@ -17,7 +17,7 @@ from jax._src import pjit
 import shapebuckets as sb
 from shapebuckets._errors import Fallback
 from shapebuckets._jax import compiling
-from shapebuckets._observe import changes, ledger, totals
+from shapebuckets._observe import changes, events, ledger, totals
 from shapebuckets._observe import compiles as watcher
 from shapebuckets._observe.tally import Occupancy, Tally, tallies
 
@@ -236,7 +236,7 @@ def test_a_fallback_names_its_loop_or_else_its_function():
         [f(ones(n)) for n in range(9, 14)]
     first = last_of_all.__code__.co_firstlineno
     assert f"changing program at {__file__}:{first + 3} " in only_row().fix
-    placed = f._dispatcher.definition.placed(Fallback("a reason", "with no line"))
+    placed = f._engine.definition.placed(Fallback("a reason", "with no line"))
     assert placed.source == f"{__file__}:{first}"
 
 
@@ -249,7 +249,7 @@ def test_a_fallbacks_eager_operations_are_its_own(mode, compiles):
 
     def others():
         named = [each.totals() for each in tallies() if each.name.startswith("eager operations")]
-        return watcher.unbucketed.total(), sum(sum(each.values()) for each in named)
+        return events.unbucketed.total(), sum(sum(each.values()) for each in named)
 
     jax.clear_caches()
     before = others()

@@ -353,9 +353,12 @@ def test_a_profile_has_each_operations_line_and_named_scope():
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        (lambda x, k: (x.astype(int), k), r"x is int32\[n\].*where it was float32\[n\]"),
-        (lambda x, k: (x, 3), "k is 3, where it was 2"),
-        (lambda x, k: (jax.device_put(x, jax.devices()[0]), k), "committed to .*no particular"),
+        (lambda x, k: (x.astype(int), k), "x: the dtype is int32, and was float32"),
+        (lambda x, k: (x, 3), "k: the static value is 3, and was 2"),
+        (
+            lambda x, k: (jax.device_put(x, jax.devices()[0]), k),
+            "x: the placement .* was uncommitted",
+        ),
         (lambda x, k: (ramp(17), k), "largest warm bucket is n=16"),
     ],
 )
@@ -364,5 +367,8 @@ def test_a_forbidden_compile_names_what_differs(change, said):
     f.warmup(ramp(3), 2, max_sizes={"n": 16})
     with pytest.raises(sb.CompileForbiddenError, match=said):
         f(*change(ramp(5), 2))
-    with jax.enable_x64(True), pytest.raises(sb.CompileForbiddenError, match="x64 is True"):
+    with (
+        jax.enable_x64(True),
+        pytest.raises(sb.CompileForbiddenError, match="x64: the setting is True"),
+    ):
         f(ramp(5), 2)

@@ -313,7 +313,7 @@ def test_what_is_kept_for_each_size_is_bounded(monkeypatch):
     monkeypatch.setattr(router, "_MOST_KEPT_BYTES", 200_000)
     f = masked(NEED_AN_INT["causal table"])
     f(normal(65))
-    (signature,) = f._dispatcher.router.signatures
+    (signature,) = f._engine.router.signatures
     first = weakref.ref(next(iter(signature.instances.values())).constants[0])
     for n in range(66, 90):
         f(normal(n))

@@ -5,10 +5,9 @@ import graphlib
 import importlib.util
 import re
 
-import pytest
-from helpers import ROOT, run_python
+from helpers import ROOT
 
-from shapebuckets._jax.versions import PRIVATE_ATTRIBUTES, PRIVATE_NAMES
+from shapebuckets._jax.versions import FEATURES
 
 LIBRARY = sorted((ROOT / "shapebuckets").rglob("*.py"))
 # Each may import only those before it.
@@ -74,7 +73,10 @@ def test_the_worker_imports_nothing_private():
 
 
 def test_private_jax_names_and_the_stack_are_used_in_one_place():
-    private = re.compile(r"jax\._src|jaxlib|_getframe|currentframe|walk_stack|walk_tb|\.f_back")
+    private = re.compile(
+        r"jax\._src|jaxlib|_getframe|currentframe|walk_stack|walk_tb|\.f_back"
+        r"|Caller\(\)|in str\(error\)"
+    )
     outside = [file for file in LIBRARY if layer(file) != "_jax"]
     assert [file for file in outside if private.search(file.read_text())] == []
 
@@ -89,7 +91,8 @@ def test_every_private_name_is_checked_on_import():
             for node in ast.walk(ast.parse(file.read_text()))
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") in modules
         }
-    listed = {(m, name) for m, names in PRIVATE_NAMES.items() for name in ["", *names.split()]}
+    tables = [item for feature in FEATURES for item in feature.names.items()]
+    listed = {(module, name) for module, names in tables for name in ["", *names.split()]}
     assert used == listed
 
 
@@ -102,24 +105,5 @@ def test_every_private_attribute_is_checked_on_import():
         and re.match("_[a-z]", node.attr)
         and getattr(node.value, "id", "") not in ("self", "store", "sys")
     }
-    assert read <= {*" ".join([*PRIVATE_NAMES.values(), *PRIVATE_ATTRIBUTES.values()]).split()}
-
-
-@pytest.mark.parametrize(
-    "removal",
-    [
-        "sys.modules['jax._src.numpy.einsum'] = None",
-        "del jax._src.numpy.lax_numpy._repeat",
-        "jax._src.stages.CompiledCallParams = object",
-    ],
-)
-def test_a_jax_without_a_private_name_is_told_which_versions_work(removal):
-    said = run_python(f"""
-        import sys, jax._src.core
-        {removal}
-        try:
-            import shapebuckets
-        except ImportError as error:
-            print(error)
-    """).stdout
-    assert re.match(r"shapebuckets needs jax\._src\.\S+, which JAX .* works with JAX 0\.10", said)
+    tables = (table for each in FEATURES for table in (each.names, each.attributes))
+    assert read <= {name for table in tables for names in table.values() for name in names.split()}

@@ -3,20 +3,20 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import NamedTuple
+
+import jax
 
 from ..._errors import CannotMask
 from ..._jax.guards import own_transfers
+from ..._masking.program import MaskedProgram, Program
 from ..._observe import compiles
-from ..._observe.tally import label
+from ..._observe.tally import Tally, label
 from ..._observe.warm_up import is_warming_up
-from ..._program.concrete import needs_data
-from ..._program.data.datasize import JAX_REFUSALS
-from ..arguments.call import Call
+from ..routing.definition import Definition
 from ..routing.route import Route, smallest_valid
-from ..routing.router import Router
 from ..routing.signature import Signature
 from .cache import Cache
 from .executable import Executable, Outline, Source
@@ -32,13 +32,19 @@ def build_whole(source: Source, signature: Signature, counted: Counted) -> Execu
         return source.compile(signature.donated)
 
 
-class Compiler:
-    """Masks, compiles and caches. A route that cannot be masked goes back to the `Router`."""
+class Owner(NamedTuple):
+    """The function that an executable is named after, and the tally that counts its compile."""
 
-    def __init__(self, router: Router, cache: Cache, build: Build = build_whole) -> None:
+    name: str
+    tally: Tally
+
+
+class Compiler:
+    """Masks, compiles and caches. For a route that cannot be masked it raises `CannotMask`."""
+
+    def __init__(self, definition: Definition, cache: Cache, build: Build = build_whole) -> None:
         self.cache = cache
-        self._router = router
-        self._definition = router.definition
+        self._definition = definition
         self._build = build
         self._outlines: weakref.WeakKeyDictionary[Signature, dict[Hashable, Outline]]
         self._outlines = weakref.WeakKeyDictionary()
@@ -48,15 +54,15 @@ class Compiler:
 
     def promoted(self, route: Route) -> Route | None:
         """The route to the executable that `Adaptive` has made for just these sizes, if it has."""
-        tight = route.tightened() if self._router.ladders.budget else None
+        tight = route.tightened() if self._definition.ladders.budget else None
         return tight if tight and self.is_compiled(tight) else None
 
-    def ready(self, route: Route) -> tuple[Route, Executable | None]:
+    def ready(self, route: Route, is_warmed: bool) -> tuple[Route, Executable | None]:
         """A route's executable. Where compiles are unwelcome, one with more capacity will do."""
         for each in self.promoted(route), route:
             if each and (entry := self.cache._entry(each.key)) and (executable := entry.use()):
                 return each, executable
-        is_unwelcome = self._router.is_warmed or self._definition.policy.on_miss == "raise"
+        is_unwelcome = is_warmed or self._definition.policy.on_miss == "raise"
         if route.variant.learned and is_unwelcome:
             larger = self.larger(route)
             if larger and larger[0].rungs == route.rungs:
@@ -77,36 +83,17 @@ class Compiler:
                 sizes, variant = dict(key.bucket.rungs), variants[key.variant]
                 yield Route(signature, sizes, variant, key.bucket, batch=key.batch), executable
 
-    def prepare(self, route: Route, leaves: Sequence[Any]) -> tuple[Route, Executable | None]:
-        """Compile, changing the route if it must. No executable means running eagerly."""
-        signature, router = route.signature, self._router
-        if route.fallback and self._definition.policy.forbids_fallbacks:
-            needs_data(signature.subject, route.sizes)  # raises the function's own error
-            self._definition.accept(route.fallback)
-        if route.fallback and signature.needs_data:
-            return route, None
-        try:
-            executable = self.compile(route)
-        except CannotMask as error:
-            return self.prepare(router.route_past(route, error, leaves), leaves)
-        except JAX_REFUSALS:
-            if not router.finds_data_sizes(route):
-                raise
-        else:
-            if route.fallback:
-                self._definition.accept(route.fallback)
-            return route, executable
-        return self.prepare(router.route(signature, route.sizes, leaves), leaves)
-
-    def prepare_batch(self, route: Route) -> Executable | None:
+    def compile_batch(self, route: Route) -> Executable | None:
         try:
             return self.compile(route)
         except (CannotMask, NotImplementedError):  # the latter for a primitive that `vmap` refuses
             route.signature.unbatchable.add(route.variant)
             return None
 
-    def compile(self, route: Route) -> Executable:
-        signature, tally, traced = route.signature, self._definition.tally, route.variant.trace
+    def compile(self, route: Route, owner: Owner | None = None) -> Executable:
+        """By default the executable is named and counted as the engine's own function's."""
+        signature, traced = route.signature, route.variant.trace
+        name, tally = owner or (self._definition.name, self._definition.tally)
         counted = functools.partial(compiles.counted, tally, route.rungs)
 
         def build() -> Executable:
@@ -114,7 +101,7 @@ class Compiler:
             is_for_later = not traced and (route.variant.method.pads or is_warming_up())
             with signature.contexts(), own_transfers():
                 with signature.freshness.watching(is_for_later):
-                    executable = self._build(self.source(route), signature, counted)
+                    executable = self._build(self.source(route, name), signature, counted)
                 if is_for_later:
                     signature.freshness.trust(route.variant)
                 has_fixed_sizes = traced.has_fixed_sizes if traced else route.is_exact
@@ -125,43 +112,41 @@ class Compiler:
 
         return self.cache._fetch(route.key, build, tally, route.fallback is not None)
 
-    def source(self, route: Route) -> Source:
-        definition, program = self._definition, route.variant.program(route.bucket)
+    def source(self, route: Route, name: str = "") -> Source:
+        signature, program = route.signature, route.variant.program(route.bucket)
         rungs = route.bucket.rungs + ((("slots", route.batch.slots),) if route.batch else ())
-        name = f"{definition.name}[{label(rungs)}]" if rungs else definition.name
-        function, leaves = route.signature.subject.function, route.padded_inputs()
-        shardings = definition.parameters.shardings
+        name = name or self._definition.name
         return Source(
             program,
-            function,
-            name,
-            leaves,
+            signature.subject.function,
+            f"{name}[{label(rungs)}]" if rungs else name,
+            _padded_inputs(route, program),
             route.batch,
-            definition.compiler_options,
-            runs_inline(route, program, definition.returns),
-            out_shardings=None if shardings.given_out is None else shardings.of_outputs,
+            signature.compiler_options,
+            runs_inline(route, program, self._definition.returns),
+            out_shardings=signature.out_shardings,
         )
 
-    def outline(self, call: Call) -> tuple[Route, Outline | None]:
-        """A call's route and, unless it falls back, what it returns. Nothing is compiled."""
-        route = self._router.route_of(call)
-        if route.fallback:
-            return route, None
+    def outline(self, route: Route) -> Outline:
+        """What a route's program does. Nothing is compiled."""
         outlines = self._outlines.setdefault(route.signature, {})
         is_per_bucket = route.is_exact or route.variant.method.shows_padding
         key = route.variant.serial, route.bucket if is_per_bucket else None
-        try:
-            if key not in outlines:
-                outlines[key] = self.source(route).outline()
-        except CannotMask as error:
-            self._router.route_past(route, error, call.leaves)
-            return self.outline(call)
-        except JAX_REFUSALS:  # at its exact shape, a size that depends on data
-            if not route.is_exact:
-                raise
-            return route, None
-        outline = outlines[key]
-        if instance := route.instance:
-            has_effects = outline.has_effects or bool(instance.callbacks)
-            outline = outline._replace(out_tree=instance.out_tree, has_effects=has_effects)
-        return route, outline
+        if key not in outlines:
+            outlines[key] = self.source(route).outline()
+        outline, binding = outlines[key], route.binding
+        return outline._replace(
+            out_tree=binding.out_tree or outline.out_tree,
+            has_effects=outline.has_effects or bool(binding.callbacks),
+        )
+
+
+def _padded_inputs(route: Route, program: Program) -> list[jax.ShapeDtypeStruct]:
+    signature = route.signature
+    if not (signature.is_of_a_family and isinstance(program, MaskedProgram)):
+        return route.padded_inputs()
+    # A length such as `n0 - n1` is not at its greatest where each size is.
+    return [
+        program.padded_type(each).update(weak_type=each.weak_type, sharding=sharding)
+        for each, sharding in zip(signature.inputs, signature.formats, strict=True)
+    ]

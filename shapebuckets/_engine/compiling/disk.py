@@ -23,8 +23,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from ... import _jax
-from ..._jax import stored
+from ..._jax import stored, versions
 from ..._masking.spelling import Unspellable
 from ..._observe import compiles
 from ..._sizes.ladders import positive
@@ -60,13 +59,15 @@ def enable_disk_cache(path: str | os.PathLike[str], max_bytes: int = 2**31) -> N
         store.path.mkdir(mode=0o700, parents=True, exist_ok=True)
     if store.path.exists():
         _require_private_directory(store.path)
+    if not versions.DISK_CACHE.is_on():
+        return
     jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
     # These put the directory's name into each key, and write to it past the size limit.
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     stored.ignore_names_in_keys(compiles.is_building)
-    _jax.use_executable_store(_store := store)
+    stored.use_executable_store(_store := store)
     checks.keep_in(_Statements(store))
 
 

@@ -44,18 +44,28 @@ class Variant:
     serial: int = field(default_factory=_serials.__next__)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Binding:
+    """What a call gives its variant, besides its arguments and sizes. Only a template needs any."""
+
+    free_sizes: Mapping[str, int] = field(default_factory=dict)
+    """The lengths that have no formula, such as `int(0.8 * n)`."""
+    largest: Mapping[str, int] = field(default_factory=dict)
+    """How large those are likely to get in this bucket."""
+    constants: Sequence[Any] = ()
+    out_tree: Any = None
+    """The result's tree, whose metadata may hold a size. None if the executable's is right."""
+    callbacks: Sequence[object] = ()
+
+
+NOTHING_BOUND = Binding()
+
+
 @dataclass(frozen=True, eq=False)
-class Instance:
-    """A template's variant at one size, with what the trace of that size found."""
+class Instance(Binding):
+    """A template's variant, with what the trace of one size has bound."""
 
     variant: Variant
-    free_sizes: Mapping[str, int]
-    """The lengths that have no formula, such as `int(0.8 * n)`."""
-    largest: Mapping[str, int]
-    """How large those are likely to get in this bucket."""
-    constants: Sequence[Any]
-    out_tree: Any
-    callbacks: Sequence[object]
 
 
 @dataclass

@@ -74,7 +74,14 @@ def _instance(request: Request, variant: Variant, parts: Parts) -> Instance:
     growth = math.prod(request.ranges[name][1] / n for name, n in request.sizes.items() if n)
     largest = {name: math.ceil((size + (growth > 1)) * growth) for name, size in free.items()}
     arguments = template.arguments(parts)
-    return Instance(variant, free, largest, arguments, parts.out_tree, parts.handles)
+    return Instance(
+        variant,
+        free_sizes=free,
+        largest=largest,
+        constants=arguments,
+        out_tree=parts.out_tree,
+        callbacks=parts.handles,
+    )
 
 
 def _changes_with_each_size(

@@ -15,7 +15,7 @@ from ..._observe.tally import Rungs
 from ..._program import idioms
 from ..._sizes.ladders import DEFAULT, Ladders
 from ..._sizes.region import Bucket, Guard
-from ..methods import Instance, Variant
+from ..methods import Binding, Variant
 
 # A size with a ceiling starts there, unless that could take all the memory.
 _MOST_AT_FIRST = 2**20
@@ -100,15 +100,14 @@ class Capacities:
     def choose(
         self,
         variant: Variant,
-        instance: Instance | None,
+        binding: Binding,
         rungs: Rungs,
         ladders: Ladders,
         learns_below_ceilings: bool,
     ) -> Rungs:
         chosen = dict(self._of[rungs].get(variant, ()))
-        for name, size in instance.free_sizes.items() if instance else ():
-            assert instance is not None
-            if size > chosen.setdefault(name, max(instance.largest[name], size, DEFAULT.min)):
+        for name, size in binding.free_sizes.items():
+            if size > chosen.setdefault(name, max(binding.largest[name], size, DEFAULT.min)):
                 chosen[name] = 2 * size
         for name, has_ceiling in variant.learned.items():
             if not has_ceiling:

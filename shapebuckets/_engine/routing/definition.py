@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 from ..._errors import Fallback
 from ..._jax.source import BELOW, definition_of, owner_of, standing_for
 from ..._observe.advice import Advisor
+from ..._observe.events import Event, record
 from ..._observe.tally import Tally
 from ..._program.trace import FlatFunction
 from ..._sizes.ladders import Ladders
@@ -43,10 +44,10 @@ class Definition:
 
     def flat_function(self, call: Call) -> FlatFunction:
         function = call.flat_function(self.function, self.advisor.note_lost_update)
-        tally = self.tally
+        event = Event("trace", self.tally)
 
         def counted(leaves: Sequence[Any], sizes: Mapping[str, Any]) -> Any:
-            tally.traces += 1
+            record(event)
             return function(leaves, sizes)
 
         return function if self.is_derived else standing_for(function, counted)

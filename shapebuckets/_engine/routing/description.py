@@ -1,14 +1,16 @@
 """What makes one signature differ from another, in the user's terms."""
 
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, cast
 
 import jax
+from jax.experimental.layout import Layout as DeviceLayout
 
 from ... import _jax
+from ..._observe.changes import Facts, facts_of_signature
 from ..._sizes.spec import Axes
 from ..arguments import leaves as leaf_facts
-from ..arguments.call import Call
+from ..arguments.call import Call, Static
 from ..arguments.layout import Layout
 
 Description = Mapping[str, Hashable]
@@ -25,14 +27,6 @@ class _Leaf(NamedTuple):
     typed_sharding: Any
     tree: Any
     """That of the argument, if the leaf is a whole one."""
-
-    def __str__(self) -> str:
-        kind = f"{self.dtype}[{', '.join(map(str, self.shape))}]"
-        kind = "weakly typed " * self.weak_type + "a Ref of " * self.is_ref + kind
-        if self.placement is None:
-            return f"{kind}, on no particular device"
-        devices = self.placement.device_set
-        return f"{kind}, committed to {self.placement if len(devices) > 1 else min(devices)}"
 
 
 def describe(call: Call, layout: Layout, axes: Mapping[int, Axes]) -> Description:
@@ -51,13 +45,17 @@ def describe(call: Call, layout: Layout, axes: Mapping[int, Axes]) -> Descriptio
     return description
 
 
-def differences(new: Description, old: Description) -> Iterator[str]:
-    for name in new | old:  # type: ignore[operator]
-        now, before = (each.get(name, "missing") for each in (new, old))
-        if name == _SETTINGS:
-            new_settings, old_settings = map(_jax.named_settings, (now, before))  # type: ignore[arg-type]
-            for setting, value in new_settings.items():
-                if value != old_settings.get(setting):
-                    yield f"JAX's {setting} is {value}, not {old_settings.get(setting)}"
-        elif now != before:
-            yield f"{name} is {now}, where it was {before}"
+def facts(description: Description) -> Facts:
+    """The same, in the form in which two calls are compared."""
+
+    def of_type(kind: type) -> dict[str, Any]:
+        return {name: each for name, each in description.items() if isinstance(each, kind)}
+
+    arrays, settings = of_type(_Leaf), cast(tuple[Any, ...], description[_SETTINGS])
+    return facts_of_signature(
+        arrays,
+        {name: each.value for name, each in of_type(Static).items()},
+        of_type(jax.tree_util.PyTreeDef),
+        {name: each.placement for name, each in arrays.items()} | of_type(DeviceLayout),
+        _jax.named_settings(settings),
+    )

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import jax
 
 from ..._errors import Fallback
-from ..._observe.tally import Count, Rungs, Tally, label
+from ..._observe.events import Event
+from ..._observe.tally import Rungs, Tally, label
 from ..._program.trace import Refusal
 from ..._sizes.bounds import bounds
 from ..._sizes.region import Bucket, Guard, all_hold, verdict
 from .. import processes
-from ..methods import Instance, Variant
+from ..methods import NOTHING_BOUND, Binding, Variant
 from .signature import Signature
 
 
@@ -51,12 +52,11 @@ class Route:
     bucket: Bucket
     refusals: tuple[Refusal, ...] = ()
     """Why the methods before this variant's own could not serve."""
-    instance: Instance | None = None
-    """For a template: what the trace at these sizes found."""
+    binding: Binding = NOTHING_BOUND
     batch: Batch | None = None
     data_sizes: Mapping[str, int] = field(default_factory=dict)
     """Values that earlier runs of this call found, against the assumptions of their variants."""
-    _charge: tuple[int, list[Count]] | None = field(default=None, init=False)
+    _event: Event | None = field(default=None, init=False)
 
     @property
     def key(self) -> Key:
@@ -65,6 +65,11 @@ class Route:
     @property
     def is_exact(self) -> bool:
         return not self.variant.method.pads
+
+    @property
+    def is_for_one_size(self) -> bool:
+        """Whether other sizes need a trace of their own, though they may share its executable."""
+        return self.variant.method.traces_each_size
 
     @property
     def fallback(self) -> Fallback | None:
@@ -77,13 +82,14 @@ class Route:
 
     @property
     def all_sizes(self) -> Mapping[str, int]:
-        return {**self.sizes, **self.instance.free_sizes} if self.instance else self.sizes
+        free = self.binding.free_sizes
+        return {**self.sizes, **free} if free else self.sizes
 
     @property
     def guards(self) -> list[Guard]:
         """Other sizes in the bucket take this route if they pass these, or else a template's."""
         refused = (guard for refusal in self.refusals for guard in refusal.guards)
-        own = () if self.instance else self.variant.guards
+        own = () if self.is_for_one_size else self.variant.guards
         ranges = {name: (min(rung, 1), rung) for name, rung in self.bucket.rungs}
         pattern = self.variant.patterns.guards(self.sizes) if self.variant.patterns else []
         pattern = [g for g in pattern if not verdict(g.relation, bounds(g.expr, ranges))]
@@ -117,7 +123,7 @@ class Route:
         return bool(peers)
 
     def batched(self, batch: Batch) -> "Route":
-        fields = self.signature, self.sizes, self.variant, self.bucket, self.refusals, self.instance
+        fields = self.signature, self.sizes, self.variant, self.bucket, self.refusals, self.binding
         return Route(*fields, batch)
 
     def tightened(self) -> "Route":
@@ -125,14 +131,13 @@ class Route:
         bucket = dataclasses.replace(self.bucket, rungs=tuple(self.sizes.items()), is_tight=True)
         return dataclasses.replace(self, bucket=bucket)
 
-    def charge(self, tally: Tally) -> tuple[int, list[Count]]:
-        """A call's elements of data, and the counts besides its bucket's that it adds one to."""
-        if self._charge is None:
-            counts = [*tally.size_counts(self.sizes), tally.method_count(self.variant.method.name)]
-            if self.refusals and (fallback := self.fallback):
-                counts.append(tally.fallback_count(fallback))
-            self._charge = self.signature.elements(self.sizes), counts
-        return self._charge
+    def event(self, tally: Tally) -> Event:
+        """A call that takes this route."""
+        if self._event is None:
+            method, fallback = self.variant.method.name, self.fallback if self.refusals else None
+            elements = self.signature.elements(self.sizes)
+            self._event = Event("call", tally, self.rungs, self.sizes, method, fallback, elements)
+        return self._event
 
     def padded_inputs(self) -> list[jax.ShapeDtypeStruct]:
         lengths, signature = dict(self.bucket.lengths), self.signature

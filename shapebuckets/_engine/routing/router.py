@@ -2,12 +2,12 @@
 
 import dataclasses
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 
-from ..._errors import OUT_OF_MEMORY, CannotMask
+from ..._errors import OUT_OF_MEMORY, CannotMask, Fallback
 from ..._jax.guards import own_transfers
 from ..._masking.data_sizes import Limit
 from ..._observe import compiles
@@ -19,9 +19,11 @@ from ..._sizes.ladders import Ladders
 from ..._sizes.region import Bucket
 from .. import processes
 from ..arguments.call import Call
-from ..methods import Instance, Method, Request, Variant
+from ..methods import NOTHING_BOUND, Binding, Instance, Method, Request, Variant
+from . import buckets
 from .capacities import WrongGuess, resized
 from .definition import Definition
+from .family import Families, Family, Member, TracedCall
 from .freshness import Freshness
 from .route import Route
 from .signature import Found, Signature
@@ -33,18 +35,30 @@ _MOST_KEPT_BYTES = 2**27
 
 
 class Router:
-    """Runs the function's Python when no earlier trace is true for a call. It compiles nothing.
+    """Chooses the method and the bucket of every call. It compiles nothing.
 
-    `on_change` is called when routes that it gave before should no longer be taken.
+    A function's call goes through `admit`, which runs its Python if no earlier trace is true for
+    it. A call that JAX has traced already goes through `admit_traced`.
     """
 
-    def __init__(self, definition: Definition, store: Store, on_change: Callable[[], None]) -> None:
+    def __init__(self, definition: Definition, store: Store) -> None:
         self.definition = definition
         self.signatures = Signatures(definition, store)
+        self.families = Families(store)
         self.ladders = definition.ladders
         self.is_warmed = False
-        self._on_change = on_change
+        self._store = store
+        self._tables: list[dict[Any, Any]] = []
         self._kept_bytes = self._kept_instances = 0
+
+    def new_table(self) -> dict[Any, Any]:
+        """A place to keep routes and their plans. It is emptied when they should not be taken."""
+        self._tables.append({})
+        return self._tables[-1]
+
+    def forget_routes(self) -> None:
+        for table in self._tables:
+            table.clear()
 
     def admit(self, call: Call) -> Route:
         """The route of a call that is about to be served."""
@@ -55,6 +69,20 @@ class Router:
         signature.latest_sizes = sizes
         # Where a compile is forbidden, so is the stall of a trace that could only lead to one.
         return self.route(signature, sizes, call.leaves, may_trace=policy.on_miss != "raise")
+
+    def admit_traced(self, call: TracedCall) -> tuple[Family, Route | Fallback | None]:
+        """With no route, the call is to run exactly: for this reason, or as its family is new."""
+        family, members = self.families.identify(call)
+        if isinstance(members, Fallback):
+            return family, members
+        if not members:
+            return family, None
+        found = [self._place_member(member, family) for member in members]
+        routes = (each for each in found if isinstance(each, Route))
+        chosen = next((route for route in routes if self._store._get(route.key)), found[0])
+        if isinstance(chosen, Route):
+            family.buckets.add(chosen.key)
+        return family, chosen
 
     def route_of(self, call: Call) -> Route:
         return self.route(*self.signatures.identify(call), call.leaves)
@@ -77,13 +105,13 @@ class Router:
         methods = self.definition.methods
         has_no_padding = not (any(sizes.values()) or signature.needs_data)
         refusals: list[Refusal] = []
-        if signature.too_large and signature.rungs(self.ladders, sizes) in signature.too_large:
+        if self._is_too_large(signature, sizes):
             refusals.append(Refusal(self.definition.placed(OUT_OF_MEMORY), ()))
         request = None
         for method in methods[-1:] if has_no_padding or refusals else methods:
             found = signature.recall(method, sizes, data_sizes)
             if found is None or self._needs_a_trace(signature, found, sizes):
-                # A check must take the same path through the Python as the trace that it checks.
+                # Guess the same data sizes again, so that the two traces take the same branches.
                 traced = found.trace if isinstance(found, Variant) else None
                 guesses = (traced and traced.guesses_at(sizes)) or signature.guesses(data_sizes)
                 if request is None or request.subject.guesses != guesses:
@@ -96,7 +124,7 @@ class Router:
                 if fallback is None:
                     signature.freshness.note_call(route.variant, sizes)
                     return route
-                found = Refusal(fallback, () if route.instance else route.variant.guards)
+                found = Refusal(fallback, () if route.is_for_one_size else route.variant.guards)
             refusals += [found] if found else []
         raise AssertionError("the last method refuses nothing")
 
@@ -105,19 +133,21 @@ class Router:
         route.signature.unmaskable[route.variant, route.bucket] = error.fallback
         return self.route(route.signature, route.sizes, leaves, data_sizes=route.data_sizes)
 
-    def route_with_less_memory(self, route: Route, leaves: Sequence[Any]) -> Route | None:
-        """After a run that was out of memory: the exact shape, if that is smaller and allowed."""
+    def give_up_bucket(self, route: Route) -> bool:
+        """After a run that was out of memory. False if no exact run may, or would, need less."""
         definition, signature = self.definition, route.signature
         is_padded = any(route.sizes[name] < rung for name, rung in route.rungs)
+        may_need_less = is_padded or signature.is_of_a_family  # JAX's own program has no masks
         may_fall_back = (
             definition.policy.on_miss != "raise" and not route.variant.method.shows_padding
         )
-        if not (is_padded and may_fall_back) or processes.of(route.devices):
-            return None
+        # Other processes would not run the call again.
+        if not (may_need_less and may_fall_back) or processes.of(route.devices):
+            return False
         definition.policy.allow_fallback(definition.tally.name, definition.placed(OUT_OF_MEMORY))
         signature.too_large.add(signature.rungs(self.ladders, route.sizes))
-        self._on_change()
-        return self.route(signature, route.sizes, leaves)
+        self.forget_routes()
+        return True
 
     def finds_data_sizes(self, route: Route) -> bool:
         """Whether a function that was to run as under `jit` has a size that `jit` refuses."""
@@ -127,11 +157,11 @@ class Router:
 
     def use_ladders(self, ladders: Ladders) -> None:
         self.ladders = ladders
-        self._on_change()
+        self.forget_routes()
 
     def begin_warming(self) -> None:
         self.is_warmed = True
-        self._on_change()
+        self.forget_routes()
 
     def make_room(self, nbytes: int, instances: int = 0) -> None:
         """What templates keep for each size is bounded in count and in bytes."""
@@ -139,9 +169,13 @@ class Router:
         self._kept_instances += instances
         if self._kept_bytes > _MOST_KEPT_BYTES or self._kept_instances > _MOST_INSTANCES:
             self._kept_bytes, self._kept_instances = nbytes, instances
-            self._on_change()
+            self.forget_routes()
             for signature in self.signatures:
                 signature.instances.clear()
+
+    def _is_too_large(self, signature: Signature, sizes: Mapping[str, int]) -> bool:
+        too_large = signature.too_large
+        return bool(too_large) and signature.rungs(self.ladders, sizes) in too_large
 
     def _needs_a_trace(self, signature: Signature, found: Found, sizes: Mapping[str, int]) -> bool:
         is_unchecked = signature.unchecked(found, self.ladders, sizes)
@@ -201,29 +235,40 @@ class Router:
         refusals: tuple[Refusal, ...],
     ) -> Route:
         """Choose the bucket."""
-        variant, instance = (found.variant, found) if isinstance(found, Instance) else (found, None)
+        variant = found.variant if isinstance(found, Instance) else found
+        binding = found if isinstance(found, Instance) else NOTHING_BOUND
         if not variant.method.pads:
             bucket = Bucket(tuple(sizes.items()))
         elif self.definition.returns == "padded":
-            bucket = signature.growing_bucket(self.ladders, variant, sizes, leaves)
+            bucket = buckets.growing(signature, self.ladders, variant, sizes, leaves)
         else:
             bucket = Bucket(signature.rungs(self.ladders, sizes))
         if variant.trace:
             signature.served[signature.rungs(self.ladders, sizes)].add(variant)
-        bucket = self.with_capacities(signature, variant, instance, bucket)
-        return Route(signature, sizes, variant, bucket, refusals, instance)
+        bucket = self.with_capacities(signature, variant, binding, bucket)
+        return Route(signature, sizes, variant, bucket, refusals, binding)
+
+    def _place_member(self, member: Member, family: Family) -> Route | Fallback:
+        (signature, sizes, instance), variant = member, member.instance.variant
+        bucket = buckets.if_it_pays(signature, self.ladders, variant, sizes, family.compile_seconds)
+        if isinstance(bucket, Fallback):
+            return bucket
+        if self._is_too_large(signature, sizes):
+            return OUT_OF_MEMORY
+        route = Route(signature, sizes, variant, bucket, binding=instance)
+        return signature.unmaskable.get((variant, bucket), route)
 
     # Sizes that the arguments do not show
 
     def with_capacities(
-        self, signature: Signature, variant: Variant, instance: Instance | None, bucket: Bucket
+        self, signature: Signature, variant: Variant, binding: Binding, bucket: Bucket
     ) -> Bucket:
-        if not (instance or variant.learned):
+        if not (binding.free_sizes or variant.learned):
             return bucket
         # Below its ceiling a size can overflow, which would cost a compile or a second run.
         may_compile = self.definition.policy.own_on_miss != "raise" and not self.is_warmed
         learns = may_compile and not self.definition.is_derived
-        chosen = signature.capacities.choose(variant, instance, bucket.rungs, self.ladders, learns)
+        chosen = signature.capacities.choose(variant, binding, bucket.rungs, self.ladders, learns)
         return dataclasses.replace(bucket, capacities=chosen)
 
     def next_guess(self, route: Route, wrong: WrongGuess, leaves: Sequence[Any]) -> Route | None:
@@ -247,10 +292,10 @@ class Router:
         signature, variant = route.signature, route.variant
         has_changed = variant.learned and signature.capacities.keep(variant, route.bucket)
         if min(route.data_sizes.values(), default=0) > 1:
-            signature.prefer(route.instance or variant, route.sizes, route.data_sizes)
+            signature.prefer(variant, route.binding, route.sizes, route.data_sizes)
             has_changed = True
         if has_changed:
-            self._on_change()
+            self.forget_routes()
 
     def note_data_sizes(
         self, route: Route, limits: Mapping[str, Limit], values: Mapping[str, int]
@@ -259,7 +304,7 @@ class Router:
         capacities = route.signature.capacities
         if smaller := capacities.shrunk(route.variant, route.bucket, limits, values, self.ladders):
             capacities.keep(route.variant, smaller)
-            self._on_change()
+            self.forget_routes()
 
 
 def _traced(

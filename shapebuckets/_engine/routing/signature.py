@@ -1,14 +1,12 @@
 """A signature is all of a call but its sizes."""
 
 import dataclasses
-import functools
 import itertools
 import math
-import operator
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias, cast
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 from jax.experimental.layout import Format
@@ -24,11 +22,10 @@ from ..._program.symbolic.general import most_general_trace
 from ..._program.trace import ArrayType, Refusal, Subject, Trace
 from ..._sizes.expr import Expr, Term, Var, evaluate, variables
 from ..._sizes.ladders import Ladders
-from ..._sizes.region import Bucket, Guard, all_hold
+from ..._sizes.region import Bucket, all_hold
 from ..._sizes.spec import Axes
 from ..arguments.leaves import is_host_memory
-from ..methods import Instance, Method, Request, Variant
-from ..transfers.padded import Padded
+from ..methods import Binding, Instance, Method, Request, Variant
 from .capacities import Capacities
 from .freshness import Freshness
 
@@ -52,7 +49,13 @@ class Signature:
         paths: Sequence[str] = (),
         description: Mapping[str, Hashable] | None = None,
         layouts: Mapping[int, Any] | None = None,
+        compiler_options: Mapping[str, Any] | None = None,
+        out_shardings: Callable[[Any], Sequence[Any]] | None = None,
+        is_of_a_family: bool = False,
     ) -> None:
+        self.compiler_options, self.out_shardings = compiler_options, out_shardings
+        self.is_of_a_family = is_of_a_family
+        """Whether JAX traces its calls, and runs those that get no bucket; see `family.py`."""
         self.serial = next(_serials)
         self.freshness = Freshness(subject.function)
         self.subject = dataclasses.replace(subject, function=self.freshness.followed())
@@ -205,16 +208,19 @@ class Signature:
             self._traced[method] = [*before, found] if data_sizes else [found, *before]
 
     def prefer(
-        self, found: Variant | Instance, sizes: Mapping[str, int], data_sizes: Mapping[str, int]
+        self,
+        variant: Variant,
+        binding: Binding,
+        sizes: Mapping[str, int],
+        data_sizes: Mapping[str, int],
     ) -> None:
         """Try first, from now on, what was traced for these data sizes."""
-        variant = found.variant if isinstance(found, Instance) else found
         with self.lock:
             self._usual_data_sizes = {**self._usual_data_sizes, **data_sizes}
             others = [each for each in self._traced[variant.method] if each is not variant]
             self._traced[variant.method] = [variant, *others]
-            if isinstance(found, Instance):
-                self.instances[variant.method, *sizes.items()] = found
+            if isinstance(binding, Instance):
+                self.instances[variant.method, *sizes.items()] = binding
 
     def elements(self, lengths: Mapping[str, int]) -> int:
         """The number of elements in the arguments that vary."""
@@ -236,23 +242,6 @@ class Signature:
 
     def rungs(self, ladders: Ladders, sizes: Mapping[str, int]) -> Rungs:
         return tuple([(n, self.divisible(n, ladders.rung(n, size))) for n, size in sizes.items()])
-
-    def growing_bucket(
-        self, ladders: Ladders, variant: Variant, sizes: Mapping[str, int], leaves: Sequence[Any]
-    ) -> Bucket:
-        """Give a dimension that grows the rung of its output, so that both fit one buffer."""
-        rungs, guards = dict(self.rungs(ladders, sizes)), []
-        for name, grown in variant.growth.items():
-            carriers = (i for i, names in self.axes.items() if name in names)
-            # Of the two parts of `n + m`, only the one that stays on the device should grow.
-            stays = all(size.variables == {name} for size in grown) or any(
-                i in self.donated or type(leaves[i]) is Padded for i in carriers
-            )
-            needed = max(evaluate(size, sizes) for size in grown)
-            if stays and needed > sizes[name] > 0 and ladders.holds(name, needed):
-                rungs[name] = self.divisible(name, ladders.rung(name, needed))
-                guards += [_at_most(size, rungs[name]) for size in grown]
-        return Bucket(tuple(rungs.items()), tuple(guards))
 
     def varying_axes(
         self, sizes: Mapping[str, int], outputs: Sequence[Any]
@@ -283,11 +272,6 @@ def _supersedes(newer: Variant | Refusal, older: Variant) -> bool:
     if isinstance(newer, Refusal):
         return all(all_hold(newer.guards, sizes) for sizes in older.template.sizes)
     return bool(newer.template.skeleton == older.template.skeleton)
-
-
-@functools.lru_cache(maxsize=256)
-def _at_most(size: Expr, rung: int) -> Guard:
-    return Guard(cast(Expr, rung - size), operator.ge)
 
 
 def _platform(placements: Sequence[Any]) -> str:

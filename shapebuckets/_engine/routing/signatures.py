@@ -11,6 +11,8 @@ from ..._errors import CompileForbiddenError, StateChangedError
 from ..._jax import jit_key
 from ..._jax.source import standing_for
 from ..._masking.table import prepare
+from ..._observe.changes import differences
+from ..._observe.diagnosis import in_words
 from ..._observe.tally import label
 from ..._program.idioms import CHANGED_STATE
 from ..._program.trace import ArrayType, FlatFunction, Refusal, Subject
@@ -21,7 +23,7 @@ from ..arguments import leaves as leaf_facts
 from ..arguments.call import Call
 from ..arguments.layout import Layout, layout_of, read_sizes
 from .definition import Definition
-from .description import Description, describe, differences
+from .description import Description, describe, facts
 from .route import Key
 from .signature import Signature
 
@@ -35,6 +37,7 @@ class Store(Protocol):
     @property
     def _room(self) -> int: ...
     def _keys(self) -> list[Key]: ...
+    def _get(self, key: Key) -> object: ...
     def _forget(self, signature: int) -> None: ...
 
 
@@ -105,8 +108,9 @@ class Signatures:
             cause = f"its largest warm bucket is {label(largest)}; call .warmup() with max_sizes "
             cause += "that hold this call"
         elif warm:
-            others = ([*differences(signature.description, each.description)] for each in warm)
-            fewest = min(others, key=len)[:_MOST_DIFFERENCES_NAMED] or ["its arguments are others"]
+            now = facts(signature.description)
+            others = (in_words(differences(facts(each.description), now)) for each in warm)
+            fewest = min(others, key=len)[:_MOST_DIFFERENCES_NAMED] or ["other axes vary"]
             cause = f"unlike in the warm calls, {'; '.join(fewest)}; call .warmup() with this kind "
             cause += "of call too"
         else:
@@ -133,7 +137,17 @@ class Signatures:
         donated = [i for i in donated if not inputs[i].is_ref]
         subject = Subject(function, inputs, layout.arguments, prepare)
         layouts = leaf_facts.own_layouts(call.leaves, axes)
-        signature = Signature(subject, placements, donated, layout.paths, description, layouts)
+        shardings = self._definition.parameters.shardings
+        signature = Signature(
+            subject,
+            placements,
+            donated,
+            layout.paths,
+            description,
+            layouts,
+            self._definition.compiler_options,
+            None if shardings.given_out is None else shardings.of_outputs,
+        )
         weakref.finalize(signature, self._store._forget, signature.serial).atexit = False
         return signature
 

@@ -34,7 +34,7 @@ LABEL = "pad-or-trim"
 
 @dataclass(frozen=True)
 class Transfers:
-    """Makes the steps of a `Plan` that come before and after the executable."""
+    """Makes a `Plan`'s *moves*: functions of one array, for before and after the executable."""
 
     returns: Returns
     tally: Tally
@@ -47,7 +47,7 @@ class Transfers:
         on_device = dataclasses.replace(self, returns="jax") if state else self
         return (on_device if i in state else self for i in itertools.count())
 
-    def stager(self, leaf: Any, capacity: Shape) -> Move | None:
+    def argument_move(self, leaf: Any, capacity: Shape) -> Move | None:
         """What turns a leaf like this one into an argument, if it is not one already."""
         if type(leaf) is jax.ShapeDtypeStruct:  # it stands for an argument that arrives late
             return None
@@ -68,7 +68,7 @@ class Transfers:
             leaf.shape, capacity, jax.dtypes.canonicalize_dtype(leaf.dtype, True)
         )
 
-    def finisher(self, like: Any, shape: Shape, axes: tuple[int, ...]) -> Move | None:
+    def result_move(self, like: Any, shape: Shape, axes: tuple[int, ...]) -> Move | None:
         """What turns an output like this one into a result, if it is not one already."""
         if self.returns == "padded" and not isinstance(like, np.ndarray):
             return (lambda output: Padded._of(output, shape, axes)) if axes else None
@@ -79,7 +79,7 @@ class Transfers:
             return lambda output: cut(np.asarray(output))
         return resizing.resizer(like, shape, self)
 
-    def stacker(self, slots: int, capacity: Shape, dtype: Any) -> Move:
+    def stacking_move(self, slots: int, capacity: Shape, dtype: Any) -> Move:
         """What turns one leaf of each example into the argument of a batch."""
 
         def stack(leaves: Sequence[Any]) -> Any:
@@ -89,11 +89,11 @@ class Transfers:
 
         return stack
 
-    def lister(self, slots: int, capacity: Shape, is_donated: bool) -> Move:
+    def move_into_slots(self, slots: int, capacity: Shape, is_donated: bool) -> Move:
         """What turns one leaf of each example into an array for each slot of a batch."""
 
         def stage(leaf: Any) -> Any:
-            move = self.stager(leaf, capacity) if hasattr(leaf, "shape") else None
+            move = self.argument_move(leaf, capacity) if hasattr(leaf, "shape") else None
             return move(leaf) if move else leaf
 
         def arrays(leaves: Sequence[Any]) -> list[Any]:
@@ -125,7 +125,9 @@ class Transfers:
                     uses[id(array)] -= 1
                     rows[slot] = copied(array)
 
-    def wrapper(self, shapes: Sequence[Shape], axes: tuple[int, ...], keeps_spares: bool) -> Move:
+    def move_out_of_slots(
+        self, shapes: Sequence[Shape], axes: tuple[int, ...], keeps_spares: bool
+    ) -> Move:
         """What turns an array for each slot of a batch into a result for each example."""
 
         def wrap(rows: list[Any]) -> list[Any]:
@@ -133,7 +135,7 @@ class Transfers:
             if isinstance(rows[0], np.ndarray):  # the gradient of an integer
                 return [np.zeros(shape, row.dtype) for row, shape in pairs]
             if self.returns != "padded":
-                moves = [(row, self.finisher(row, shape, axes)) for row, shape in pairs]
+                moves = [(row, self.result_move(row, shape, axes)) for row, shape in pairs]
                 return [move(row) if move else row for row, move in moves]
             if not axes:
                 return rows[: len(shapes)]
@@ -144,7 +146,7 @@ class Transfers:
 
         return wrap
 
-    def dealer(self, shapes: Sequence[Shape]) -> Move:
+    def unstacking_move(self, shapes: Sequence[Shape]) -> Move:
         """What turns an output of a batch into a result for each example."""
 
         def deal(output: Any) -> list[Any]:

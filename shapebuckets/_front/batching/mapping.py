@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from ..._engine import batches
 from ..._engine.arguments.examples import Examples, Whole
-from ..._engine.engine import Dispatcher
+from ..._engine.engine import Engine
 from ..._engine.routing.route import Key, Route
 from ..._engine.routing.supervision import current_supervisor
 from ..._engine.tuning.costs import costs_of
@@ -26,10 +27,10 @@ _Example = tuple[int, Route, list[Any]]
 
 
 def map_examples(
-    dispatcher: Dispatcher, examples: Examples, max_batch: int, call: Callable[..., Any]
+    engine: Engine, examples: Examples, max_batch: int, call: Callable[..., Any]
 ) -> list[Any]:
     """`call(args, kwargs)` makes the calls that are not batched."""
-    if examples.count > 1 and (shared := dispatcher.parameters.donated - examples.names):
+    if examples.count > 1 and (shared := engine.parameters.donated - examples.names):
         raise ValueError(
             f"{min(shared)!r} is donated, so the examples cannot share it; "
             "mark it with sb.each, or do not donate it"
@@ -37,9 +38,9 @@ def map_examples(
     results: dict[int, Any] = {}
     if min(examples.count, max_batch) > 1 and outside_any_trace() and not jit_is_disabled():
         whole = examples.whole() if examples.count <= max_batch else None
-        if whole and (served := dispatcher.call_warm_batch(whole, max_batch)):
+        if whole and (served := batches.call_warm(engine, whole, max_batch)):
             return served  # type: ignore[no-any-return]
-        pieces = [*_pieces(dispatcher, examples, max_batch)]
+        pieces = [*_pieces(engine, examples, max_batch)]
         if len(pieces) > 1 and sum(piece.may_overlap for piece in pieces) > 1:
             results = _two_at_a_time([piece for piece in pieces if piece.may_overlap])
             pieces = [piece for piece in pieces if not piece.may_overlap]
@@ -50,12 +51,12 @@ def map_examples(
     ]
 
 
-def _pieces(dispatcher: Dispatcher, examples: Examples, max_batch: int) -> Iterator["_Piece"]:
-    for group in _merged(_grouped(dispatcher, examples), examples, max_batch):
+def _pieces(engine: Engine, examples: Examples, max_batch: int) -> Iterator["_Piece"]:
+    for group in _merged(_grouped(engine, examples), examples, max_batch):
         if (route := group[0][1]).can_batch:
             ends = itertools.accumulate(batch_sizes(route, len(group), max_batch), initial=0)
             for start, end in itertools.pairwise(ends):
-                yield _Piece(dispatcher, examples, group[start:end], max_batch)
+                yield _Piece(engine, examples, group[start:end], max_batch)
 
 
 def _two_at_a_time(pieces: Sequence["_Piece"]) -> dict[int, Any]:
@@ -66,21 +67,21 @@ def _two_at_a_time(pieces: Sequence["_Piece"]) -> dict[int, Any]:
     return results
 
 
-def result_trees(dispatcher: Dispatcher, examples: Examples) -> list[Any]:
+def result_trees(engine: Engine, examples: Examples) -> list[Any]:
     """The trees that the examples' programs return; None for one that only running it shows."""
     routes = {
-        route.instance or route.key: i
-        for i, (route, _) in enumerate(dispatcher.route_examples(examples))
+        (route.key, route.binding): i
+        for i, (route, _) in enumerate(batches.routes(engine, examples))
     }
-    outlines = (dispatcher.compiler.outline(examples.call(i)) for i in routes.values())
+    outlines = (engine.outline(examples.call(i)) for i in routes.values())
     return [None if route.variant.assumptions or not x else x.out_tree for route, x in outlines]
 
 
-def _grouped(dispatcher: Dispatcher, examples: Examples) -> list[list[_Example]]:
+def _grouped(engine: Engine, examples: Examples) -> list[list[_Example]]:
     by_key: defaultdict[Key, list[_Example]] = defaultdict(list)
     # A key is slow to hash, and routes that differ only in their sizes mostly share one `Bucket`.
     by_bucket: dict[int, list[_Example]] = {}
-    for index, (route, leaves) in enumerate(dispatcher.route_examples(examples)):
+    for index, (route, leaves) in enumerate(batches.routes(engine, examples)):
         if (group := by_bucket.get(id(route.bucket))) is None:
             group = by_bucket[id(route.bucket)] = by_key[route.key]
         group.append((index, route, leaves))
@@ -117,7 +118,7 @@ def _is_light_step(route: Route) -> bool:
 
 def _may_join(group: list[_Example], host: Route) -> bool:
     route, growth = group[0][1], host.bucket.growth
-    if route.variant is not host.variant or route.instance or not route.can_batch:
+    if route.variant is not host.variant or route.is_for_one_size or not route.can_batch:
         return False
     growing, rungs = {name for guard in growth for name in guard.expr.variables}, dict(host.rungs)
     return all(
@@ -148,16 +149,16 @@ class _Piece:
     """Examples of one bucket that run together."""
 
     def __init__(
-        self, dispatcher: Dispatcher, examples: Examples, group: list[_Example], max_batch: int
+        self, engine: Engine, examples: Examples, group: list[_Example], max_batch: int
     ) -> None:
-        self._dispatcher, self._examples, self._max_batch = dispatcher, examples, max_batch
+        self._engine, self._examples, self._max_batch = engine, examples, max_batch
         self._indices, self._routes, own_leaves = zip(*group, strict=True)
         self._batch = None
         if len(group) > 1:
             self._leaves, mapped = examples.leaves(self._indices[0])
             signature, slots = self._routes[0].signature, slots_for(len(group), max_batch)
             self._batch = batch_for(
-                signature, slots, mapped, self._leaves, dispatcher.definition.returns
+                signature, slots, mapped, self._leaves, engine.definition.returns
             )
             for position, column in zip(mapped, zip(*own_leaves, strict=True), strict=True):
                 self._leaves[position] = list(column)
@@ -169,7 +170,7 @@ class _Piece:
         return (
             is_worth_a_thread(route, len(self._routes))
             and not (route.variant.learned or route.variant.assumptions or route.signature.donated)
-            and self._dispatcher.compiler.is_compiled(
+            and self._engine.compiler.is_compiled(
                 route.batched(self._batch) if self._batch else route
             )
         )
@@ -179,9 +180,9 @@ class _Piece:
         if self._batch is None:
             (index,) = self._indices
             arguments = self._examples.arguments(index)
-            return {index: self._dispatcher.call(*arguments, current_supervisor())}
+            return {index: self._engine.call(*arguments, current_supervisor())}
         keep_for = (
             (whole, self._max_batch) if whole and len(self._indices) == whole.examples else None
         )
-        results = self._dispatcher.call_batch(self._routes, self._batch, self._leaves, keep_for)
+        results = batches.call(self._engine, self._routes, self._batch, self._leaves, keep_for)
         return {} if results is None else dict(zip(self._indices, results, strict=True))

@@ -19,7 +19,7 @@ from ..._engine.arguments.call import Parameters
 from ..._engine.arguments.layout import DeclaredDims
 from ..._engine.arguments.leaves import aval, struct
 from ..._engine.compiling.compiler import build_whole
-from ..._engine.engine import Dispatcher
+from ..._engine.engine import Engine
 from ..._engine.methods import Method
 from ..._engine.methods.manual import Manual
 from ..._engine.routing.description import Description
@@ -68,7 +68,7 @@ class Result(NamedTuple):
 
 
 class Derived:
-    """A function of a list of arrays, with a `Dispatcher` that counts as the original's does.
+    """A function of a list of arrays, with a `Engine` that counts as the original's does.
 
     Those made from it return lists with an entry for each leaf of its result or each of its
     arguments, and None where there is no array. A tangent or cotangent that is zero is None too.
@@ -76,7 +76,7 @@ class Derived:
 
     def __init__(
         self,
-        parent: Dispatcher,
+        parent: Engine,
         function: FlatFunction,
         inputs: Mapping[str, Axes],
         size_names: Sequence[str],
@@ -110,7 +110,7 @@ class Derived:
         )
         build = functools.partial(compile_halves, late) if late else build_whole
         cache = parent.compiler.cache
-        self.dispatcher = Dispatcher(definition, cache, build, description or parent.description)
+        self.engine = Engine(definition, cache, build, description or parent.description)
         self.children: dict[Hashable, Derived] = {}
         self._results: dict[Hashable, Result | Fallback | None] = {}
         # Guesses at what the next call will need. A wrong one costs time, and never the answer.
@@ -133,9 +133,9 @@ class Derived:
 
     def _find_result(self, avals: Sequence[Any], sizes: Sizes) -> Result | Fallback | None:
         with transforms.untransformed():
-            call = self.dispatcher.parameters.take_apart(tuple(map(struct, avals)), sizes)
+            call = self.engine.parameters.take_apart(tuple(map(struct, avals)), sizes)
             try:
-                route, outline = self.dispatcher.compiler.outline(call)
+                route, outline = self.engine.outline(call)
             except UNTRACEABLE:
                 return None
         if outline is None:
@@ -155,7 +155,7 @@ class Derived:
 
     @property
     def shows_padding(self) -> bool:
-        return self.dispatcher.definition.methods[0].shows_padding
+        return self.engine.definition.methods[0].shows_padding
 
     def vmap(self, result: Result, dims: tuple[int | None, ...], varies: bool) -> "Derived":
         """It returns the results that are mapped, along their first axis, and the others."""
@@ -268,7 +268,7 @@ class Derived:
         """`out` has a list of axes for each list in the result. Only `pad_to_bucket` needs it."""
         function, methods = (
             standing_for(self._function, function),
-            self.dispatcher.definition.methods,
+            self.engine.definition.methods,
         )
         if isinstance(manual := methods[0], Manual):
             fill = {path: manual.fill_of(path) for path in self._inputs}
@@ -277,7 +277,7 @@ class Derived:
         lengths = {name: size for size, name in self._length_names(result).items() if name in new}
         known = {n: size for n, size in lengths.items() if n and size.variables <= self._dimensions}
         names, formulas = self._size_names, {**self.formulas, **known}
-        return Derived(self.dispatcher, function, inputs, names, methods, new, late, None, formulas)
+        return Derived(self.engine, function, inputs, names, methods, new, late, None, formulas)
 
     def _and(self, role: str, more: Iterable[Axes]) -> dict[str, Axes]:
         """The inputs, and some more."""

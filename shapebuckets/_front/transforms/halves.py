@@ -18,6 +18,7 @@ from ..._engine.compiling.compiler import Counted
 from ..._engine.compiling.executable import Executable, Source
 from ..._engine.routing.signature import Signature
 from ..._engine.transfers.moves import Shape, Transfers
+from ..._jax.errors import as_public_error
 from ..._jax.source import standing_for
 from ..._program.trace import ArrayType
 
@@ -38,14 +39,14 @@ class SecondHalf:
         for leaf, like in zip(late, self.late, strict=True):
             if jax.typeof(leaf).dtype != like.dtype or placement(leaf) not in (None, like.sharding):
                 return None
-            stage = moves.stager(leaf, like.shape) if like.shape else None
+            stage = moves.argument_move(leaf, like.shape) if like.shape else None
             staged.append(stage(leaf) if stage else leaf)
         try:
             outputs = self.compiled(*residuals, *staged)
         except _jax.DebugNansError as error:
-            raise _jax.as_public_error(error) from None
+            raise as_public_error(error) from None
         for i, shape in enumerate(shapes):
-            if outputs[i].shape != shape and (finish := moves.finisher(outputs[i], shape, ())):
+            if outputs[i].shape != shape and (finish := moves.result_move(outputs[i], shape, ())):
                 outputs[i] = finish(outputs[i])
         return outputs
 

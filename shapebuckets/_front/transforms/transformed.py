@@ -21,7 +21,7 @@ import numpy as np
 
 from ..._engine.arguments.call import Call
 from ..._engine.arguments.leaves import aval, struct
-from ..._engine.engine import Dispatcher
+from ..._engine.engine import Engine
 from ..._engine.methods.manual import Manual
 from ..._engine.routing.policy import warming
 from ..._engine.routing.signature import Signature
@@ -45,8 +45,8 @@ _REF = Fallback("Ref", "an argument is a `jax.Ref`; pass an array and return the
 class Transformed:
     """Serves the calls of one bucketed function that are made under a JAX trace."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._roots: weakref.WeakKeyDictionary[Signature, Derived | None]
         self._roots = weakref.WeakKeyDictionary()
         """The function as each signature calls it; None if it closes over a tracer."""
@@ -56,15 +56,15 @@ class Transformed:
     def __call__(self, call: Call) -> Any:
         if not transforms.is_eager() or jit_is_disabled():
             if fallback := self._outer_jits.note(call):
-                self._dispatcher.definition.accept(fallback)
-            return self._dispatcher.plain(call)
+                self._engine.definition.accept(fallback)
+            return self._engine.plain(call)
         try:
             root = self._root(call)
         except NotBucketed as refusal:
             fallback = refusal.fallback
         else:
             return _apply(root, call.leaves, call.sizes)
-        return _call_unbucketed(self._dispatcher, call, fallback)
+        return _call_unbucketed(self._engine, call, fallback)
 
     def derived(self) -> Iterator[Derived]:
         """Every function that has been derived."""
@@ -76,10 +76,10 @@ class Transformed:
     def clear(self) -> None:
         """Forget every trace and executable, of the function and of those derived from it."""
         for derived in self.derived():
-            derived.dispatcher.clear()
+            derived.engine.clear()
         self._roots.clear()
         self._known.clear()
-        self._dispatcher.clear()
+        self._engine.clear()
 
     def _root(self, call: Call) -> Derived:
         if transforms.has_named_axes():
@@ -92,7 +92,7 @@ class Transformed:
             raise NotBucketed(None) from None
         # With no tracer among the arguments, one may be in the closure at any call.
         if root is None or not any(map(_is_tracer, call.leaves)):
-            function = self._dispatcher.definition.flat_function(call)
+            function = self._engine.definition.flat_function(call)
             if any(map(transforms.is_live_tracer, reachable(function))):
                 raise NotBucketed(_CLOSURE)
             if root is None:
@@ -103,13 +103,13 @@ class Transformed:
     def _find_root(self, call: Call, function: Any, avals: Sequence[Any]) -> Derived:
         if any(isinstance(leaf, jax.Ref) for leaf in call.leaves):
             raise NotBucketed(_REF)
-        dispatcher, structs = self._dispatcher, [*map(struct, avals)]
+        engine, structs = self._engine, [*map(struct, avals)]
         try:
-            signature, _ = dispatcher.router.signatures.identify(call._replace(leaves=structs))
+            signature, _ = engine.router.signatures.identify(call._replace(leaves=structs))
         except ValueError as error:  # the plain function needs no spec and no ladder
             raise NotBucketed(Fallback("spec", str(error))) from None
         if signature not in self._roots:
-            has_tracer = _captures_a_tracer(dispatcher, call._replace(leaves=structs))
+            has_tracer = _captures_a_tracer(engine, call._replace(leaves=structs))
             self._roots[signature] = (
                 None if has_tracer else self._new_root(signature, function, call)
             )
@@ -118,7 +118,7 @@ class Transformed:
         return root
 
     def _new_root(self, signature: Signature, function: Any, call: Call) -> Derived:
-        paths, methods = signature.paths, self._dispatcher.definition.methods
+        paths, methods = signature.paths, self._engine.definition.methods
         if isinstance(manual := methods[0], Manual):
             fill = dict(zip(paths, map(manual.fill_of, signature.subject.arguments), strict=True))
             methods = [dataclasses.replace(manual, fill=fill)]
@@ -127,7 +127,7 @@ class Transformed:
             for i, path in enumerate(paths)
         }
         return Derived(
-            self._dispatcher,
+            self._engine,
             function,
             inputs,
             call.form.roles.sizes,
@@ -140,11 +140,11 @@ def _is_tracer(value: Any) -> bool:
     return issubclass(type(value), jax.core.Tracer)
 
 
-def _captures_a_tracer(dispatcher: Dispatcher, call: Call) -> bool:
+def _captures_a_tracer(engine: Engine, call: Call) -> bool:
     """A library may hold one where `reachable` does not look, but a trace shows it."""
-    if dispatcher.definition.methods[0].shows_padding:
+    if engine.definition.methods[0].shows_padding:
         return False  # it cannot be traced without its padding
-    function, sizes = dispatcher.definition.flat_function(call), call.sizes
+    function, sizes = engine.definition.flat_function(call), call.sizes
     try:
         jaxpr = jax.make_jaxpr(lambda leaves: function(leaves, sizes))(call.leaves)
     except UNTRACEABLE:
@@ -154,11 +154,11 @@ def _captures_a_tracer(dispatcher: Dispatcher, call: Call) -> bool:
 
 def _apply(function: Derived, leaves: Sequence[Any], sizes: Sizes) -> Any:
     """Call a function under whatever trace is current."""
-    dispatcher = function.dispatcher
+    engine = function.engine
     if outside_any_trace():
-        return dispatcher.call(tuple(leaves), sizes)
+        return engine.call(tuple(leaves), sizes)
     if transforms.has_named_axes() or not transforms.is_eager():
-        return dispatcher.plain(dispatcher.parameters.take_apart(tuple(leaves), sizes))
+        return engine.plain(engine.parameters.take_apart(tuple(leaves), sizes))
     transformation = Transformation()
     values, tags = transformation.unwrap(leaves)
     rule = _vmap if transformation.is_vmap else _jvp if transformation.is_jvp else _linearize
@@ -172,20 +172,20 @@ def _apply(function: Derived, leaves: Sequence[Any], sizes: Sizes) -> Any:
         fallback = refusal.fallback
     else:
         return result.tree.unflatten(map(transformation.wrap, outputs, out_tags))
-    call = dispatcher.parameters.take_apart(tuple(leaves), sizes)
-    return _call_unbucketed(dispatcher, call, fallback)
+    call = engine.parameters.take_apart(tuple(leaves), sizes)
+    return _call_unbucketed(engine, call, fallback)
 
 
-def _call_unbucketed(dispatcher: Dispatcher, call: Call, fallback: Fallback | None) -> Any:
+def _call_unbucketed(engine: Engine, call: Call, fallback: Fallback | None) -> Any:
     """Run and count the plain function, which compiles at each size."""
-    policy, name = dispatcher.definition.policy, dispatcher.tally.name
+    policy, name = engine.definition.policy, engine.tally.name
     if fallback:
         policy.allow_fallback(name, fallback)
         if policy.on_miss == "raise":
             raise CompileForbiddenError(f'{name} must compile, but on_miss is "raise": {fallback}')
-    with compiles.falling_back(dispatcher.tally) if fallback else contextlib.nullcontext():
-        result = dispatcher.plain(call)
-    dispatcher.count_unbucketed({}, fallback)
+    with compiles.falling_back(engine.tally) if fallback else contextlib.nullcontext():
+        result = engine.plain(call)
+    engine.count_unbucketed({}, fallback)
     return result
 
 
@@ -201,7 +201,7 @@ def _vmap(
     length = next(x.shape[dim] for x, dim in zip(values, dims, strict=True) if dim is not None)
     # The mapped axis is padded only once it has been seen to change, or is to be warmed.
     first = function.batch_sizes.setdefault(dims, length)
-    has_changed = first != length and function.dispatcher.definition.policy.on_miss != "raise"
+    has_changed = first != length and function.engine.definition.policy.on_miss != "raise"
     varies = first is None or has_changed or "batch" in (warming.get() or ())
     varies = varies and not function.shows_padding
     if varies:
@@ -328,7 +328,7 @@ class _Derivative:
 
         def second_half(arrived: Sequence[Any]) -> Any:
             with own_transfers() if transfers_are_guarded() else contextlib.nullcontext():
-                outputs = rest(arrived, shapes, first.dispatcher.transfers)
+                outputs = rest(arrived, shapes, first.engine.transfers)
             return None if outputs is None else late_tree.unflatten(outputs)
 
         return early_tree.unflatten(early), second_half

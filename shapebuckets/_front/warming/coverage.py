@@ -82,7 +82,7 @@ def _cover(
         alike = passing([*route.guards, *between(spans)], points, box)
         yield (first := _checked(route))
         # Guards say nothing of a template's sizes, so those are tried one by one.
-        if route.instance or isinstance(first, Exception):
+        if route.is_for_one_size or isinstance(first, Exception):
             (indices,) = np.nonzero(alike)
             count = min(most_samples or len(indices), len(indices))
             for i in indices[np.linspace(0, len(indices) - 1, count).astype(int)][1:].tolist():

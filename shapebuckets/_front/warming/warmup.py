@@ -16,7 +16,7 @@ import jax
 from ..._engine import processes
 from ..._engine.arguments.examples import Examples, has_each
 from ..._engine.arguments.leaves import own_ref
-from ..._engine.engine import Dispatcher
+from ..._engine.engine import Engine
 from ..._engine.routing.capacities import WrongGuess
 from ..._engine.routing.route import Route
 from ..._engine.routing.signature import Signature
@@ -41,46 +41,46 @@ _MOST_THREADS = 8
 
 
 def jobs_for_call(
-    dispatcher: Dispatcher,
+    engine: Engine,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     max_sizes: Mapping[str, int],
     max_batch: int,
 ) -> list[Job]:
     """One for each executable that calls like this one need, or a `map` like it."""
-    router = dispatcher.router
+    router = engine.router
     counts: set[int] = set()
     mapped: tuple[int, ...] = ()
     if has_each(args, kwargs):
-        examples = Examples(dispatcher.parameters.form(args, kwargs), args, kwargs)
+        examples = Examples(engine.parameters.form(args, kwargs), args, kwargs)
         if not examples.count:
             raise ValueError("warmup needs one example in each sb.each(...)")
         call = examples.call(0)
         counts = {slots_for(count, max_batch) for count in range(2, max_batch + 1)}
         mapped = examples.own_positions(call)
     else:
-        call = dispatcher.parameters.take_apart(args, kwargs)
+        call = engine.parameters.take_apart(args, kwargs)
     signature, sizes = router.signatures.identify(call)
-    returns, leaves = dispatcher.definition.returns, call.leaves
+    returns, leaves = engine.definition.returns, call.leaves
     batches = [batch_for(signature, n, mapped, leaves, returns) for n in sorted(counts)]
     tops = {n: _tops(router.ladders, n, max_sizes, [*sizes]) for n in {**sizes, **max_sizes}}
-    _require_cache_holds(dispatcher, math.prod(map(len, tops.values())) * (1 + len(batches)))
+    _require_cache_holds(engine, math.prod(map(len, tops.values())) * (1 + len(batches)))
 
     router.begin_warming()
-    _settle(dispatcher, signature, sizes, leaves)
+    _settle(engine, signature, sizes, leaves)
     # At the largest sizes the example is repeated, which its function may not accept.
     with contextlib.suppress(*JAX_REFUSALS):
         largest = {n: each[-1] + -each[-1] % signature.shards.get(n, 1) for n, each in tops.items()}
-        _settle(dispatcher, signature, largest, leaves)
+        _settle(engine, signature, largest, leaves)
     head_start = HeadStart()
 
     def on_found(route: Route) -> None:
         if _threads() > 1 and _is_final(route):
-            head_start.offer(route.key, functools.partial(_warm_early, dispatcher, route, leaves))
+            head_start.offer(route.key, functools.partial(_warm_early, engine, route, leaves))
 
     def finish(route: Route) -> None:
         if not head_start.has_done(route.key):
-            _warm(dispatcher, route, leaves)
+            _warm(engine, route, leaves)
 
     with head_start.running():
         routes = routes_for(router, signature, tops, leaves, on_found=on_found)
@@ -95,7 +95,7 @@ def jobs_for_call(
 
 def jobs_for_derived(derived: Derived, max_sizes: Mapping[str, int]) -> list[Job]:
     """One for each executable of a transformation, for each kind of call that it has had."""
-    router, compiler, jobs = derived.dispatcher.router, derived.dispatcher.compiler, []
+    router, jobs = derived.engine.router, []
     for signature in router.signatures:
         if (sizes := signature.latest_sizes) is not None:
             limits = {**sizes, **max_sizes}
@@ -104,22 +104,22 @@ def jobs_for_derived(derived: Derived, max_sizes: Mapping[str, int]) -> list[Job
             leaves = [each.struct_at(sizes) for each in signature.inputs]
             router.begin_warming()
             routes = routes_for(router, signature, tops, leaves, derived.formulas)
-            jobs += [functools.partial(compiler.prepare, route, leaves) for route in routes]
+            jobs += [functools.partial(derived.engine.prepare, route, leaves) for route in routes]
     return [*jobs]
 
 
-def require_dimensions(dispatcher: Dispatcher, max_sizes: Mapping[str, int]) -> None:
+def require_dimensions(engine: Engine, max_sizes: Mapping[str, int]) -> None:
     """Under `vmap` there is one more dimension than the function's own, which may be left out."""
-    names = [*dispatcher.definition.dims.names]
+    names = [*engine.definition.dims.names]
     for name in {*names, *max_sizes} - {"batch"} if names else ():
-        _tops(dispatcher.router.ladders, name, max_sizes, names)
+        _tops(engine.router.ladders, name, max_sizes, names)
 
 
-def run_jobs(dispatcher: Dispatcher, jobs: Sequence[Job], progress: Progress | bool | None) -> None:
-    _require_cache_holds(dispatcher, len(jobs))
-    report, lock = _reporter(dispatcher.tally.name, progress), threading.Lock()
+def run_jobs(engine: Engine, jobs: Sequence[Job], progress: Progress | bool | None) -> None:
+    _require_cache_holds(engine, len(jobs))
+    report, lock = _reporter(engine.tally.name, progress), threading.Lock()
     done = itertools.count(1)
-    ledger.note_use(dispatcher.tally)
+    ledger.note_use(engine.tally)
 
     def run(job: Job) -> None:
         job()
@@ -127,7 +127,7 @@ def run_jobs(dispatcher: Dispatcher, jobs: Sequence[Job], progress: Progress | b
             report(next(done), len(jobs))
 
     run_together([functools.partial(run, job) for job in jobs], _threads(), "shapebuckets-warmup")
-    dispatcher.tally.warmed_at = time.time()
+    engine.tally.warmed_at = time.time()
 
 
 def _threads() -> int:
@@ -151,8 +151,8 @@ def _tops(ladders: Ladders, name: str, max_sizes: Mapping[str, int], names: list
     return [min(rung, largest) for rung in ladders.rungs(name, largest)]
 
 
-def _require_cache_holds(dispatcher: Dispatcher, count: int) -> None:
-    if count > (room := dispatcher.compiler.cache.maxsize):
+def _require_cache_holds(engine: Engine, count: int) -> None:
+    if count > (room := engine.compiler.cache.maxsize):
         raise ValueError(
             f"warming up needs {count} executables, but the cache holds {room}; "
             f"pass cache=sb.Cache(maxsize={count}), or use fewer buckets or smaller max_sizes"
@@ -160,21 +160,21 @@ def _require_cache_holds(dispatcher: Dispatcher, count: int) -> None:
 
 
 def _settle(
-    dispatcher: Dispatcher, signature: Signature, sizes: Mapping[str, int], example: Sequence[Any]
+    engine: Engine, signature: Signature, sizes: Mapping[str, int], example: Sequence[Any]
 ) -> None:
     """Run the example until its data sizes fit. One with no ceiling is warmed only that far."""
-    router = dispatcher.router
+    router = engine.router
     route: Route | None = router.route(signature, sizes, example)
     if not (route and (route.variant.learned or route.variant.assumptions or not sizes)):
         return
     while route:
         leaves = _at_sizes(signature, example, sizes)
-        route, executable = dispatcher.compiler.prepare(route, leaves)
+        route, executable = engine.prepare(route, leaves)
         if not (executable and executable.reported):
             return
         router.keep_guesses(route)
         try:
-            dispatcher.run_uncounted(route, executable, leaves)
+            engine.run_uncounted(route, executable, leaves)
         except WrongGuess as wrong:
             route = router.next_guess(route, wrong, leaves)
         else:
@@ -188,28 +188,28 @@ def _is_final(route: Route) -> bool:
     return bool(is_symbolic) and not (variant.learned or variant.assumptions)
 
 
-def _warm_early(dispatcher: Dispatcher, route: Route, example: Sequence[Any]) -> bool:
+def _warm_early(engine: Engine, route: Route, example: Sequence[Any]) -> bool:
     try:
-        dispatcher.compiler.compile(route)
+        engine.compiler.compile(route)
     except CannotMask:  # finding another route would trace, beside the search that is under way
         return False
-    _warm(dispatcher, route, example)
+    _warm(engine, route, example)
     return True
 
 
-def _warm(dispatcher: Dispatcher, route: Route, example: Sequence[Any]) -> None:
-    route.agree_with_peers(dispatcher.definition.name)
+def _warm(engine: Engine, route: Route, example: Sequence[Any]) -> None:
+    route.agree_with_peers(engine.definition.name)
     leaves = _at_sizes(route.signature, example, route.sizes)
     if route.batch:
-        executable = dispatcher.compiler.prepare_batch(route)
+        executable = engine.compiler.compile_batch(route)
         leaves = [[x] if i in route.batch.mapped else x for i, x in enumerate(leaves)]
     else:
-        route, executable = dispatcher.compiler.prepare(route, example)
+        route, executable = engine.prepare(route, example)
     if executable:
         with contextlib.suppress(WrongGuess):
-            dispatcher.run_uncounted(route, executable, leaves)
+            engine.run_uncounted(route, executable, leaves)
     elif route.fallback:
-        dispatcher.definition.accept(route.fallback)
+        engine.definition.accept(route.fallback)
 
 
 def _at_sizes(signature: Signature, example: Sequence[Any], sizes: Mapping[str, int]) -> list[Any]:

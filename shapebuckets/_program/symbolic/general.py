@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import jax
 
 from ..._errors import Fallback
+from ..._jax import errors
 from ..._jax.interrupts import reraise_if_from_a_signal
 from ..._jax.source import raised_at
 from ..._sizes.expr import Var
@@ -85,8 +86,8 @@ def describe(error: Exception) -> Fallback:
         return idioms.fallback("concrete size", source)
     if isinstance(error, NeedsData):
         return idioms.fallback("data-dependent size", raised_at(error.__cause__ or error))
-    summary = str(error).strip().partition("\n")[0]
-    if summary.startswith("unstack requires a constant size"):  # from JAX 0.12, for `for row in x`
+    if errors.is_from_iteration(error):
         return idioms.fallback("iteration", source)
+    summary = str(error).strip().partition("\n")[0]
     detail = f"with a varying size it raises {type(error).__name__}({summary!r})"
     return Fallback("concrete size", f"{detail}, so {idioms.REWRITES['concrete size']}", source)

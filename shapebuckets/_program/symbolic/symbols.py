@@ -22,7 +22,6 @@ import opt_einsum
 from ... import _jax
 from ..._jax import callers, patches
 from ..._sizes.expr import Apply, Expr, Function, Term, Var
-from .. import idioms
 from .session import NeedsConcreteSize, Session
 
 size_value_p = jex.Primitive("size_value")
@@ -204,7 +203,7 @@ class Symbol:
     def _concrete(self, idiom: str | None) -> Any:
         if _has_expired(self):
             return _value(self)
-        if callers.is_jax() and not (idiom := idioms.IN_JAX_FUNCTION.get(callers.function())):
+        if callers.is_jax() and not (idiom := callers.idiom()):
             self.session.note_inexact_answer()
             raise NeedsConcreteSize(f"the size {self.expr} varies, but a constant is needed")
         self.session.refuse(idiom)

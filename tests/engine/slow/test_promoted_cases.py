@@ -12,7 +12,7 @@ import shapebuckets as sb
 def test_a_promoted_case_gives_what_jit_does(name):
     function, dims, (call, *_) = prepared(name)
     f = masked(function, dims, buckets=sb.Adaptive())
-    route, tuner = route_of(f, *call), f._dispatcher.tuner
+    route, tuner = route_of(f, *call), f._engine.tuner
     assert tuner._may_promote(route)
     tuner._promote(route)
     assert_same(f(*call), jax.jit(function)(*call), 2e-4)
