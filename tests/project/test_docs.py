@@ -1,6 +1,7 @@
 """The README and the docs, run as a reader would run them."""
 
 import os
+import pkgutil
 import re
 import runpy
 import subprocess
@@ -41,6 +42,14 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     code = program(page).replace("serve_metrics(9100)", "serve_metrics(0)")
     (tmp_path / "page.py").write_text(code)
     assert run_python("import page").stderr == ""
+
+
+def test_each_step_of_the_three_calls_names_code_that_exists():
+    page = (ROOT / "docs/architecture.md").read_text()
+    steps = re.findall(r"\| `([\w.]+)` in `(\S+)\.py` \|", page)
+    assert len(steps) == len(re.findall(r"(?m)^\| \d", page)) > 0
+    for name, file in steps:
+        assert callable(pkgutil.resolve_name(f"shapebuckets.{file.replace('/', '.')}:{name}"))
 
 
 def test_no_python_is_left_out():

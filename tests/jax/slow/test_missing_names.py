@@ -46,7 +46,7 @@ def test_without_any_other_name_the_rest_works(feature):
         assert len(said) == len({*said})
         assert all(each.startswith("shapebuckets needs ") for each in said), name
         if feature not in (versions.MODE, versions.PROCESSES, versions.LOWERINGS):
-            assert any(feature.loss in each for each in said), name
+            assert any(name.replace(":", ".") in each for each in said), name
 
 
 def test_a_helper_whose_parameters_have_changed_is_left_alone():

@@ -13,6 +13,7 @@ import tempfile
 import warnings
 
 import jax
+import jax.extend.core  # it uses some of the names as it is imported
 import jax.numpy as jnp
 import numpy as np
 
