@@ -74,17 +74,19 @@ def fold(function: Callable[..., Any], *constants: Operand) -> Operand:
 
 
 def merged(chain: Chain) -> Operand:
-    """The one constant that XLA makes of a chain's. The order in which it merges them shows.
+    """Merge a chain's constants into one, in XLA's order, since the order affects the rounding.
 
-    XLA sweeps from left to right, merging neighbours. What it merges counts as a constant again
-    only once it has been folded, and that waits until a sweep finds nothing to do.
+    XLA sweeps from left to right, merging neighbours. A merged pair counts as a constant again only
+    after constant folding, which runs when a sweep finds nothing to merge.
     """
     is_product = chain.operation == "mul"
     merge = operator.mul if is_product else operator.add
     # Only a product of arrays takes in a right neighbour that is still unfolded.
     takes_unfolded = is_product and bool(chain.variable.shape)
-    # Each has its constant, whether that is folded, and whether it sits out the first sweep.
-    row = [(x, is_product or not inverted, inverted) for x, inverted in chain.links]
+    # Each item is (constant, whether it is folded, whether it sits out the first sweep).
+    row: list[tuple[Operand, bool, bool]] = [
+        (x, is_product or not inverted, inverted) for x, inverted in chain.links
+    ]
     while len(row) > 1:
         swept = [(*row[0][:2], False)]
         for right, is_folded, sits_out in row[1:]:
