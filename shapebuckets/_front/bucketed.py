@@ -131,7 +131,7 @@ class Bucketed(Generic[P, R]):
         return len(jobs)
 
     def _call(self, args: Args, kwargs: Kwargs) -> Any:
-        """A call that no supervisor is to be told of, under whatever trace is current."""
+        """Make a call under whatever trace is current, without the supervisor's `before_call`."""
         if outside_any_trace():
             return self._engine.call(args, kwargs, current_supervisor())
         return self._transformed(self._engine.parameters.take_apart(args, kwargs))
@@ -142,7 +142,7 @@ class Bucketed(Generic[P, R]):
         return map_examples(self._engine, examples, max_batch, self._call)
 
     def _arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """Those of a call or a `map`, as the `Engine` takes them."""
+        """The arguments of a call or a `map`, as the `Engine` takes them."""
         return self._receiver + args, kwargs
 
     def _take_apart(self, args: Args, kwargs: Kwargs) -> Call:
@@ -169,7 +169,7 @@ class Bucketed(Generic[P, R]):
         return bound
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        """By name if another process can import it, and otherwise as the means to make it anew."""
+        """Pickle by name if another process can import it, and otherwise as parts to rebuild it."""
         if self._receiver:
             return getattr, (*self._receiver, self.__name__)
         # `torch.save` uses protocol 2, which would pickle the recipe's dotted name through `self`.
@@ -183,7 +183,7 @@ class Bucketed(Generic[P, R]):
 
     def __setstate__(self, state: Any) -> None:
         source, function, decorator, is_method = state() if callable(state) else state
-        if source is self:  # and not one that was found by its name
+        if source is self:  # false if unpickling found an existing function by its name
             source = decorator(function)
             source._engine.parameters.is_method = is_method
         self.__dict__ = source.__dict__.copy()

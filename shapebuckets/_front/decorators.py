@@ -126,8 +126,8 @@ def filter_bucketed(
         def predict(model, x):
             return jax.vmap(model)(x)
 
-    That holds for the result too. A Python number is static, so pass one that changes as an array.
-    It does not import Equinox.
+    The result is filtered in the same way. A Python number is static, so pass a number that changes
+    as an array. This function does not import Equinox.
     """
     return decorator(dims, size_argnames, options, Filtered())
 
@@ -169,7 +169,8 @@ def pad_to_bucket(
 ) -> Callable[[Callable[P, R]], Bucketed[P, R]]:
     """Pad to a bucket and mask nothing: the function sees concrete, padded shapes.
 
-    It finds the true sizes with `sb.size` and `sb.mask`, and answers for its own padding.
+    The function finds the true sizes with `sb.size` and `sb.mask`, and must itself keep the padding
+    out of its results.
 
     Args:
         dims: As for `bucketed`.

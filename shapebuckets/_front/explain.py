@@ -28,7 +28,7 @@ class Explanation:
     waste: float
     """The share of elements, in the arguments that vary, that are padding."""
     guards: tuple[str, ...]
-    """What the function's own Python found out about the sizes. Others get another executable."""
+    """The guards that tracing recorded. Sizes that fail them get another executable."""
     fallback: Fallback | None
     is_compiled: bool
     method: str = "symbolic"

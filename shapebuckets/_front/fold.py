@@ -13,7 +13,8 @@ from .decorators import bucketed
 
 State = TypeVar("State")
 
-# So that a second epoch compiles nothing. A step that is dropped takes its executables with it.
+# Each step's bucketed versions, kept so that a second epoch compiles nothing. When a step is
+# garbage collected, its executables go too.
 _steps: weakref.WeakKeyDictionary[Any, dict[str, Bucketed[..., Any]]] = weakref.WeakKeyDictionary()
 
 
@@ -32,7 +33,7 @@ def fold(
     for item in iterable:
         # Waiting one step behind overlaps loading with computing, but lets no queue build up.
         previous, state = state, run(state, item)
-        if run is not step:  # a step of the user's may have donated it
+        if run is not step:  # a step that the user bucketed may have donated `previous`
             jax.block_until_ready(previous)
     return jax.tree.map(unpadded, state) if run is not step else state
 

@@ -1,4 +1,4 @@
-"""Bucketed functions whose arguments and results cross by a framework's `Convention`."""
+"""Bucketed functions whose arguments and results are packed by a framework's `Convention`."""
 
 import functools
 import inspect
@@ -55,7 +55,8 @@ class Packing(Bucketed[P, R]):
     def _arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         pack, whole = self._convention.pack, self._receiver + args
         form = self._engine.parameters.form(whole, kwargs)
-        if self._examples_may_share(args, kwargs):  # they run in turn, so one stands for all
+        # The examples run one by one, so the first stands for all.
+        if self._examples_may_share(args, kwargs):
             whole, kwargs = Examples(form, whole, kwargs).arguments(0)
         shared = form.dynamic_arguments(whole, kwargs)
         own = {name: shared.pop(name) for name in [*shared] if type(shared[name]) is Each}
@@ -89,7 +90,7 @@ def _call_packed(
 
 @jax.tree_util.register_pytree_node_class
 class _BoundToTree(Packing[P, R]):
-    """A module's method. Inside a model, the module's weights are among the model's leaves."""
+    """A module's bound method, as a pytree, so a model that holds it has its weights as leaves."""
 
     _unbound: Any
 

@@ -10,7 +10,10 @@ from .._jax import captured_contexts
 
 
 def run_together(jobs: Iterable[Callable[[], object]], threads: int, name: str) -> None:
-    """The caller is one of the threads, and all have its settings. The first error stops them."""
+    """Run jobs on `threads` threads, the caller's included, all with the caller's JAX settings.
+
+    No job starts after the first error.
+    """
     waiting, errors, settings = collections.deque(jobs), [], captured_contexts()
 
     def work() -> None:

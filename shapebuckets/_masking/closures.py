@@ -1,8 +1,8 @@
 """Takes Python functions out of a program, since each trace has new ones and none compare equal.
 
-Most are there for derivatives, which are over by now. A callback is still needed, and its closure
-may hold the size. So a template's program takes a number as the callback's first operand, and the
-host looks the function up by that number.
+Most such functions are derivative rules, and differentiation is over by now. A callback is still
+needed, and its closure may hold the size. So a template's program takes a number as the callback's
+first operand, and the host looks the function up by that number.
 """
 
 import functools
@@ -21,7 +21,8 @@ from .._program.placements import is_placed_call
 from . import table
 from .rules import callbacks, control, reductions
 
-_numbers = itertools.count(1000)  # a template would take a small one for a constant
+# They start high, since a template would mistake a small number for a constant.
+_numbers = itertools.count(1000)
 _functions: weakref.WeakValueDictionary[int, Callable[..., Any]] = weakref.WeakValueDictionary()
 
 

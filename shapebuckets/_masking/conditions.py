@@ -1,7 +1,7 @@
-"""Rules that give what `jit` does only for some values.
+"""Conditions on array values, for rules that match `jit` only when the condition holds.
 
-The program reports whether such a condition held, as it reports a size that depends on data: the
-number of breaches is assumed to be 0. A call that breaks one runs again, with no padding.
+The program reports a condition to the host as if it were a data-dependent size: a count of
+failures, which is assumed to be 0. If a condition fails, the call runs again with no padding.
 """
 
 import operator
@@ -30,7 +30,7 @@ class Condition:
 
     @property
     def name(self) -> str:
-        """Of the reported size. It is not an identifier, so never a user's name."""
+        """The name of the reported size. It is not an identifier, so it is never a user's name."""
         return f"#{self.reason}"
 
 
@@ -54,7 +54,7 @@ def assumed(jaxpr: _jax.Jaxpr) -> dict[str, Guard]:
 
 
 def in_loops(jaxpr: _jax.Jaxpr) -> set[str]:
-    """Those that are met in a body that is not inlined, such as a loop's or a branch's."""
+    """The names of the conditions in bodies that are not inlined, such as loops and branches."""
     inlined = {*CALLS.split(), "remat2"}
     return {
         condition.name
@@ -72,7 +72,7 @@ def fallback(name: str, source: str) -> Fallback | None:
 def _uses(
     jaxpr: _jax.Jaxpr, around: tuple[_jax.Equation, ...] = ()
 ) -> Iterator[tuple[Condition, tuple[_jax.Equation, ...]]]:
-    """Each comes with its equation and those that it is in, innermost first."""
+    """Each use of a condition, with its equation and the enclosing equations, innermost first."""
     for equation in jaxpr.eqns:
         if condition := of(equation):
             yield condition, (equation, *around)

@@ -77,7 +77,7 @@ def evaluate(
 
 
 def _narrow(name: str, operands: Sequence[Operand], shape: Shape, apply: Apply) -> Operand:
-    """Each such operation is rounded by itself, so only a division is rewritten."""
+    """Arithmetic on narrow floats. XLA rounds each operation apart, and rewrites only division."""
     if name != "div" or not (operands[1].origin.is_constant and operands[1].origin.is_passed):
         return apply(operands)[0]
     x, divisor = (aligned_for_broadcast(each, shape).array.astype(np.float32) for each in operands)
@@ -157,7 +157,8 @@ class _Arithmetic:
         if chain.operation == "add":  # XLA drops `+ 0`, which would turn -0.0 into 0.0
             constant = replace(constant, array=jnp.where(constant.array == 0, -0.0, constant.array))
         elif chain.operation == "mul" and _product_chain(variable):
-            # Or XLA would take a table for a variable, and move the factor before it there.
+            # Otherwise XLA would treat our array of constants as a variable, and move the earlier
+            # factor onto that array.
             variable = replace(variable, array=rounded(variable.array))
         pair = (constant, variable) if chain.operation == "sub" else (variable, constant)
         return self._compute(_OPERATIONS[chain.operation], *pair)
@@ -182,7 +183,7 @@ class _Arithmetic:
         return bool(has_factor) and _repeats(other, self._shape) and not _repeats(x, self._shape)
 
     def _can_merge(self, first: Operand, second: Operand, inner: Shape) -> bool:
-        """Two scalars merge, and so do two tables that need no broadcast."""
+        """XLA merges two scalar constants, or two arrays of constants that need no broadcast."""
         if first.origin.scalar or second.origin.scalar:
             return bool(first.origin.scalar and second.origin.scalar)
         return inner == self._shape and not any(_repeats(x, inner) for x in (first, second))
@@ -230,11 +231,14 @@ def _is_passed(chain: Chain) -> bool:
 
 
 def _repeats(x: Operand, shape: Shape) -> bool:
-    """Whether it is broadcast on its way to a result of this shape."""
+    """Whether `x` is broadcast on its way to a result of this shape."""
     return x.origin.is_broadcast or x.array.size < math.prod(capacities(shape))
 
 
 def _all_repeat(operands: Sequence[Operand], shape: Shape) -> bool:
-    """XLA then applies the operation first, and broadcasts its result."""
+    """Whether there is only one non-scalar operand, and it is broadcast.
+
+    XLA then applies the operation first, and broadcasts the result.
+    """
     variables = [x for x in operands if not x.origin.scalar]
     return len(variables) == 1 and _repeats(variables[0], shape)

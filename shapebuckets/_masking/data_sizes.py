@@ -1,4 +1,7 @@
-"""Gives each data size its value on the device, and reports the values to the host."""
+"""Gives each data size its value on the device, and reports the values to the host.
+
+A data size is a size that depends on array values, such as the length of `x[x > 0]`.
+"""
 
 import contextlib
 import operator
@@ -24,9 +27,9 @@ _MOST_RULED_OUT = 1024
 class Limit(NamedTuple):
     capacity: int
     ceiling: int | None
-    """The most that it can be in this bucket."""
+    """The most that the data size can be in this bucket."""
     assumed: tuple[int, int]
-    """It lies in this range in any run that counts."""
+    """The range that the program assumes. If the size is outside it, the results are discarded."""
 
     @property
     def can_overflow(self) -> bool:
@@ -34,7 +37,10 @@ class Limit(NamedTuple):
 
 
 def assumed_range(trace: Trace, name: str, capacity: int) -> tuple[int, int]:
-    """Bounds the values that the trace is true for, which shows `svd` that a matrix is tall."""
+    """The range of a data size that the trace's assumptions allow.
+
+    Rules use these bounds. For example, `svd` can tell from them that a matrix is tall.
+    """
     own = [guard for guard in trace.assumptions if guard.expr.variables == {name}]
     values = range(min(capacity, _MOST_RULED_OUT) + 1)
     least = next((value for value in values if all_hold(own, {name: value})), None)
@@ -47,7 +53,8 @@ def assumed_range(trace: Trace, name: str, capacity: int) -> tuple[int, int]:
 def learnable(trace: Trace) -> dict[str, bool]:
     """The sizes whose capacity may follow the data, and whether each has a ceiling.
 
-    One with a ceiling keeps that where watching it would be costly: in a loop, or beside effects.
+    A size with a ceiling stays padded to the ceiling where checking its value would be costly: in a
+    loop or a branch, or in a program with effects.
     """
     if not trace.data_sizes:
         return {}
@@ -80,7 +87,7 @@ class Definitions:
         self._assumptions = assumptions
         self._sizes = sizes
         self._limits = limits
-        # No value leaves a loop's body, but a write to a reference does.
+        # A traced value cannot escape from a loop's body, so these sizes are written to references.
         self._extremes = {name: jax.new_ref(jnp.asarray(_NEVER_MADE)) for name in in_loops}
         self._own_breaches: dict[str, Any] = {}
         """Inside `shard_map`: for each condition, a reference to this device's count."""
@@ -93,7 +100,7 @@ class Definitions:
         self._record(name, value)
 
     def note(self, condition: str, holds: jax.Array) -> None:
-        """A condition counts as a size that is 1 from its first breach on."""
+        """Record whether a rule's condition holds, as a size that is 1 once it has ever failed."""
         if (own := self._own_breaches.get(condition)) is not None:
             own[...] += (~holds).astype(np.int32)
             return
@@ -104,7 +111,7 @@ class Definitions:
     def on_each_device(
         self, names: Sequence[str], axes: tuple[str, ...]
     ) -> Iterator[dict[str, jax.Array]]:
-        """Around a `shard_map`'s body. Afterwards the dict has the breaches of all its devices."""
+        """Wraps a `shard_map`'s body. The dict then gets each condition's total of failures."""
         manual = jax.sharding.get_abstract_mesh().manual_axes
         outer, totals = self._own_breaches, dict[str, jax.Array]()
         self._own_breaches = {
@@ -129,7 +136,10 @@ class Definitions:
         return jnp.stack([*map(self._range, self._reported)])
 
     def are_as_guessed(self) -> jax.Array:
-        """What the host will conclude from the report, as far as the sizes have been made."""
+        """Whether the data sizes so far fit their capacities and assumptions.
+
+        This is a traced copy of the check that the host makes on `report()`.
+        """
         values = self._sizes.values
         later = {n for n in self._limits if n not in self._extremes and f"true {n}" not in values}
         passes: list[Any] = [

@@ -57,7 +57,7 @@ class Evaluator:
         """What must hold for the body that is being evaluated to matter."""
         self._has_sizes: dict[_jax.Jaxpr, bool] = {}
         self._stack: list[_jax.Equation] = []
-        """The equation being evaluated, after those whose programs it is in."""
+        """The enclosing equations, outermost first, and then the equation being evaluated."""
 
     def call(
         self, closed: _jax.Jaxpr, inputs: Sequence[Any], scoped: bool = True, only_if: Any = True
@@ -86,7 +86,7 @@ class Evaluator:
         return [read(atom).moved_to() for atom in jaxpr.outvars]
 
     def matters(self) -> Any:
-        """False after a wrong guess, and in a branch that is not taken. A loop must then stop."""
+        """False after a wrong guess of a data size, or in an untaken branch, so loops can stop."""
         if not self._guards_loops:
             return True
         return functools.reduce(operator.and_, self._conditions, self._definitions.are_as_guessed())
@@ -206,7 +206,8 @@ class Evaluator:
         if self._spoil and not operand.is_clean:
             operand = self._spoil(operand.moved_to())
         origin = value.origin if isinstance(value, Operand) else UNKNOWN
-        if enters_a_body and origin is not UNKNOWN:  # XLA merges no arithmetic across its edge
+        # XLA merges no arithmetic across the boundary of a loop's or a branch's body.
+        if enters_a_body and origin is not UNKNOWN:
             origin = dataclasses.replace(origin, chain=None, quotient=None)
         return dataclasses.replace(operand, origin=origin).moved_to(aval.memory_space)
 
@@ -261,7 +262,7 @@ def _needs_guarding(equation: _jax.Equation) -> bool:
 def _expected_errors(
     equation: _jax.Equation, operands: Sequence[Operand]
 ) -> tuple[type[Exception], ...]:
-    """What, besides `Unmaskable`, means that a use is beyond a rule. All else is a bug in it."""
+    """The errors, besides `Unmaskable`, that mean "fall back". Any other is a bug in the rule."""
     types = (jax.typeof(x.array) for x in operands if isinstance(x.array, jax.Array))
     if any(
         isinstance(t, _jax.ShapedArray)
@@ -269,7 +270,7 @@ def _expected_errors(
         and not t.sharding.mesh.empty
         for t in types
     ):
-        # Where types follow the mesh JAX refuses much, and not with one error.
+        # On an explicit or manual mesh, JAX refuses many operations, with errors of several types.
         return _jax.ShardingTypeError, NotImplementedError, TypeError, ValueError
     pairs = zip(equation.invars, operands, strict=True)
     if any(_is_symbolic(variable) and 0 in x.shape for variable, x in pairs):

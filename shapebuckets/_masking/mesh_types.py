@@ -1,7 +1,7 @@
 """On a mesh, an array's type says how it is sharded and whether it differs between devices.
 
-The rules know nothing of that. JAX would refuse most of what they do to an axis that an explicit
-mesh splits, so they run with the mesh's axes made automatic, and each result gets its type back.
+The rules ignore those types. JAX would refuse most of what a rule does to an axis that an explicit
+mesh splits. So rules run with the mesh's axes made automatic, and each result gets its type back.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -80,7 +80,7 @@ def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
 
 
 def window(array: jax.Array, axis: int, start: Dim, size: int) -> jax.Array:
-    """`size` elements from `start`. XLA would slide a window that overruns, so none does."""
+    """`size` elements from `start`. The array is padded first, or XLA would clamp `start`."""
     array = fit_axis(array, axis, max(most(start), 0) + size)
     if not varies(start):
         return lax.slice_in_dim(array, most(start), None, axis=axis)

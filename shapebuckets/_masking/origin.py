@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 Operand: TypeAlias = Any
-"""The class in `operand.py`. Each has an `Origin`, so this file cannot import it."""
+"""Stands for `operand.Operand`. Importing that class here would be circular."""
 
 
 class Known(enum.IntEnum):
@@ -39,14 +39,14 @@ class Origin:
     is_passed: bool = False
     """Whether it comes from a constant that our program takes as an argument, such as a size."""
     scalar: Operand | None = None
-    """For a constant that has one value everywhere."""
+    """If the value is a constant whose elements are all equal, that element."""
     literal: Any = None
-    """That value as a NumPy scalar, if it is the same at every size. Or 0, for a known zero."""
+    """`scalar` as a NumPy scalar, if it is the same at every size. Also 0 for any known zero."""
     is_broadcast: bool = False
     chain: Chain | None = None
-    """How it was made, if XLA could merge the constants of that with one more."""
+    """The arithmetic that made the value, if XLA could merge one more constant into it."""
     quotient: tuple[Operand, Operand] | None = None
-    """Its parts, if it is a passed constant over a variable. XLA rewrites a division by that."""
+    """`(c, x)` if the value is `c / x` for a passed constant. XLA rewrites `y / (c / x)`."""
     is_inexact_product: bool = False
     is_uncertain: bool = False
     """Whether its last bit under `jit` depends on choices of the compiler that we cannot see."""

@@ -30,9 +30,11 @@ from .poison import poisoned
 from .size import Sizes, Unmaskable
 from .spelling import Speller, Unspellable
 
-# XLA folds smaller constants to good effect. Larger ones cost seconds in each bucket's compile.
+# Constants with this many elements become arguments. XLA folds smaller constants to good effect,
+# but larger ones cost seconds in each bucket's compile.
 _HOISTED_FROM = 4096
-# Up to here, the padding of a data size costs less than reading its value on the host does.
+# A data size with a ceiling up to this is always padded to its ceiling. That costs less than
+# reading its value on the host.
 ALWAYS_AT_CEILING = 4096
 _PACKED = (np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.float32))
 
@@ -58,7 +60,7 @@ class SizeArguments:
 
     names: tuple[str, ...]
     scalars: tuple[tuple[Expr, Any], ...] = ()
-    """Numbers that only Python computes right, with their dtypes."""
+    """Size expressions that the device could get wrong, so the host computes them; with dtypes."""
     constants: tuple[jax.ShapeDtypeStruct, ...] = ()
     """The padded types of a template's constants that differ from size to size."""
 
@@ -121,12 +123,12 @@ class Program(abc.ABC):
     out_tree: Any
     outputs: Sequence[ArrayType]
     outputs_off_the_mesh: Sequence[int] = ()
-    """Those whose types name no mesh, as the user's function made them."""
+    """The positions of the outputs whose types, as the user's function made them, name no mesh."""
     reported: Mapping[str, Limit] = types.MappingProxyType({})
     """The data sizes that the host needs. Their ranges follow the outputs, in one array."""
     assumptions: Sequence[Guard] = ()
     conditions: Mapping[str, Guard] = types.MappingProxyType({})
-    """Those of the assumptions that are a rule's, and not the trace's."""
+    """The assumptions that come from a masking rule, and not from the trace."""
 
     @property
     def may_run_again(self) -> bool:
@@ -181,7 +183,7 @@ class MaskedProgram(Program):
                 learned.pop(name, None)
             ranges[name] = assumed_range(trace, name, capacity)
             self._limits[name] = Limit(capacity, ceiling, ranges[name])
-        # They come last, since a run on a wrong guess of a size may well break one.
+        # Conditions come last, since a wrong guess of a data size may also make a condition fail.
         self._limits |= dict.fromkeys(self.conditions, Limit(1, 1, (0, 1)))
         terms = [size for output in trace.outputs for size in output.shape]
         terms += [guard.expr for guard in self.assumptions]
@@ -262,7 +264,8 @@ class MaskedProgram(Program):
         try:
             is_rehearsed = self.may_run_again and trace.has_effects
             outputs, definitions = run(skips_effects=is_rehearsed)
-            if is_rehearsed:  # an effect must wait until it is known that this run will count
+            # The first run skipped the effects. Run them only if the guesses were right.
+            if is_rehearsed:
                 counts = definitions.are_as_guessed()
                 blanks = [lax.full_like(output, 0) for output in outputs]
                 outputs = lax.cond(counts, lambda: run(False)[0], lambda: blanks)

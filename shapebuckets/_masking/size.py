@@ -137,7 +137,7 @@ class Sizes:
         return Sizes(self._region, self._roomy, {**self.values, **values}).value(expr)
 
     def _fraction(self, expr: Expr) -> jax.Array | None:
-        """Such as `k / n` or `0.5 * k`: one operation, which float32 rounds as Python would."""
+        """One float operation, such as `k / n`, if float32 rounds it as Python would."""
         if not isinstance(expr, Apply) or expr.function not in _CORRECTLY_ROUNDED:
             return None
         operands = []

@@ -121,7 +121,8 @@ class Speller:
             ]
             order.update((v, i) for i, v in enumerate(equation.outvars, len(order)))
         text = " ".join([*lines, "return", *map(read, jaxpr.outvars)])
-        return hashlib.sha256(text.encode()).hexdigest()  # it may be called from many places
+        # A hash keeps the text short when one jaxpr is called from many places.
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def _constant(self, value: Any) -> str:
         if id(value) in self._arguments:
@@ -135,7 +136,7 @@ class Speller:
 
 
 def _is_standard(expr: Expr) -> bool:
-    """An expression's text has only the name of each function in it."""
+    """Whether the function is Python's or NumPy's, so that its name in the text identifies it."""
     if not isinstance(expr, Apply):
         return True
     function = expr.function

@@ -16,7 +16,8 @@ from .operand import Operand
 from .size import Shape, Size, Unmaskable
 from .table import REGISTERED
 
-# At its capacity, such a parameter only adds padding. Any other would change the answer.
+# A size in one of these parameters can be replaced by its capacity, which only adds padding. In any
+# other parameter, that would change the answer.
 _LENGTH_PARAMETERS = {
     *("shape", "slice_sizes", "permutation_size", "window_dimensions"),
     *("batch_group_count", "feature_group_count"),

@@ -31,7 +31,7 @@ class Entry:
 BUILT_IN: dict[str, Entry] = {}
 REGISTERED: dict[jex.Primitive, Rule] = {}
 GUARDS: dict[str, Callable[[_jax.Equation], None]] = {}
-"""For primitives whose rule holds only on one side of a threshold: compares sizes while tracing."""
+"""Functions that compare sizes while tracing, to record the guards that a rule depends on."""
 
 
 def rule(names: str, limit: str = "") -> Callable[[R], R]:
@@ -111,7 +111,8 @@ def add_guards(jaxpr: _jax.Jaxpr) -> None:
 def can_batch(jaxpr: _jax.Jaxpr) -> bool:
     """Whether `vmap` gives what a loop would.
 
-    That is known of the primitives that have a rule, except that only threefry draws the same bits.
+    That holds for every primitive that has a rule, except that among random keys only threefry
+    draws the same bits under `vmap`.
     """
     equations = [equation for each in nested(jaxpr) for equation in each.eqns]
     primitives = {each.primitive for each in equations} - {size_value_p, define_size_p}

@@ -64,7 +64,10 @@ def _may_be_fused(name: str, operands: Sequence[Operand]) -> bool:
 
 
 def _may_decide(equation: _jax.Equation) -> bool:
-    """A loop's counter is an integer too, but only a test of a float can change it."""
+    """Whether a float can affect the equation's integer results.
+
+    A loop's counter is an integer too, but it is affected only if the body tests a float.
+    """
     bodies = [*filter(_jax.is_jaxpr, parameter_leaves(equation.params))]
     inside = (each for body in bodies for jaxpr in nested(body) for each in jaxpr.eqns)
     return not bodies or any(

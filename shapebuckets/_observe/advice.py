@@ -23,11 +23,11 @@ from .warm_up import is_warming_up
 
 # A function is in trouble once this many compiles come within twice as many calls.
 _STREAK = 16
-# The dashboard names a cause sooner, but two changes may only be a few settings in turn.
+# The dashboard names a cause after this many changes. Two could be just a few settings in turn.
 _FEWEST_SIGNS = 3
 # A cause that lies in an argument's structure is plain after fewer compiles.
 _SHORT_STREAK = 8
-# So many lengths in one list, each a dimension, make more buckets than can be warm.
+# With this many arrays in a list, each with its own dimension, there are too many buckets to warm.
 _RAGGED_FROM = 3
 _USE_MAP = "to run a function on each array of a list, call `f.map(sb.each(arrays))`"
 _MOST_GROWTH = 8
@@ -36,9 +36,9 @@ _LARGE_BYTES = 2**24
 
 class _Compile(NamedTuple):
     calls: int
-    """How many came before it."""
+    """The number of calls before this compile."""
     changed: Differences
-    """Since the compile before it."""
+    """What changed since the previous compile."""
     is_fallback: bool
 
 
@@ -105,7 +105,8 @@ class Advisor:
     ) -> None:
         """Note a compile that a call waited for. `varying` names the arguments that vary."""
         ledger.explain(of_signature(self._tally, facts), is_fallback)
-        if is_warming_up():  # its calls are not counted, so it would seem to compile at each
+        # Warm-up calls are not counted, so the function would seem to compile on every call.
+        if is_warming_up():
             return
         calls = sum(row.hits + row.misses for row in self._tally.rows.copy().values())
         changed, self._latest = differences(self._latest or facts, facts), facts
@@ -120,7 +121,7 @@ class Advisor:
             self._warn_once("thrashing", CacheWarning(message))
 
     def _cause(self, recent: Sequence[_Compile], varying: str) -> str | None:
-        """What explains half of these compiles, the last among them."""
+        """A cause that explains at least half of these compiles, including the latest."""
         enough = max(len(recent) // 2, _FEWEST_SIGNS)
         changes = [[*dict.fromkeys(topic.subject for topic in each.changed)] for each in recent]
         counts = collections.Counter(itertools.chain(*changes))

@@ -31,7 +31,7 @@ _PLAIN = bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype
 
 
 class Aspect(enum.Enum):
-    """What about an argument can change. Those that must be put right first come first."""
+    """What can change about an argument, in the order in which the user should fix it."""
 
     FUNCTION = enum.auto()
     OBJECT = enum.auto()
@@ -54,7 +54,7 @@ ABSORBED = frozenset(
         *(Aspect.STATIC_INT, Aspect.STATIC_FLOAT, Aspect.LENGTH),
     ]
 )
-"""What the process-wide mode absorbs, with no edit to the program."""
+"""The changes that do not recompile under the process-wide mode, with no edit to the program."""
 
 
 class Topic(NamedTuple):
@@ -75,7 +75,7 @@ class Hashed:
 
 
 class Identity:
-    """Equal only for the same object. An `id` will not do: a new closure often gets the last's."""
+    """Equal only for the same object. An `id` will not do: a new closure often reuses an old id."""
 
     def __init__(self, target: object) -> None:
         self._target = weakref.ref(target)
@@ -91,7 +91,7 @@ class Identity:
 
 Value: TypeAlias = int | str | Hashed | Identity
 Facts: TypeAlias = Sequence[Mapping[Topic, Value]]
-"""In tiers. A later one often changes because an earlier did, so the first to differ counts."""
+"""Facts in tiers. Only the first tier that differs is reported, as it often explains the rest."""
 Differences: TypeAlias = dict[Topic, tuple[Value, Value]]
 """The old value and the new."""
 
@@ -122,7 +122,7 @@ def facts_of_signature(
     placements: Mapping[str, Any],
     in_force: Mapping[str, Any],
 ) -> Facts:
-    """Of a bucketed function's call. A varying axis has a name there, and so is not a fact."""
+    """The facts of a bucketed function's call. The length of a varying axis is left out."""
     call = _types(arrays) | dict(itertools.starmap(_static, static.items())) | dict(_trees(trees))
     return [call, _settings(in_force), _placements(placements)]
 
@@ -278,7 +278,7 @@ class History:
     series: dict[Topic, Series] = field(default_factory=dict)
 
     def add(self, facts: Facts) -> Differences:
-        """Returns what is new about it."""
+        """Record a compile, and return what is new about it."""
         news = self.news(facts)
         for topic, (old, new) in news.items():
             if topic in self.series or len(self.series) < _MOST_CHANGES:
@@ -295,7 +295,8 @@ class History:
     def news(self, facts: Facts) -> Differences:
         """How a compile differs from the recent one that is most like it.
 
-        The last will not do: a call may serve floats and ints in turn, at ever new lengths.
+        Comparing with the latest compile would mislead: one call may take floats and ints in turn,
+        each time at a new length.
         """
         candidates = (_differences(each, facts) for each in self.recent)
         return min(candidates, key=lambda each: _distance(*each), default=(0, {}))[1]

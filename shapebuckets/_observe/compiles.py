@@ -96,8 +96,8 @@ def _setting(**values: object) -> Iterator[None]:
 def tracing(tally: Tally, is_warm: bool) -> Iterator[list[str]]:
     """A function's Python may compile by itself, under `jax.ensure_compile_time_eval`.
 
-    In a warm bucket nothing else would show that, so it counts as the function's compile, and the
-    line that caused it goes in the list.
+    In a warm bucket nothing else would reveal such a compile. So it counts as the function's own,
+    and the line that caused it is added to the yielded list.
     """
     lines: list[str] = []
     ledger.note_use(tally)
@@ -164,7 +164,7 @@ def is_working_for_a_function() -> bool:
 
 
 def note_disk_hit() -> None:
-    """For a load that JAX does not report."""
+    """Mark the compile under way as a load from disk, where JAX does not report the load."""
     if _thread.building:
         _thread.building.from_disk = True
 

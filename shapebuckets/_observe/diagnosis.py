@@ -72,10 +72,11 @@ def over_time(entry: Entry) -> tuple[str, str]:
         default=(("", 0), History()),
     )
     series = sorted(history.series.items(), key=lambda item: -item[1].changes)
-    if entry.origin.kind == "eager":  # one call may serve several arrays, which differ once
+    # One call in the source may serve several arrays. Ignore what differs only between those.
+    if entry.origin.kind == "eager":
         series = [item for item in series if 2 * item[1].changes > series[0][1].changes]
         if entry.library and _most_changes(history) < _FEWEST_SIGNS and not entry.reason:
-            return "", ""  # it is setting itself up, and the user can do nothing about that
+            return "", ""  # the library is setting itself up, which the user cannot change
     said = {topic: _took(topic, each, history.compiles) for topic, each in series}
     changed, fix = _listed(entry, operation, said), _fix(entry, operation, [*said])
     if entry.buckets:
@@ -90,7 +91,7 @@ def over_time(entry: Entry) -> tuple[str, str]:
 
 
 def _is_a_few_of_one_name(entry: Entry, history: History) -> bool:
-    """Whether the line calls several bucketed functions, and does not make them as it goes."""
+    """Whether the line calls a few bucketed functions of one name, and not a new one each time."""
     is_of_functions = any(topic.aspect is Aspect.FUNCTION for topic in history.series)
     is_seldom = 2 * _most_changes(history) <= history.compiles
     return entry.origin.kind == "bucketed" and is_of_functions and is_seldom
@@ -101,7 +102,7 @@ def _most_changes(history: History) -> int:
 
 
 def this_time(entry: Entry, operation: str, news: Differences) -> tuple[str, str]:
-    """The same, for one compile that is about to happen."""
+    """What changed, and the fix, for one compile that is about to happen."""
     said = {topic: _became(topic, *pair) for topic, pair in news.items()}
     changed, fix = _listed(entry, operation, said), _fix(entry, operation, [*said])
     if not changed and IN_FALLBACK in entry.buckets:

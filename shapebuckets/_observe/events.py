@@ -27,7 +27,7 @@ unbucketed: Counter[str] = Counter({OTHER: 0})
 class Event:
     kind: Literal["call", "trace", "compile"]
     tally: Tally | None
-    """That of the function that it belongs to. None for a compile of plain JAX's."""
+    """The tally of the event's function. None for a compile by plain JAX."""
     bucket: Rungs | str = ()
 
     # Of a call
@@ -35,7 +35,7 @@ class Event:
     method: str = EXACT
     fallback: Fallback | None = None
     elements: int = 0
-    """Those of data in the arguments that vary."""
+    """The elements of real data in the arguments that vary."""
 
     # Of a compile
     sighting: Sighting | None = None
@@ -47,7 +47,10 @@ class Event:
     _counts: list[Count] | None = None
 
     def counts(self, tally: Tally) -> list[Count]:
-        """What a call adds one to, besides its bucket. The examples of a `map` share an event."""
+        """The counters that a call increments, besides its bucket's.
+
+        They are looked up once, since the examples of a `map` share an event.
+        """
         if self._counts is None:
             counts = [*tally.size_counts(self.sizes or {}), tally.method_count(self.method)]
             if self.fallback:
@@ -68,7 +71,7 @@ def record(event: Event) -> None:
 
 
 class Run:
-    """The call events of one run, with each count looked up, so that a repeat only adds."""
+    """The call events of one run. Counters are looked up once, so recording a repeat is cheap."""
 
     __slots__ = ("_calls", "_counts", "_elements", "_padding", "_row")
 

@@ -1,7 +1,7 @@
 """The open `no_compiles` blocks, and what they do about a compile that is about to happen.
 
-A block's own context gets the error at once, in place of the compile. Any other thread may be
-doing something unrelated, so it never gets one: it compiles, and the block raises when it ends.
+Code inside a block gets the error at once, in place of the compile. Any other thread may be doing
+something unrelated, so it never gets the error: it compiles, and the block raises when it ends.
 """
 
 import contextlib

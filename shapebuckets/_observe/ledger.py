@@ -45,17 +45,17 @@ class Entry:
     serial: int = field(default_factory=_serials.__next__)
     causes: Counter[Cause] = field(default_factory=Counter)
     recompiles: int = 0
-    """Those that a change between calls caused, or a size that could not be padded."""
+    """The compiles caused by a change between calls, or by a size that could not be padded."""
     latest_seconds: float = 0.0
     lost_seconds: float = 0.0
-    """Those outside a warm-up."""
+    """The seconds spent compiling outside a warm-up."""
     lost_at: float = 0.0
     waited_at: float = 0.0
-    """When a call of a bucketed function last waited for one of them."""
+    """When a call of a bucketed function last waited for one of these compiles."""
     histories: dict[tuple[str, int], History] = field(default_factory=dict)
     """By operation and path."""
     new_in_a_row: Counter[tuple[str, int]] = field(default_factory=Counter)
-    """For each of those, the shapes that the mode has left to JAX since it last made a bucket."""
+    """By operation and path, the number of shapes left to JAX since the mode last made a bucket."""
     buckets: Counter[str] = field(default_factory=Counter)
     reason: Reason = None
     is_in_trace: bool = False
@@ -66,7 +66,7 @@ class Entry:
 
     @property
     def function(self) -> str:
-        """The user's: the one that was compiled or, if that is not theirs, the line's."""
+        """The compiled function's name if it is the user's, or else the calling function's."""
         _, place, name, _ = self.origin
         return place.function if self.library or not name else name
 
@@ -77,7 +77,7 @@ class Entry:
         return self.fallback is not None and (is_exact or self.origin.kind != "bucketed")
 
     def ask_function(self) -> None:
-        """A bucketed function learns why it compiled only afterwards."""
+        """Copy the reasons from the function's tally, which learns them only after the compile."""
         if tally := self.tally():
             fallbacks = tally.fallbacks.copy().values()
             self.fallback, _ = max(fallbacks, key=lambda f: f[1].value, default=(None, None))
@@ -105,7 +105,7 @@ class _Use:
 # Reentrant, since the garbage collector may run code that compiles while it is held.
 _lock = threading.RLock()
 _entries: dict[Origin, Entry] = {}
-"""The one that compiled last comes last."""
+"""Ordered by latest compile, the oldest first."""
 dropped = totals.Total()
 """The compiles of the entries that there was no room for."""
 _bursts: deque[Burst] = deque(maxlen=_MOST_BURSTS)
@@ -205,7 +205,10 @@ def _compare(entry: Entry, sighting: Sighting) -> tuple[bool, Differences]:
 
 
 def _is_new_at_every_size(entry: Entry, sighting: Sighting) -> bool:
-    """The mode cannot tell: to it, other operations at each size are so many new programs."""
+    """Whether a function traces to different operations at each size.
+
+    The process-wide mode cannot tell, since it sees each such trace as an unrelated program.
+    """
     key = sighting.operation, sighting.path
     if isinstance(sighting.reason, OnBehalf):
         if entry.new_in_a_row.pop(key, 0) > _MOST_NEW_IN_A_ROW and entry.fallback is _CHANGING:
@@ -288,7 +291,7 @@ def _take_remarks(entry: Entry, sighting: Sighting) -> None:
 
 
 def _drop_one() -> None:
-    """The cheapest of the older half goes, so that a new entry has time to show its cost."""
+    """Drop the cheapest entry of the older half, so that a new entry has time to show its cost."""
     older = itertools.islice(_entries.values(), _MOST_ENTRIES // 2)
     entry = _entries.pop(min(older, key=lambda each: each.seconds).origin)
     entry.histories.clear()  # a burst may keep the entry, for its name

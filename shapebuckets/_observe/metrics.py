@@ -100,8 +100,8 @@ class _Collector(Collector):
                 family.add_metric(["sb.Padded"], totals.padded_round_trips.value)
             yield family
 
-        # A bucket's series first appears with its first calls already counted, and `rate` misses
-        # those. These start at 0.
+        # A bucket's series first appears with its first calls already counted, so Prometheus's
+        # `rate` misses those calls. The `lookups` series exist from the start, at 0.
         family = _counter("lookups", "Calls, by whether their executable was ready.", "result")
         for tally in functions:
             counts = tally.totals()

@@ -50,7 +50,7 @@ class CompileReport:
     rows: tuple[CompileRow, ...]
     """The costliest comes first."""
     count: int
-    """It includes, as `seconds` does, the compiles of rows that were dropped to bound memory."""
+    """Both `count` and `seconds` include the compiles of rows that were dropped to bound memory."""
     seconds: float
 
     def __iter__(self) -> Iterator[CompileRow]:

@@ -44,12 +44,12 @@ class Sighting:
     operation: str
     """JAX's name for what it compiles."""
     path: int
-    """Equal for the compiles that one call in the source causes, and so for those to compare."""
+    """Identifies one call in the source. Compiles with equal paths are compared with each other."""
     facts: Facts
     library: str = ""
     """The installed package in which the `jit` or the operation is written."""
     through: str = ""
-    """The one that the user's line called. Its `jit` may have compiled a function of the user's."""
+    """The package that the user's line called. Its `jit` may have compiled the user's function."""
     bucket: str = ""
     reason: Reason = None
     is_in_trace: bool = False
@@ -57,7 +57,7 @@ class Sighting:
 
 
 def of_jax(event_name: str, reason: Reason, is_in_trace: bool) -> Sighting:
-    """Of the `jit` call or the eager operation on the stack."""
+    """The sighting for the `jit` call or the eager operation on the stack."""
     compiling = compiling_now(event_name)
     kind: Kind = "pmap" if _see_through_pmap(compiling) else "jit"
     name, definition, caller = compiling.name, compiling.definition, compiling.caller
@@ -95,7 +95,8 @@ def of_bucketed(tally: Tally, bucket: str) -> Sighting:
     # A function that is decorated again while the last is alive gets a suffix, as in `step_2`.
     name = tally.given_name or tally.name
     facts = [{Topic(name, Aspect.FUNCTION): Identity(tally)}]
-    # A fallback is on one of the function's own lines. With none, the ledger takes its caller's.
+    # In a fallback the stack shows a line inside the function. Leave the place empty, so that the
+    # ledger uses the line that called the function.
     place = Place() if bucket == IN_FALLBACK else current_caller().place
     return Sighting(Origin("bucketed", place, name), name, 0, facts, bucket=bucket, tally=tally)
 

@@ -21,7 +21,7 @@ class BucketStats:
     useful_elements: int
     """Elements of data in the arguments that vary."""
     padded_elements: int
-    """Elements of padding that were added to those."""
+    """Elements of padding that were added to the arguments that vary."""
 
     @property
     def waste(self) -> float:

@@ -70,7 +70,7 @@ class Tally:
     occupancy: Callable[[], Occupancy]
     ladders: Ladders = field(default_factory=lambda: Ladders(DEFAULT, ()))
     dimensions: Sequence[str] = ()
-    """Those that the function declares, which `buckets=` may name."""
+    """The dimensions that the function declares, which `buckets=` may name."""
     rows: dict[str, Row] = field(default_factory=dict)
     sizes: dict[str, dict[int, Count]] = field(default_factory=dict)
     fallbacks: dict[str, tuple[Fallback, Count]] = field(default_factory=dict)
@@ -91,11 +91,14 @@ class Tally:
     given_name: str = ""
     """`name`, without the suffix that makes it unique."""
     is_outgoing: bool = False
-    """Whether a host is replacing it. Then its executables take no room, and are never evicted."""
+    """Whether a server is replacing the function.
+
+    If so, its executables do not count against the cache's size, and are never evicted.
+    """
     is_automatic: bool = False
-    """Whether it is the process-wide mode's, and so has no decorator to edit and no `warmup`."""
+    """Whether the process-wide mode made this tally, so there is no decorator and no `warmup`."""
     retired: dict[str, float] | None = None
-    """Where its totals go when it is collected, so that the process's never fall."""
+    """Receives the totals when the tally is garbage collected, so process totals never fall."""
 
     def __del__(self) -> None:
         if self.retired is not None:
@@ -126,7 +129,7 @@ class Tally:
         return self.methods.get(method) or self.methods.setdefault(method, Count())
 
     def rungs(self, dimension: str) -> list[int]:
-        """Those of the buckets that have been used."""
+        """This dimension's rungs, in the buckets that have been used."""
         pairs = (pair for row in self.rows.copy().values() for pair in row.rungs)
         return sorted({rung for name, rung in pairs if name == dimension and rung})
 

@@ -11,11 +11,11 @@ _LONGEST_LABEL = 200
 
 
 class Cause(enum.StrEnum):
-    """Each compile has one."""
+    """Why a compile happened. Each compile has exactly one cause."""
 
     WARM_UP = enum.auto()
     BUCKETED = enum.auto()
-    """A bucketed function's, those of its fallback included."""
+    """A compile of a bucketed function, or one made during its fallback."""
     FIRST = enum.auto()
     REPEAT = enum.auto()
     """Plain JAX has compiled this function, or this line's operation, before."""
@@ -43,9 +43,9 @@ class Line(NamedTuple):
 
 by_cause = {cause: Total() for cause in Cause}
 recompiles = {Line(OTHER, OTHER): Total()}
-"""A line comes in only when it compiles again, so a program's setting up does not fill this."""
+"""Recompiles by line. First compiles are left out, so a program's setup does not fill this."""
 absorbable = Total()
-"""The repeats in plain JAX that are of a kind that the process-wide mode absorbs."""
+"""The recompiles in plain JAX that the process-wide mode would have avoided."""
 served = Total()
 """The compiles that JAX would have made for the shapes that the mode has served."""
 padded_round_trips = Count()
@@ -59,7 +59,10 @@ def note_recompile(line: Line, seconds: float) -> None:
 
 
 def note_served(tally: Tally, compile_seconds: float) -> None:
-    """The mode serves a shape for the first time. JAX took so long for another of its family."""
+    """Count a shape that the mode serves for the first time.
+
+    `compile_seconds` estimates the time saved: JAX took that long for another shape of the program.
+    """
     tally.is_automatic = True
     served.add(compile_seconds)
 
@@ -69,7 +72,7 @@ def overall() -> Total:
 
 
 def avoided() -> Total:
-    """What the mode has spared JAX, less its own buckets and the shapes that it gave back."""
+    """The compiles that the mode avoided, less those of its buckets and of promoted shapes."""
     spent = _sum(Cause.MODE_BUCKET, Cause.MODE_HOT)
     return Total(served.count - spent.count, served.seconds - spent.seconds)
 

@@ -13,7 +13,7 @@ from .tally import Tally
 WORTHWHILE = 0.03
 """The least share of the work that is worth a compile, or a change to the code."""
 
-# Enough to make a size a rung, and too little to move the others.
+# A tiny number of calls: enough to make a size a rung, and too few to move the other rungs.
 _TRACE_OF_A_CALL: Any = 1e-6
 # A list has to end somewhere, and sizes are 32-bit.
 _SIZE_BITS = 32
@@ -60,8 +60,9 @@ def suggest(
         return _total(served, ladder, cost)
 
     base = _with_powers_of_two(rungs[-1:])
-    # A rung makes a bucket with each rung of the other dimensions, so it must save more there.
-    # It must also save a whole call's work, or a few calls would each get their own.
+    # A new rung adds a bucket for each rung of the other dimensions, so with more dimensions it
+    # must save more. It must also save a whole call's work, or with few calls each call would get
+    # its own rung.
     least = max(WORTHWHILE * dimensions, 1 / sum(served.values())) if count is None else 0
     best = base
     for finer in itertools.islice(_finer(served, base, cost), count):
@@ -78,7 +79,8 @@ def _finer(
 ) -> Iterator[list[int]]:
     """The best ladders with the rungs of `base` and one more, two more, and so on.
 
-    The stretch below each of those rungs is fitted by itself, and the one that gains most grows.
+    Each interval between the rungs of `base` is fitted separately. The next rung goes to the
+    interval that gains most from it.
     """
     stretches: dict[int, dict[int, int]] = {}
     for size, calls in histogram.items():
@@ -143,7 +145,7 @@ def as_code(
 
 
 def _with_reach(rungs: Sequence[int], ladder: LadderFacts) -> str:
-    """A list refuses a size past its end, so it goes on as far as `ladder` does."""
+    """The rungs as code, extended as far as `ladder` goes, since a list refuses larger sizes."""
     top, end = rungs[-1], ladder["max"]
     if end is None:
         doublings = f"*(2**k for k in range({top.bit_length()}, {_SIZE_BITS}))"

@@ -1,4 +1,4 @@
-"""Tells a warm-up from traffic: its calls are not counted, and its compiles lose no time."""
+"""Tells a warm-up from traffic. Its calls are not counted, and its compiles are not lost time."""
 
 import contextlib
 import contextvars

@@ -26,8 +26,8 @@ _INT64_LIMIT = 2**63
 class Columns:
     """A table with a row for each combination of sizes, and a column for each expression so far.
 
-    A column is int64 if it can be. Otherwise it holds Python's own numbers, and None where there
-    is no value. Those are slow to compute, so a part such as `0.8 * n` is computed only once.
+    A column is int64 if it can be. Otherwise it holds Python's own numbers, and None where there is
+    no value. Such a column is slow to compute, so a part such as `0.8 * n` is computed only once.
     """
 
     def __init__(self, columns: Mapping[str, np.ndarray], ranges: Ranges) -> None:
@@ -47,7 +47,8 @@ class Columns:
         if expr.text in self._columns:
             return self._columns[expr.text]
         if fits(expr, self._ranges, bits=64):
-            with np.errstate(divide="ignore"):  # by a data size of 0, in a run that will not count
+            # A data-dependent divisor may be 0, but only in a run whose results are thrown away.
+            with np.errstate(divide="ignore"):
                 return np.asarray(evaluate(expr, self._columns, _VECTORISED.__getitem__))
         if not isinstance(expr, Apply):
             return self._polynomial(expr)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 Term: TypeAlias = "Expr | int"
 Ceiling: TypeAlias = "Term | None"
-"""The most that a size can be, if there is a most."""
+"""An upper bound on a size, or None if it has no bound."""
 Monomial: TypeAlias = tuple["Expr", ...]
 Function: TypeAlias = Callable[..., Any]
 
@@ -112,7 +112,7 @@ class Polynomial(Expr):
         self.text = " + ".join(spelled).replace("-1*", "-").replace("+ -", "- ")
         self.variables = frozenset().union(*(a.variables for m in terms for a in m))
         self.shift: tuple[str, int] | None = None
-        """For `n + 1` and its like, which each step of a growing cache evaluates: `n` and 1."""
+        """`("n", 1)` for `n + 1`. A shortcut, since a growing cache evaluates this form often."""
         match [*terms.items()]:
             case [((Var(text=name),), 1), ((), constant)]:
                 self.shift = name, constant
@@ -165,7 +165,7 @@ def is_integer_arithmetic(term: Any) -> bool:
 def evaluate(
     term: Any, values: Mapping[str, Any], lift: Callable[[Function], Function] | None = None
 ) -> Any:
-    """The value of `term`, given those of its variables or of any larger parts, by their text.
+    """The value of `term`. `values` maps the text of variables or subexpressions to values.
 
     `lift` swaps each function for one that suits the values.
     """
@@ -180,7 +180,8 @@ def evaluate(
         return function(*[evaluate(arg, values, lift) for arg in term.args])
     if not isinstance(term, Polynomial):
         raise KeyError(term.text)
-    # Plain loops, since each new size comes here; and no `0 +` or `1 *`, which a tracer would keep.
+    # Plain loops are faster, and this runs for each new size. They also avoid `0 +` and `1 *`,
+    # which a JAX trace would record as operations.
     total: Any = None
     for monomial, coefficient in term.terms.items():
         product: Any = None if coefficient == 1 and monomial else coefficient

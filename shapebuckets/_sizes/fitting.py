@@ -52,7 +52,11 @@ def fit_buckets(
 def _with_one_more_rung(
     best: np.ndarray, served: np.ndarray, prices: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A higher rung never has a lower best predecessor, so each halving halves the search too."""
+    """One step of the dynamic program: the new least costs, and the rung before each last rung.
+
+    The best previous rung never falls as the last rung rises. So solving the middle candidate
+    splits the range to search for the others.
+    """
     better, previous = np.full_like(best, np.inf), np.zeros(len(best), int)
     pending = [(1, len(best) - 1, 0, len(best) - 2)]
     while pending:

@@ -10,7 +10,7 @@ from .expr import Term, Var
 Samples = tuple[int, ...]
 
 ORDINARY = 5
-"""A smaller size is easily taken for a stride or an axis, and often has a program of its own."""
+"""A size below this is easily mistaken for a stride or an axis, and often traces differently."""
 
 
 class Formulas:
@@ -29,7 +29,7 @@ class Formulas:
         self._known: dict[Samples, Term] = {}
 
     def of(self, samples: Samples) -> Term:
-        """The same for equal samples, so that axes which always matched get one size."""
+        """The formula for `samples`. Equal samples share one, so matching axes share a size."""
         if not _varies(samples):
             return self._hunches.get(samples[0], samples[0])
         if samples not in self._known:
@@ -51,7 +51,7 @@ class Formulas:
                 other = next(i for i, value in enumerate(values) if value != values[0])
                 scale = (samples[other] - samples[0]) // (values[other] - values[0])
                 offsets = {s - scale * value for s, value in zip(samples, values, strict=True)}
-                # A line passes through any two points, so those must show more than that.
+                # Any two points fit a line, so with only two, require an offset of -1, 0 or 1.
                 is_likely = len({*values}) > 2 or max(map(abs, offsets)) <= 1
                 if len(offsets) == 1 and is_likely:
                     yield term * scale + offsets.pop()
@@ -69,7 +69,7 @@ class Formulas:
 
 
 def _hunches(dimensions: Mapping[str, Samples], fixed: Collection[int]) -> dict[int, Term]:
-    """While a dimension has had one size, numbers that look like that size are taken to be it."""
+    """Guesses for dimensions seen at only one size: if `n` is 50, then 51 is taken for `n + 1`."""
     sizes = {Var(name): each[0] for name, each in dimensions.items() if not _varies(each)}
     sizes = {name: size for name, size in sizes.items() if size >= ORDINARY and size not in fixed}
     hunches: list[tuple[int, Term]] = [(size, name) for name, size in sizes.items()]

@@ -41,7 +41,7 @@ class Bucket:
 
     rungs: tuple[tuple[str, int], ...]
     growth: tuple[Guard, ...] = ()
-    """For a growing `Padded`: its next size fits the same rung, so it can grow in place."""
+    """Guards that a growing `Padded`'s next size fits the same rung, so it grows in place."""
     capacities: tuple[tuple[str, int], ...] = ()
     """The padded length of each size that no formula bounds, such as `int(0.8 * n)`."""
     is_tight: bool = False
@@ -49,7 +49,7 @@ class Bucket:
 
     @property
     def guards(self) -> tuple[Guard, ...]:
-        """What the sizes that it serves must pass, besides fitting its rungs."""
+        """The guards that a call's sizes must pass, besides fitting the rungs."""
         return between({name: (n, n) for name, n in self.rungs}) if self.is_tight else self.growth
 
     @property
@@ -67,7 +67,10 @@ def all_hold(guards: Iterable[Guard], sizes: Mapping[str, int]) -> bool:
 
 
 class Checklist:
-    """`all_hold` for guards that are asked at every step. Most compare a size with a constant."""
+    """A faster `all_hold`, for guards that are checked at every step.
+
+    Most guards compare a size with a constant, so they reduce to ranges and excluded values.
+    """
 
     def __init__(self, guards: Iterable[Guard]) -> None:
         self._ranges: dict[str, tuple[float, float]] = {}
@@ -118,7 +121,11 @@ def passing(
 
 
 def _keep(guards: Iterable[Guard], columns: Columns) -> Columns:
-    """In order, since a guard may rule out a later one's division by zero or huge power."""
+    """The rows that pass every guard.
+
+    The guards apply in order, since one may rule out a division by zero or a huge power in a later
+    guard.
+    """
     for guard in guards:
         values = columns.values(guard.expr)
         passes = is_defined(values)

@@ -19,11 +19,12 @@ from ..._sizes.region import all_hold
 from ..threads import run_together
 from .slots import batch_for, batch_sizes, is_worth_a_thread, slots_for
 
-# A cache is read in many small products, which are slower for each byte than those of weights.
+# A byte of an example's own arguments costs this many bytes of shared weights. A key-value cache is
+# read in many small matrix products, which are slower for each byte.
 _COST_OF_OWN_BYTES = 2
 
 _Example = tuple[int, Route, list[Any]]
-"""Its index, its route, and the leaves that it does not share with the others."""
+"""An example's index, its route, and the leaves that it does not share with other examples."""
 
 
 def map_examples(
@@ -68,7 +69,7 @@ def _two_at_a_time(pieces: Sequence["_Piece"]) -> dict[int, Any]:
 
 
 def result_trees(engine: Engine, examples: Examples) -> list[Any]:
-    """The trees that the examples' programs return; None for one that only running it shows."""
+    """The tree that each of the examples' programs returns, or None if only a run can show it."""
     routes = {
         (route.key, route.binding): i
         for i, (route, _) in enumerate(batches.routes(engine, examples))
@@ -91,10 +92,11 @@ def _grouped(engine: Engine, examples: Examples) -> list[list[_Example]]:
 def _merged(
     groups: list[list[_Example]], examples: Examples, max_batch: int
 ) -> list[list[_Example]]:
-    """Move growing caches up to a larger bucket of the same `map`, where one batch is cheaper.
+    """Move examples with growing key-value caches to a larger bucket, if one batch is cheaper.
 
-    A light step takes as long as reading its arguments, and each batch
-    reads the shared ones again. A cache is copied once, and then has the larger capacity.
+    The larger bucket is one that this `map` already uses. A light step is one whose time goes to
+    reading its arguments, and each extra batch reads the shared arguments again. A moved cache is
+    copied once, and then keeps the larger capacity.
     """
     growing = [g for g in groups if len(g) < max_batch and _is_light_step(g[0][1])]
     if len(growing) < 2:

@@ -1,8 +1,8 @@
 """How many examples go in one batch.
 
-A batch has a power of two of slots, so that few need compiling. An accelerator takes the largest
-that it is allowed. A CPU gains nothing once the cost of a run is shared among enough examples, and
-beyond that it loses, as the batch outgrows its caches.
+A batch has a power of two of slots, so that few batch sizes need compiling. An accelerator gets the
+largest batch allowed. A CPU gains nothing once the fixed cost of a run is shared among enough
+examples. Beyond that it gets slower, as the batch outgrows its caches.
 """
 
 import functools
@@ -21,7 +21,7 @@ from ..._jax import host_arrays
 from ..._observe.tally import Rungs
 
 MAX_BATCH = 64
-# A batch is full when its examples cost this many times what the run itself does.
+# A batch is full when its examples cost this many times the fixed cost of a run.
 _FULL = 10
 # About two milliseconds, in multiplications.
 _WORTH_A_THREAD = 2**28
@@ -36,8 +36,9 @@ def batch_for(
 ) -> Batch:
     """How to pass examples like the one with these leaves.
 
-    A `Padded` is never stacked. Nor, if results stay on the device, is what may be one. Nor is an
-    array on an accelerator, and then results are trimmed there too. The first batch decides, so
+    Three kinds of leaf are passed separately for each slot, and not stacked: a `Padded`; with
+    `returns="padded"`, any leaf that could be a `Padded` in a later call; and an array on an
+    accelerator, in which case results are trimmed there too. The first batch fixes the choice, so
     that a `Padded` in place of an array never needs a compile.
     """
     if mapped not in signature.separate:
@@ -61,7 +62,10 @@ def most_slots(route: Route, max_batch: int) -> int:
 
 
 def batch_sizes(route: Route, examples: int, max_batch: int) -> Iterator[int]:
-    """Counts that add up to `examples`. Five run as four and one if three spare slots cost more."""
+    """Batch sizes that add up to `examples`.
+
+    Five examples run as four and one, if three empty slots would cost more than a second run.
+    """
     most, affordable_spares = most_slots(route, max_batch), _examples_per_run(route)
     while examples:
         size = min(examples, most)
@@ -88,7 +92,7 @@ def _examples_per_run(route: Route) -> float:
 
 
 def _costs(route: Route) -> tuple[int, int]:
-    """Those of a run and of each example in it. Both are 0 where they are unknown."""
+    """The fixed cost of a run, and the cost of each example. Both are 0 where they are unknown."""
     if route.signature.platform not in host_arrays.HOST_PLATFORMS:
         return 0, 0
     products = costs_of(route.variant).products

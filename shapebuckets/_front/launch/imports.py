@@ -18,7 +18,7 @@ _US = "shapebuckets"
 def when_jax_is_imported(start: Callable[[], None]) -> None:
     """Import the library just after JAX, and then call `start`."""
     finder = _Finder(sys.modules[_US].__spec__, start)
-    # The package was left empty, so the next import must run it again.
+    # Under `python -m` the package skipped its imports, so the next import must run it again.
     for name in [name for name in sys.modules if name.partition(".")[0] == _US]:
         del sys.modules[name]
     sys.meta_path.insert(0, finder)
@@ -28,7 +28,7 @@ def when_jax_is_imported(start: Callable[[], None]) -> None:
 
 class _Finder:
     def __init__(self, own_spec: ModuleSpec | None, start: Callable[[], None]) -> None:
-        # Kept, since the package may have been found in the directory that leaves `sys.path`.
+        # Kept, since the package may be in the working directory, which later leaves `sys.path`.
         self._own_spec = own_spec
         self._start = start
 

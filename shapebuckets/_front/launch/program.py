@@ -1,7 +1,7 @@
 """Runs a file or a module as `python` itself would.
 
-`runpy.run_path` does not: it takes `__main__` away when the file's last line has run, from under
-the threads and exit handlers that still pickle its functions.
+`runpy.run_path` does not: it removes `__main__` after the file's last line, while threads and exit
+handlers may still need that module to pickle its functions.
 """
 
 import builtins
@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import CodeType, ModuleType, TracebackType
 
-# What `python -m` calls. It runs in the `__main__` that is there, and words Python's own errors.
+# What `python -m` calls. It runs in the existing `__main__`, and gives Python's own errors.
 _run_module_as_main = vars(runpy)["_run_module_as_main"]
 
 

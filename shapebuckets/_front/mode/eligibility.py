@@ -1,4 +1,4 @@
-"""Which of JAX's calls the mode may take over, and which of their arguments it must give up."""
+"""Which of JAX's calls the mode may take over, and which of their arguments are donated."""
 
 from collections import Counter
 from typing import Any
@@ -25,7 +25,7 @@ _NOT_AN_ARRAY = Fallback(
 
 
 def obstacle(miss: Miss) -> Fallback | None:
-    """Why a call is JAX's own to compile, whatever its family."""
+    """Why a call must be left to JAX, whatever its operations. None if there is no reason."""
     avals = [*miss.jaxpr.in_avals, *miss.jaxpr.out_avals]
     if not all(map(_is_an_array, avals)):
         return _NOT_AN_ARRAY
@@ -53,20 +53,20 @@ def donations(miss: Miss) -> tuple[int, ...]:
 
 
 def repeats_a_donation(miss: Miss) -> bool:
-    """JAX has an error for that, which a padded copy of each would hide."""
+    """Whether a donated array is passed twice. JAX raises for that, but padded copies would not."""
     donated = [x for x, is_donated in zip(miss.arguments, miss.donated, strict=True) if is_donated]
     uses = Counter(map(id, miss.arguments)) if donated else {}
     return any(isinstance(x, jax.Array) and uses[id(x)] > 1 for x in donated)
 
 
 def zeros(miss: Miss) -> tuple[int, ...]:
-    """The arguments that are Python's 0. `linspace` from 0 can be bucketed, and others cannot."""
+    """The positions of arguments that are Python's 0. `linspace` can be bucketed only from 0."""
     arguments = enumerate(miss.arguments)
     return tuple([i for i, x in arguments if type(x) in (int, float) and x == 0])
 
 
 def counts_in_floats(miss: Miss) -> bool:
-    """Whether its `zeros` could matter; see `_masking/uncertainty.py`."""
+    """Whether the program has a float `iota`, so `zeros` matters; see `_masking/uncertainty.py`."""
     counts = (each for each in miss.jaxpr.eqns if each.primitive is lax.iota_p)
     return any(jnp.issubdtype(each.params["dtype"], jnp.floating) for each in counts)
 

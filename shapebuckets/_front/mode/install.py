@@ -37,7 +37,7 @@ def install(
             model.fit(batches)
 
     Args:
-        buckets: The ladder of every length that varies. One past its end is compiled exactly.
+        buckets: The ladder of every length that varies. A longer length is compiled exactly.
         cache: The `Cache` for its executables. By default it has one of its own.
         check: Also run each bucketed call exactly, and raise `AssertionError` on a difference.
     """
@@ -77,7 +77,7 @@ def is_on() -> bool:
 
 @contextlib.contextmanager
 def in_this_thread() -> Iterator[None]:
-    """For a bucketed function that falls back to running operation by operation."""
+    """Turn the mode on in this thread, for a bucketed function that falls back to eager code."""
     outer, _thread.is_falling_back = _thread.is_falling_back, True
     try:
         with _HOOKS.installed() if _fallbacks_mode() else contextlib.nullcontext():
@@ -96,7 +96,7 @@ def unload_ipython_extension(_shell: object) -> None:
 
 
 def _use(mode: Mode | None) -> Mode | None:
-    """Returns the one that was in use."""
+    """Install `mode`, and return the mode that was installed before."""
     global _installed
     with _lock:
         before, _installed = _installed, mode
@@ -109,7 +109,7 @@ def _use(mode: Mode | None) -> Mode | None:
 
 @functools.cache
 def _fallbacks_mode() -> Mode | None:
-    """On a JAX that we do not know, a fallback runs as plain eager code."""
+    """The mode for eager fallbacks. None on an unknown JAX, where they run as plain eager code."""
     try:
         dispatching.require_a_known_jax()
     except ImportError:

@@ -1,4 +1,4 @@
-"""`Mode`: hands the engine each call that JAX has no executable for, and JAX those it refuses."""
+"""`Mode`: offers the engine each call that JAX would compile, and leaves the rest to JAX."""
 
 import functools
 import logging
@@ -50,7 +50,7 @@ class Mode:
         self._lock = threading.Lock()
         self._known: weakref.WeakKeyDictionary[Any, dict[Hashable, WarmProgram | None]]
         self._known = weakref.WeakKeyDictionary()
-        """By jaxpr, so they go when JAX drops its trace. None is for one that is left to JAX."""
+        """Keyed weakly by jaxpr, so entries go with JAX's trace. None marks a call left to JAX."""
         self._tallies: dict[str, Tally] = {}
         self._on_clear = OnClear(self._engine.router.families.clear)
 
@@ -62,7 +62,7 @@ class Mode:
         key = _key(miss)
         known = self._known.get(miss.jaxpr) or self._known.setdefault(miss.jaxpr, {})
         warm = known.get(key)
-        if warm is None and key in known:  # a program with effects comes at every call
+        if warm is None and key in known:  # JAX sends a program with effects here at every call
             return miss.left_to_jax()
         with paused(), transforms.untransformed():
             found = self._plan(miss, warm, vote)
@@ -71,7 +71,7 @@ class Mode:
                 outputs = self._serve(found, miss)
                 if type(outputs) is not Void:
                     return miss.answered(outputs)
-                if outputs.wrong_guess:  # it was this call's data, so the bucket stays
+                if outputs.wrong_guess:  # only this call's data is at fault, so keep the bucket
                     return miss.answered(_exactly(miss, outputs.fallback)[0])
                 found = outputs.fallback
         answer = _exactly(miss, found, was_served=warm is not None)

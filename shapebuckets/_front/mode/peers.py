@@ -1,7 +1,8 @@
 """A call that several processes make together.
 
-Which tier serves a call depends on timing and on what each process has run alone. So they vote:
-a bucket serves it only if all of them chose that bucket, and otherwise JAX compiles it exactly.
+Whether a process would use a bucket or an exact executable depends on timing, and on what it has
+run alone. So the processes vote: a bucket serves the call only if all of them chose that bucket,
+and otherwise JAX compiles it exactly.
 """
 
 import dataclasses
@@ -38,9 +39,10 @@ _ALONE = Vote()
 
 
 def with_vote(miss: Miss) -> tuple[Miss, Vote]:
-    """If the call has peers, leaving it to JAX is a vote for that, and JAX will ask again.
+    """Give a call its `Vote`. If other processes share the call, leaving it to JAX votes "exact".
 
-    A process that took JAX's fast path would not vote, and the others would wait for it.
+    Such a call is also kept off JAX's fast path. A process on the fast path would not vote, and the
+    others would wait for it.
     """
     if not (processes.are_several() and (peers := processes.of(_devices(miss)))):
         return miss, _ALONE

@@ -1,4 +1,7 @@
-"""When the mode has scans traced as one equation, and how JAX is rid of those traces again."""
+"""Decides when the mode traces a parallel scan as one equation, in place of JAX's unrolled tree.
+
+Such traces are cleared from JAX's caches when the mode is uninstalled.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -20,7 +23,7 @@ class Scans:
         self._is_on = is_on
         self._first_length: int | None = None
         self._have_varied = False
-        """From then on JAX's caches may hold our equations."""
+        """True once scan lengths have varied. From then on JAX's caches may hold our equations."""
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -37,11 +40,11 @@ class Scans:
         if type(length) is not int or not self._is_on():  # `jax.export` has symbols of its own
             return False
         self._first_length = self._first_length or length
-        # Processes must trace a call that they share alike, whatever each has traced alone.
+        # Several processes must trace a shared call alike, whatever each has traced alone.
         self._have_varied |= length != self._first_length or processes.are_several()
         return self._have_varied
 
 
 def was_seen_unrolled(jaxpr: _jax.Jaxpr) -> bool:
-    """Whether it has such an equation, so that JAX has had a scan of another length already."""
+    """Whether the jaxpr has one of our scan equations, so JAX has already traced another length."""
     return any(each.primitive in SCAN_PRIMITIVES for inner in nested(jaxpr) for each in inner.eqns)

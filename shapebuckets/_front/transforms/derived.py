@@ -1,7 +1,7 @@
 """`Derived`: a bucketed function's `jvp`, `vjp` or `vmap`, as a bucketed function of its own.
 
-It is the user's function that is transformed, and the result that is masked. The other way round,
-garbage in the padding would turn cotangents to NaN, and custom derivatives would be lost.
+The user's function is transformed first, and the transformed function is then masked. In the other
+order, garbage in the padding would turn cotangents to NaN, and custom derivatives would be lost.
 """
 
 import contextlib
@@ -68,10 +68,11 @@ class Result(NamedTuple):
 
 
 class Derived:
-    """A function of a list of arrays, with a `Engine` that counts as the original's does.
+    """A function of a list of arrays. It has its own `Engine`, but shares the original's stats.
 
-    Those made from it return lists with an entry for each leaf of its result or each of its
-    arguments, and None where there is no array. A tangent or cotangent that is zero is None too.
+    The functions that `vmap`, `jvp`, `linearize` and `vjp` derive from it return lists. Each list
+    has an entry for each leaf of the result, or for each argument, and None where there is no
+    array. A tangent or cotangent that is zero is None too.
     """
 
     def __init__(
@@ -113,14 +114,14 @@ class Derived:
         self.engine = Engine(definition, cache, build, description or parent.description)
         self.children: dict[Hashable, Derived] = {}
         self._results: dict[Hashable, Result | Fallback | None] = {}
-        # Guesses at what the next call will need. A wrong one costs time, and never the answer.
+        # Guesses at what the next call will need. A wrong guess costs time, but changes no result.
         self.batch_sizes: dict[Hashable, int | None] = {}
         """For each way of mapping, the length of the mapped axis, or None once it has changed."""
         self.cotangents: dict[Hashable, Positions] = {}
         """For the arguments that are differentiated, the results that last had a cotangent."""
 
     def result(self, leaves: Sequence[Any], sizes: Sizes) -> Result:
-        """Found without compiling. It raises `NotBucketed` if the call would fall back."""
+        """What a call returns, found with no compile. Raises `NotBucketed` for a fallback."""
         avals = [aval(leaf, "an argument") for leaf in leaves]
         key = (jit_key(), *sizes.values(), *avals)
         found = self._results.get(key, False)
@@ -158,7 +159,7 @@ class Derived:
         return self.engine.definition.methods[0].shows_padding
 
     def vmap(self, result: Result, dims: tuple[int | None, ...], varies: bool) -> "Derived":
-        """It returns the results that are mapped, along their first axis, and the others."""
+        """The `vmap`, which returns two lists: the results mapped along axis 0, and the rest."""
 
         def mapped(leaves: Sequence[Any], sizes: Sizes) -> Any:
             return jax.vmap(lambda *xs: self._by_tag(xs, sizes), dims, (0, None))(*leaves)
@@ -175,7 +176,10 @@ class Derived:
         return self._child(("vmap", result.types, dims, varies), make)
 
     def jvp(self, result: Result, wrt: Positions) -> "Derived":
-        """It takes a tangent for each of `wrt` too. It returns `_by_tag`'s pair, and tangents."""
+        """The `jvp`, which also takes a tangent for each of `wrt`.
+
+        It returns the two lists of `_by_tag`, and the tangents of the results.
+        """
         count = len(self._axes)
 
         def pushed(leaves: Sequence[Any], sizes: Sizes) -> Any:
@@ -188,7 +192,7 @@ class Derived:
         )
 
     def linearize(self, result: Result, wrt: Positions, in_halves: bool) -> "Derived":
-        """As `jvp`, with the tangents arriving late. If not `in_halves`, it takes none."""
+        """As `jvp`, but the tangents arrive after the call. Without `in_halves` it takes none."""
         count = len(self._axes)
 
         def linearized(leaves: Sequence[Any], sizes: Sizes) -> Any:
@@ -203,9 +207,10 @@ class Derived:
         )
 
     def vjp(self, result: Result, wrt: Positions, given: Positions, in_halves: bool) -> "Derived":
-        """It takes a cotangent for each of the `given` results too, late if `in_halves`.
+        """The `vjp`, which also takes a cotangent for each of the `given` results.
 
-        It returns `_by_tag`'s pair, and a cotangent for each of `wrt`.
+        With `in_halves`, the cotangents arrive after the call. It returns the two lists of
+        `_by_tag`, and a cotangent for each of `wrt`.
         """
         count = len(self._axes)
 
@@ -213,7 +218,7 @@ class Derived:
             function, primals = self._partial(leaves[:count], sizes, wrt)
             reached: list[bool] = []
 
-            # The rest are auxiliary. A cotangent of zeros would not do, since 0 * inf is NaN.
+            # Results with no cotangent are auxiliary. Zeros would not do, since 0 * inf is NaN.
             def pick(*xs: Any) -> Any:
                 moved, fixed = function(*_noting_cotangents(reached)(xs))
                 return [moved[i] for i in given], (moved, fixed)
@@ -280,7 +285,7 @@ class Derived:
         return Derived(self.engine, function, inputs, names, methods, new, late, None, formulas)
 
     def _and(self, role: str, more: Iterable[Axes]) -> dict[str, Axes]:
-        """The inputs, and some more."""
+        """The inputs, followed by `more` under names such as "tangent 3"."""
         numbered = enumerate(more, len(self._inputs))
         return {**self._inputs, **{f"{role} {i}": axes for i, axes in numbered}}
 
@@ -289,7 +294,10 @@ class Derived:
         return [tuple(names[size] for size in each.shape) for each in result.types]
 
     def _length_names(self, result: Result) -> dict[Any, str | None]:
-        """An axis such as `n - 1` needs a name to be an argument's, so it gets a dimension."""
+        """The dimension name of each length in the result, or None for a fixed length.
+
+        A length such as `n - 1` gets a new dimension, since a cotangent's spec must name that axis.
+        """
         names: dict[Any, str | None] = {Var(name): name for name in self._dimensions}
         unused = self._new_names("result")
         for size in (size for each in result.types for size in each.shape):
@@ -313,7 +321,7 @@ def _specs(axes: Any) -> Any:
 
 
 def _cut_like(result: Any, cotangent: Any) -> Any:
-    """The two are equally long, but only a slice shows that to a trace with symbolic sizes."""
+    """Slice a cotangent to its result's shape, to show a symbolic trace that the two match."""
     if result is None:
         return None
     is_same = ArrayType.of(jax.typeof(result)).shape == ArrayType.of(jax.typeof(cotangent)).shape

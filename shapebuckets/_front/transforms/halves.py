@@ -54,8 +54,8 @@ class SecondHalf:
 def compile_halves(late: int, source: Source, signature: Signature, counted: Counted) -> Executable:
     """For a program that returns a pair, of which only the second needs the last `late` leaves.
 
-    The executable ignores those leaves. It returns the leaves of the first, and a `SecondHalf`
-    that has been given its residuals.
+    The executable ignores the late leaves. It returns the leaves of the pair's first item, and a
+    `SecondHalf` that has been given its residuals.
     """
     arguments = source.arguments()
     first_late, first_leaf = len(arguments) - late, len(arguments) - len(source.leaves)
@@ -67,7 +67,8 @@ def compile_halves(late: int, source: Source, signature: Signature, counted: Cou
         count = source.program.out_tree.children()[0].num_leaves
         early_inputs, late_inputs = jaxpr.invars[:first_late], jaxpr.invars[first_late:]
         second, needed = _second_half(jaxpr, early_inputs[size_count:], late_inputs, count)
-        # Weights are passed to both halves, which saves a copy. What we padded is not sent twice.
+        # Fixed arguments such as weights are passed to both halves, which saves a copy. Padded
+        # arguments are kept as residuals, so that they are not sent to the device twice.
         again = [
             i
             for i in range(size_count, first_late)
@@ -117,7 +118,7 @@ def compile_halves(late: int, source: Source, signature: Signature, counted: Cou
 def _second_half(
     jaxpr: _jax.Jaxpr, data: Iterable[Any], late: Iterable[Any], early_outputs: int
 ) -> tuple[list[Any], dict[Any, None]]:
-    """Its equations, and the variables that it must be given.
+    """The equations of the second half, and the variables that it must be given.
 
     What comes from the sizes alone, such as a mask, is cheaper to compute again than to keep.
     """
@@ -137,7 +138,7 @@ def _second_half(
 def _needed_for(
     outputs: Sequence[Any], equations: Sequence[Any]
 ) -> tuple[list[Any], dict[Any, None]]:
-    """Those of the equations that the outputs depend on, and the inputs that those read."""
+    """The equations that the outputs depend on, and the inputs that these equations read."""
     needed, kept = dict.fromkeys(_variables(outputs)), []
     for equation in reversed(equations):
         if made := [variable for variable in equation.outvars if variable in needed]:

@@ -9,7 +9,7 @@ from ..._jax.compiling import outermost_jit
 from ..._observe.compiles import is_working_for_a_function
 from ..mode.install import is_on
 
-# Fewer may be a full batch and a last short one, which cost little.
+# Two sizes may be only a full batch and a last short batch, which cost little.
 _SIZES_BEFORE_WARNING = 3
 _MOST_CALLERS = 64
 _WAY_OUT = (

@@ -90,7 +90,7 @@ class Transformed:
             root = self._known.get(key)
         except TypeError:  # the plain function says what is wrong with the argument
             raise NotBucketed(None) from None
-        # With no tracer among the arguments, one may be in the closure at any call.
+        # If no argument is a tracer, the closure may hold one, so look there at every call.
         if root is None or not any(map(_is_tracer, call.leaves)):
             function = self._engine.definition.flat_function(call)
             if any(map(transforms.is_live_tracer, reachable(function))):
@@ -141,7 +141,7 @@ def _is_tracer(value: Any) -> bool:
 
 
 def _captures_a_tracer(engine: Engine, call: Call) -> bool:
-    """A library may hold one where `reachable` does not look, but a trace shows it."""
+    """Whether a trace shows a closed-over tracer. A library may hide one from `reachable`."""
     if engine.definition.methods[0].shows_padding:
         return False  # it cannot be traced without its padding
     function, sizes = engine.definition.flat_function(call), call.sizes
@@ -247,9 +247,9 @@ def _linearize(
 class _Derivative:
     """The derivative of one call: from tangents of the arguments `wrt` to those of `moved`.
 
-    On ordinary arrays it is the second half of the call's own program. Under a further
-    transformation its residuals would have to be transformed too, so it starts again from the
-    arguments.
+    On ordinary arrays, the derivative is the second half of the call's own program; see
+    `halves.py`. Under a further transformation the residuals would have to be transformed too, so
+    the derivative is recomputed from the arguments.
     """
 
     def __init__(
@@ -334,7 +334,7 @@ class _Derivative:
         return early_tree.unflatten(early), second_half
 
     def _again(self, function: Derived, leaves: Sequence[Any]) -> Any:
-        """Under the settings of the call, unless that would hide the named axes here."""
+        """Recompute the derivative, under the call's JAX settings unless they hide a named axis."""
         with contextlib.nullcontext() if transforms.has_named_axes() else self._result.contexts():
             return _apply(function, leaves, self._sizes)[1]
 
@@ -343,9 +343,12 @@ class _Derivative:
         return [next(traced) if value is None else value for value in self._values]
 
     def _can_split(self) -> bool:
-        """Residuals keep garbage in their padding, which `jax_debug_nans` would report. Only a
-        whole program reports whether the conditions of its rules held. And on a mesh, the second
-        half would be compiled before the shardings of its arguments are known.
+        """Whether the program may be compiled in two halves.
+
+        Not under `jax_debug_nans`, which would report the garbage in the residuals' padding. Not if
+        its rules have conditions, since only a whole program reports whether they held. And not on
+        a mesh, where the second half would be compiled before the shardings of its arguments are
+        known.
         """
         needs_whole = self._result.has_conditions or self._result.is_on_a_mesh
         return outside_any_trace() and not (results_are_checked() or needs_whole)

@@ -94,7 +94,7 @@ def _cover(
 
 
 def _points(box: Mapping[str, tuple[int, int]], shards: Mapping[str, int]) -> dict[str, np.ndarray]:
-    """No call has a size that the mesh of its arguments does not divide."""
+    """The sizes to try in a bucket: those that divide by their shard count, as a call's must."""
     everything = math.prod(high - low + 1 for low, high in box.values()) <= _MOST_POINTS
     edge = _MOST_POINTS if everything else int(_MOST_POINTS ** (1 / len(box))) // 2
     axes = {
@@ -107,12 +107,12 @@ def _points(box: Mapping[str, tuple[int, int]], shards: Mapping[str, int]) -> di
 
 
 def _sizes_at(points: Mapping[str, np.ndarray], index: int, signature: Signature) -> dict[str, int]:
-    """In the order in which a call has them, since that is part of a bucket's key."""
+    """One point's sizes, in a real call's order, since the order is part of a bucket's key."""
     return {name: int(points[name][index]) for name in signature.latest_sizes or points}
 
 
 def _checked(route: Route) -> Route | Exception:
-    """A route may fall back only because the function rejects its sizes."""
+    """The route, or the function's error if the fallback is because it rejects these sizes."""
     try:
         if route.fallback:
             needs_data(route.signature.subject, route.sizes)  # raises the function's own error
@@ -123,7 +123,7 @@ def _checked(route: Route) -> Route | Exception:
 
 
 def _for_other_data(router: Router, routes: list[Route], leaves: Sequence[Any]) -> list[Route]:
-    """The routes, with those that other values of their data sizes would lead to."""
+    """The routes, plus the routes that other values of their data-dependent sizes would take."""
     found = {route.key: route for route in routes}
     while routes:
         routes = [
@@ -137,7 +137,7 @@ def _for_other_data(router: Router, routes: list[Route], leaves: Sequence[Any]) 
 
 
 def _small_data_sizes(router: Router, route: Route, leaves: Sequence[Any]) -> Iterator[Route]:
-    """A trace assumes that its data sizes are large, so it is small ones that take other paths."""
+    """The routes for small data sizes, which take other paths: a trace assumes large ones."""
     for guard, value in itertools.product(route.variant.assumptions, _SMALL_DATA_SIZES):
         known = {**route.all_sizes, **route.data_sizes}
         unknown = dict.fromkeys(guard.expr.variables - known.keys(), value)

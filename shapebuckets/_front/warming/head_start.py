@@ -1,6 +1,7 @@
 """Warms the first buckets while the later ones are still being traced.
 
-Tracing holds the GIL, and XLA's work does not. After a restart the two take about as long.
+Tracing holds the GIL and XLA does not, so the two can overlap. After a restart they take about
+equally long.
 """
 
 import contextlib
@@ -40,7 +41,7 @@ class HeadStart:
                 self._helper.start()
 
     def has_done(self, key: Hashable) -> bool:
-        """After the block. It waits for a job that has begun, and raises that job's error."""
+        """Call after `running()` ends. It waits for a job that has begun, and raises its error."""
         future = self._jobs.get(key)
         return future is not None and not future.cancelled() and future.result()
 

@@ -47,7 +47,7 @@ def jobs_for_call(
     max_sizes: Mapping[str, int],
     max_batch: int,
 ) -> list[Job]:
-    """One for each executable that calls like this one need, or a `map` like it."""
+    """A job for each executable that calls like this one need, or that a `map` like it needs."""
     router = engine.router
     counts: set[int] = set()
     mapped: tuple[int, ...] = ()
@@ -94,7 +94,7 @@ def jobs_for_call(
 
 
 def jobs_for_derived(derived: Derived, max_sizes: Mapping[str, int]) -> list[Job]:
-    """One for each executable of a transformation, for each kind of call that it has had."""
+    """A job for each executable of a transformed function, for each signature that it has had."""
     router, jobs = derived.engine.router, []
     for signature in router.signatures:
         if (sizes := signature.latest_sizes) is not None:
@@ -109,7 +109,7 @@ def jobs_for_derived(derived: Derived, max_sizes: Mapping[str, int]) -> list[Job
 
 
 def require_dimensions(engine: Engine, max_sizes: Mapping[str, int]) -> None:
-    """Under `vmap` there is one more dimension than the function's own, which may be left out."""
+    """Check that `max_sizes` names each dimension. `vmap` adds "batch", which is optional."""
     names = [*engine.definition.dims.names]
     for name in {*names, *max_sizes} - {"batch"} if names else ():
         _tops(engine.router.ladders, name, max_sizes, names)
@@ -162,7 +162,10 @@ def _require_cache_holds(engine: Engine, count: int) -> None:
 def _settle(
     engine: Engine, signature: Signature, sizes: Mapping[str, int], example: Sequence[Any]
 ) -> None:
-    """Run the example until its data sizes fit. One with no ceiling is warmed only that far."""
+    """Run the example until the capacities of its data-dependent sizes are large enough.
+
+    A data size with no ceiling is warmed only up to the capacity found here.
+    """
     router = engine.router
     route: Route | None = router.route(signature, sizes, example)
     if not (route and (route.variant.learned or route.variant.assumptions or not sizes)):
@@ -182,7 +185,7 @@ def _settle(
 
 
 def _is_final(route: Route) -> bool:
-    """Whether no later trace can replace it, and none of the user's Python runs to warm it."""
+    """Whether no later trace can replace the route, and warming it runs no user code."""
     variant = route.variant
     is_symbolic = variant.patterns and variant.trace and not variant.trace.has_effects
     return bool(is_symbolic) and not (variant.learned or variant.assumptions)
@@ -191,7 +194,7 @@ def _is_final(route: Route) -> bool:
 def _warm_early(engine: Engine, route: Route, example: Sequence[Any]) -> bool:
     try:
         engine.compiler.compile(route)
-    except CannotMask:  # finding another route would trace, beside the search that is under way
+    except CannotMask:  # finding another route would trace while the main search is tracing
         return False
     _warm(engine, route, example)
     return True

@@ -22,8 +22,9 @@ def at_true_shapes(
 ) -> tuple[Callable[..., Any], list[Any]]:
     """A host function of padded arrays that stands for `function`, and the arrays to call it with.
 
-    It trims the operands, calls `function` on them, and pads what that returns to the capacities
-    of `results`. The executable keeps it, so `function` must hold no tracer, `Step` or `Size`.
+    The host function trims the operands, calls `function`, and pads its results to the capacities
+    of `results`. The executable keeps it alive, so `function` must hold no tracer, `Step` or
+    `Size`.
     """
     if any(varies(*x.shape) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in operands):
         raise Unmaskable("the host cannot trim an array of keys; pass `jax.random.key_data(keys)`")
@@ -70,7 +71,7 @@ def callback(step: Step, *operands: Operand, callback: Callable[..., Any], **par
     _require_whole(params)
 
     def with_jax_arrays(*arrays: Any) -> Any:
-        """Committed to the CPU, as JAX gives them."""
+        """Pass the callback arrays that are committed to the CPU, as JAX does."""
         return callback(*jax.device_put(arrays, jax.local_devices(backend="cpu")[0])) or ()
 
     on_host, arrays = at_true_shapes(with_jax_arrays, operands, step.shapes)

@@ -71,7 +71,10 @@ def shard_map(
 
 
 def _guard_shares(equation: _jax.Equation) -> None:
-    """A template guesses the lengths inside and outside apart. They must fit each other."""
+    """Guard that each length outside the `shard_map` is the length inside times the shard count.
+
+    A template guesses the two lengths separately. Comparing them records the guard.
+    """
     body = _jax.open_jaxpr(equation.params["jaxpr"])[0]
     inside = [*body.invars, *body.outvars]
     for (whole, sharding), part in zip(requested(equation), inside, strict=True):
@@ -81,7 +84,11 @@ def _guard_shares(equation: _jax.Equation) -> None:
 
 
 def _guard_divisibility(equation: _jax.Equation) -> None:
-    """Other sizes get JAX's own error, and each capacity divides as the true lengths do."""
+    """Guard on whether each sharded length divides by its shard count.
+
+    A size that does not divide then gets JAX's own error, and each capacity divides as the true
+    lengths do.
+    """
     for variable, sharding in requested(equation):
         for axis, total in enumerate(getattr(variable.aval, "shape", ())):
             bool(total % shard_count(sharding, axis))

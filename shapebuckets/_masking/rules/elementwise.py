@@ -28,7 +28,7 @@ def without_broadcasting(step: Step, *operands: Operand) -> Any:
 
 @rule("igamma igamma_grad_a igammac polygamma random_gamma_grad regularized_incomplete_beta zeta")
 def iterative(step: Step, *operands: Operand, **_: Any) -> Any:
-    """These loop until every element converges, and garbage may never."""
+    """These loop until every element converges, and garbage in the padding might never converge."""
     return step.bind(*(aligned_for_broadcast(x, step.shape).filled(1) for x in operands))
 
 

@@ -72,7 +72,7 @@ def _bluestein(rows: jax.Array, size: Size, inverse: bool) -> jax.Array:
 
 
 def _square_mod(count: int, modulus: jax.Array) -> jax.Array:
-    """k² mod `modulus` for k below `count`, exactly: the angle πk²/n has no precision left."""
+    """k² mod `modulus` for k below `count`, exactly. Unreduced, πk²/n would lose its precision."""
     digit_bits = 31 - (2 * count).bit_length()
     if digit_bits < 1:
         raise Unmaskable("the transform is too long")

@@ -66,7 +66,7 @@ def householder(step: Step, a: Operand, *, pivoting: bool = False, **_: Any) -> 
 
 
 def _scales(taus: Operand, a: Operand) -> jax.Array:
-    """One for each reflection that `a` has room for. A scale of 0 makes it the identity."""
+    """A scale for each reflection that `a` has room for. A scale of 0 gives the identity."""
     scales = aligned(taus, a.shape[:-2]).filled(0)
     return fit_axis(scales, -1, min(scales.shape[-1], *a.array.shape[-2:]))
 
@@ -112,7 +112,10 @@ def svd(step: Step, a: Operand, *, compute_uv: bool, subset_by_index: Any, **_: 
 
 
 def _long_from(short: int) -> int:
-    """LAPACK picks its method by the aspect ratio, and the vectors' signs depend on the method."""
+    """The length of the long side from which LAPACK's SVD switches to another method.
+
+    The signs of the singular vectors depend on the method.
+    """
     return short * 11 // 6
 
 
@@ -139,8 +142,10 @@ def batched_only(step: Step, a: Operand, **_: Any) -> Any:
 def tridiagonal_solve(
     step: Step, lower: Operand, diagonal: Operand, upper: Operand, b: Operand, **params: Any
 ) -> Any:
-    """The padding goes first. Then it is eliminated before the data and solved after it, so no
-    infinity can pass through it, as `0 * inf`, and come back.
+    """Moves the padding in front of the data.
+
+    The padding is then eliminated before the data and solved after it. So an infinity in the data
+    cannot reach the padding, become NaN as `0 * inf`, and spread back.
     """
     lower, upper, b = (aligned(x, diagonal.shape) for x in (lower, upper, b))
     axis, size = diagonal.ndim - 1, diagonal.shape[-1]

@@ -23,7 +23,8 @@ Advance: TypeAlias = Callable[[jax.Array, State], State]
 
 # `unroll=True` asks for no loop at all, but a varying number of steps needs one.
 _GROUP_FOR_FULL_UNROLL = 8
-# In elements. Discarding a step copies the carry, which a true step may update in place.
+# In elements. Running spare steps and discarding them forces a copy of the carry, which the loop
+# could otherwise update in place.
 _LARGEST_COPIED_CARRY = 2**20
 
 
@@ -123,7 +124,7 @@ def _run_true_steps(advance: Advance, state: State, steps: Size, unroll: int) ->
 
 
 def _run_fixed_steps(advance: Advance, state: State, steps: Size, unroll: int) -> State:
-    """As many steps as any call has. The spare ones repeat the first, and so see no padding."""
+    """Run the bucket's largest number of steps. Spare steps redo the first, so read no padding."""
     spare = steps.most - steps.length
 
     def advance_or_repeat(state: State, count: jax.Array) -> tuple[State, None]:

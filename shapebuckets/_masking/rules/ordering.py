@@ -43,7 +43,7 @@ def _ranks_lowest(x: Operand, axis: int) -> Any:
     """For each row, a value that `top_k` puts above none of its data.
 
     That is `-inf`, unless the data has a NaN with its sign bit set, as `inf - inf` may. Backends
-    disagree on how NaN ranks, so a row is never given one that it does not hold already.
+    disagree on how NaN ranks, so a row is padded with a NaN only if it already holds that NaN.
     """
     if (
         not jnp.issubdtype(x.dtype, np.floating)

@@ -58,7 +58,8 @@ def gamma(step: Step, keys: Operand, alpha: Operand, **_: Any) -> jax.Array:
     """Each key is split once for each element that it serves, by flat index."""
     drawn = alpha.shape[keys.ndim :]
     _require_threefry(keys, drawn)
-    flat = merge(alpha.filled(1), keys.ndim, drawn)  # garbage may never be accepted
+    # The sampler loops until it accepts a draw, which might never happen for garbage.
+    flat = merge(alpha.filled(1), keys.ndim, drawn)
     return unmerge(step.bind(aligned(keys, alpha.shape).array, flat), keys.ndim, drawn)
 
 

@@ -60,7 +60,10 @@ def custom_reduction(step: Step, *operands: Operand, jaxpr: Any, dimensions: Any
 
 
 def _is_idempotent(step: Step, operands: list[Operand], _result: Operand) -> jax.Array:
-    """XLA combines the initial value in any number of times, so once must be as good as twice."""
+    """Whether combining the initial value with itself leaves it unchanged.
+
+    XLA may fold the initial value into a reduction any number of times.
+    """
     initial = [x.array for x in operands[len(operands) // 2 :]]
     pairs = zip(initial, step.call(step.params["jaxpr"], initial * 2), strict=True)
     return jnp.stack([jnp.array_equal(x, y.array, equal_nan=True) for x, y in pairs]).all()

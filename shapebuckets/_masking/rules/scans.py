@@ -1,4 +1,4 @@
-"""Parallel scans. The tree is built for the capacity, and its true part is JAX's own."""
+"""Parallel scans. The tree is built for the capacity, and pairs true elements as JAX's does."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -81,8 +81,9 @@ def convolution(step: Step, lhs: Operand, rhs: Operand, **params: Any) -> Any:
 
     if not jnp.issubdtype(lhs.dtype, np.inexact):
         return convolve(signal, kernel)
-    # The zeros in each operand's padding meet the other's data, and 0 * inf is NaN. For a signal's
-    # zeros that is right, if the convolution's own padding would have met the kernel there too.
+    # The zeros in each operand's padding multiply the other operand's data, and 0 * inf is NaN. For
+    # the signal's zeros, that NaN is correct if XLA would also have multiplied the kernel by the
+    # convolution's own padding there.
     in_kernel = rhs.mask(rhs_axes[1:]) if varies(*window) else None
     in_signal = None
     if _skips_its_padding(params, lhs.dtype) and (lhs.varying_axes(lhs_axes[2:]) or varies(*out)):
@@ -115,9 +116,10 @@ def _sparing_non_finite(
     in_signal: jax.Array | None,
     in_kernel: jax.Array | None,
 ) -> jax.Array:
-    """Where an operand has a mask of its data, its padding meets no inf or NaN of the other's.
+    """Convolve so that the padding of a masked operand never multiplies an inf or a NaN.
 
-    Those are replaced by their signs, and the products that they are in are counted apart.
+    The other operand's infs and NaNs are replaced by their signs. Their products with real data are
+    counted separately, and added back.
     """
     wide = signal.dtype if signal.dtype.itemsize > 4 else np.float32
     odd_signal, odd_kernel = ~jnp.isfinite(signal), ~jnp.isfinite(kernel)
@@ -129,7 +131,7 @@ def _sparing_non_finite(
         return convolve(a.astype(wide), b.astype(wide), preferred_element_type=None)
 
     def sum_of(count: jax.Array, signs: jax.Array) -> jax.Array:
-        """Such products add up to an infinity if all are that infinity, and otherwise to NaN."""
+        """Non-finite products sum to an infinity if all are that infinity, and otherwise to NaN."""
         value = jnp.where(abs(signs) > count - 0.5, signs * np.inf, np.nan)
         return jnp.where(count > 0.5, value, 0).astype(result.dtype)
 
@@ -143,7 +145,7 @@ def _sparing_non_finite(
             sums += sum_of(total(in_signal, odd_kernel), signs)
         return sums
 
-    # This one stays out of the branch, where XLA on a CPU would use a far slower method.
+    # The main convolution stays outside `lax.cond`, where XLA on a CPU would run it far slower.
     result = convolve(
         signal if in_kernel is None else lax.select(odd_signal, sign(signal), signal),
         kernel if in_signal is None else lax.select(odd_kernel, sign(kernel), kernel),
@@ -155,7 +157,10 @@ def _sparing_non_finite(
 
 
 def _skips_its_padding(params: Mapping[str, Any], dtype: Any) -> bool:
-    """XLA on a CPU has plain loops for these kinds. Its other methods multiply by the padding."""
+    """Whether XLA skips the convolution's own padding, and does not multiply by its zeros.
+
+    It does so on a CPU, for the kinds of convolution that it runs as plain loops.
+    """
     is_grouped = (params["feature_group_count"], params["batch_group_count"]) != (1, 1)
     dilation = params["lhs_dilation"]
     is_transposed = bool({*dilation} - {1}) and len(dilation) < 3 and not is_grouped

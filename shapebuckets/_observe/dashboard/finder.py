@@ -12,7 +12,7 @@ from ..ledger import Burst, Entry
 from ..report import file_and_line, printable, row_of, shortened, what_compiled
 from ..totals import Cause
 
-# Putting a row into words takes the GIL from the calls, and nobody reads past these.
+# Describing a row holds the GIL and slows calls, and nobody reads more rows than this.
 _MOST_ROWS = 50
 _MOST_LISTED = 20
 _LONGEST_CODE = 300

@@ -16,7 +16,7 @@ _SAMPLES = 450
 
 
 class History:
-    """Running totals for the process over 15 minutes, and for each function over one."""
+    """Running totals for the process over 15 minutes, and for each function over one minute."""
 
     def __init__(self, of_worker: Callable[[], Mapping[str, Any]]) -> None:
         self._of_worker = of_worker
@@ -34,7 +34,7 @@ class History:
         return SAMPLE_SECONDS * RECENT_SAMPLES
 
     def samples(self) -> list[dict[str, Any]]:
-        """The last is of this moment."""
+        """The stored samples, followed by one taken now."""
         return [*self._samples.copy(), self._sample()]
 
     def recent(self, tally: Tally) -> dict[str, float]:

@@ -13,7 +13,7 @@ from ..tuning import WORTHWHILE, Suggestion, as_code, is_kept, ladder_facts, sug
 from .finder import finder
 from .history import History
 
-# Fitting takes the GIL from the calls, so it is repeated only when they have grown this much.
+# Fitting holds the GIL and slows calls, so refit only when the call count grows by this factor.
 _REFIT_GROWTH = 1.05
 _fits: weakref.WeakKeyDictionary[Tally, tuple[Hashable, dict[str, Suggestion]]]
 _fits = weakref.WeakKeyDictionary()
