@@ -17,7 +17,7 @@ _MOST_SHARED_ARGUMENTS = 16
 
 
 def routes(engine: Engine, examples: Examples) -> Iterator[tuple[Route, list[Any]]]:
-    """For each example, its route and the leaves that are its own."""
+    """For each example, its route and the leaves of its `sb.each` arguments."""
     shared = examples.shared_key(), jit_key()
     known = engine.example_routes.get(shared)
     if known is None or len(known) > MOST_SHAPES:
@@ -36,7 +36,7 @@ def routes(engine: Engine, examples: Examples) -> Iterator[tuple[Route, list[Any
 
 
 def call_warm(engine: Engine, whole: Whole, max_batch: int) -> Any:
-    """The results of a `map` like one that has run as a single batch, or else None."""
+    """Serve a `map` by the plan kept from an earlier single-batch `map`. None if no plan fits."""
     supervisor = engine.definition.policy.supervisor
     try:
         warm = engine.warm_batches.get(_key(whole, max_batch, supervisor))
@@ -62,7 +62,8 @@ def call(
 ) -> Any:
     """A result for each example, or None if they must run one by one.
 
-    If these are all the examples of a `map`, `keep_for` has what `call_warm` will get.
+    If the batch is a whole `map`, `keep_for` is its `(whole, max_batch)`. The plan is then kept for
+    `call_warm`.
     """
     route = examples[0].batched(batch)
     # An earlier batch may have changed the capacities, and they must hold every example.
@@ -103,7 +104,10 @@ def _call_by(
 def _complete(
     engine: Engine, plan: Plan, executable: Executable, leaves: list[Any], is_hit: bool
 ) -> Any:
-    """A batch runs again only to give a size more room. Single calls deal with all else."""
+    """Run a batch, and again if a data size overflowed. After any other `Void`, return None.
+
+    The caller then runs the examples one by one.
+    """
     results = engine.serve(plan, executable, leaves, is_hit)
     if type(results) is not Void:
         return results

@@ -55,11 +55,11 @@ _ARRAYS = frozenset([np.ndarray, ArrayImpl, Padded])
 
 @dataclass(frozen=True)
 class Void:
-    """In place of the result of a run that has none. The call may succeed in another way."""
+    """Returned for a run that gave no valid result. The call may still succeed in another way."""
 
     wrong_guess: WrongGuess | None = None
     nan: FloatingPointError | None = None
-    """As `jax.debug_nans` reports it. With neither of these, the run was out of memory."""
+    """As `jax.debug_nans` reports it. If this and `wrong_guess` are None, memory ran out."""
     may_be_a_guess: bool = False
     """Whether the NaN may have come from a run on a wrong guess of a size."""
 
@@ -69,7 +69,7 @@ class Void:
 
 
 class Engine:
-    """Each bucketed function has one, and so does the process-wide mode."""
+    """Serves calls. Each bucketed function has an engine, and so does the process-wide mode."""
 
     def __init__(
         self,
@@ -107,7 +107,8 @@ class Engine:
     def call(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], supervisor: Supervisor | None = None
     ) -> Any:
-        # Each step that is saved here shows in a tiny call. Bare arrays need no tree.
+        # This is the hot path: each step here adds measurably to a tiny call. If all arguments are
+        # plain arrays, flattening is skipped.
         parameters = self.parameters
         form = (not kwargs and parameters.forms.get(len(args))) or parameters.form(args, kwargs)
         dynamic, static, sizes = (args, (), ()) if form.is_plain else form.split(args, kwargs)
@@ -142,7 +143,7 @@ class Engine:
         return self._call_by(self.router.admit(call), leaves, key, form.roles.sizes)
 
     def serve(self, plan: Plan, executable: Executable, leaves: list[Any], is_hit: bool) -> Any:
-        """Run a plan and record its calls. Every way in ends here. It may return a `Void`."""
+        """Run a plan and record its calls, for every kind of call. It may return a `Void`."""
         route, given = plan.route, leaves
         donated = route.signature.donated
         if donated and results_are_checked():  # a NaN would make the call run again
@@ -155,7 +156,7 @@ class Engine:
             else:
                 result = plan.run(executable, given)
         except WrongGuess as error:
-            return Void(error.with_traceback(None))  # which would keep the void results alive
+            return Void(error.with_traceback(None))  # a traceback would keep the results alive
         except DebugNansError as error:
             return Void(nan=as_public_error(error), may_be_a_guess=bool(executable.reported))
         except (MemoryError, jax.errors.JaxRuntimeError) as error:
@@ -163,7 +164,7 @@ class Engine:
             if may_retry and (route.batch or self.router.give_up_bucket(route)):
                 return Void()
             raise
-        # Plain JAX keeps some donated arrays, so a family leaves their deletion to XLA.
+        # Plain JAX keeps some donated arrays alive, so the process-wide mode lets XLA delete them.
         if donated and not route.signature.is_of_a_family:
             for i in donated:
                 invalidate(leaves[i])
@@ -173,7 +174,7 @@ class Engine:
         return result
 
     def prepare(self, route: Route, leaves: Sequence[Any]) -> tuple[Route, Executable | None]:
-        """Compile, changing the route if it must. No executable means running eagerly."""
+        """Compile, taking another route if need be. With no executable, the call runs eagerly."""
         signature, router = route.signature, self.router
         if route.fallback and self.definition.policy.forbids_fallbacks:
             needs_data(signature.subject, route.sizes)  # raises the function's own error
@@ -201,14 +202,14 @@ class Engine:
         except CannotMask as error:
             self.router.route_past(route, error, call.leaves)
             return self.outline(call)
-        except JAX_REFUSALS:  # at its exact shape, a size that depends on data
+        except JAX_REFUSALS:  # on an exact route, this means that a size depends on data
             if not route.is_exact:
                 raise
             return route, None
 
     def run_uncounted(self, route: Route, executable: Executable, leaves: list[Any]) -> None:
-        """An executable's first run is slow, so this makes it before any call waits."""
-        if executable.closes_over_a_ref:  # unlike an argument, it cannot be swapped for a copy
+        """Run an executable once, unrecorded, so that no call pays for its slow first run."""
+        if executable.closes_over_a_ref:  # a closed-over `Ref` cannot be swapped for a copy
             return
         with route.signature.contexts(), own_transfers():
             plan = Plan(route, executable, leaves, self.transfers)
@@ -217,7 +218,7 @@ class Engine:
                 jax.block_until_ready(plan.run(executable, leaves))
 
     def count_unbucketed(self, sizes: Mapping[str, int], fallback: Fallback | None) -> None:
-        """After the call, so that the function's own error goes before any warning."""
+        """Record an unbucketed call once it has run, so that its errors precede our warnings."""
         self.definition.advisor.report_lost_update()
         record(Event("call", self.tally, sizes=sizes, fallback=fallback))
         if fallback:
@@ -240,7 +241,7 @@ class Engine:
         """Serve a call by its route, and keep its plan under `key`."""
         compiler, advisor = self.compiler, self.definition.advisor
         if route.agree_with_peers(self.definition.name):
-            key = None  # so that the next call asks them too
+            key = None  # keep no plan, so that the next call also checks with the other processes
         route, executable = compiler.ready(route, self.router.is_warmed)
         if executable is None:
             if self.definition.policy.on_miss == "borrow" and (larger := compiler.larger(route)):
@@ -279,7 +280,7 @@ class Engine:
     def _find_nan(
         self, route: Route, error: FloatingPointError, may_be_a_guess: bool, leaves: list[Any]
     ) -> Any:
-        """As `jit` does, run the operations one by one, so that the error comes from its line."""
+        """Run eagerly, as `jit` does after a NaN, so that the error names the line that made it."""
         may_compile = self.definition.policy.on_miss != "raise"  # as each operation would
         if not route.variant.method.shows_padding and (may_compile or may_be_a_guess):
             result = run_eagerly(route.signature.subject.function, leaves, route.sizes)
@@ -321,7 +322,7 @@ class Engine:
         return result
 
     def compile_behind(self, route: Route, leaves: Sequence[Any] | None) -> None:
-        """It repeats the call too, if that is harmless."""
+        """Compile in the background, and then repeat the call once there if that is harmless."""
         if not self._background.would_take(route.key):
             return
         can_repeat = leaves is not None and route.can_batch and not route.signature.donated
@@ -337,7 +338,7 @@ class Engine:
         self._background.submit(route.key, label(route.rungs), job)
 
     def note_compile(self, route: Route) -> None:
-        """After a compile that a call waited for."""
+        """Tell the advisor and the tuner about a compile that a call waited for."""
         signature = route.signature
         varying = [signature.paths[i] for i in signature.axes] or route.sizes
         description = self.description or signature.description

@@ -1,4 +1,4 @@
-"""A call as plain `jit` would make it, where shapes are the business of an outer trace."""
+"""Runs a call as plain `jit` would, for when an outer trace decides the shapes."""
 
 from typing import Any
 
@@ -37,13 +37,13 @@ class PlainFunction:
             call.form.require_hashable(call.static)
             try:
                 return self._jitted(leaves, call._replace(leaves=()))
-            except datasize.JAX_REFUSALS:  # `grad` has data to offer, but not through `jit`
+            except datasize.JAX_REFUSALS:  # `grad` has concrete values, but `jit` hides them
                 pass
-        # With no tracer among the arguments one may be in the closure, so nothing is cached.
+        # Even with no tracer among the arguments, the closure may hold one, so nothing is cached.
         return self._run([*map(as_argument, leaves)], call)
 
     def _call_padded(self, call: Call) -> Any:
-        """For a function that needs its padding, which `jnp` can add here."""
+        """For a `pad_to_bucket` function, which must see padding: pad and trim with JAX ops."""
         leaves = [*map(as_argument, call.leaves)]
         route = self._router.route_of(call._replace(leaves=[struct(jax.typeof(x)) for x in leaves]))
         program = route.variant.program(route.bucket)

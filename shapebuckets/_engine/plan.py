@@ -86,7 +86,7 @@ class Plan:
                 raise
             outputs = executable.compiled(*self._true_sizes, *executable.constants, *staged)
 
-        if self._has_callbacks:  # they live only as long as this plan's route
+        if self._has_callbacks:  # the callbacks live only as long as this plan's route
             jax.block_until_ready(outputs or jax.effects_barrier())
         moves = self._result_moves
         if moves is None:
@@ -99,10 +99,10 @@ class Plan:
         return [tree.unflatten(row) for tree, row in zip(self._trees, rows, strict=True)]
 
     def describe_run(self) -> Run:
-        """Only after the first run, so that the device is busy meanwhile."""
+        """Work out what each run records. This follows the first run, while the device is busy."""
         tally = self._transfers.tally
         if is_warming_up():
-            return Run(tally, Row(), [])  # it is not kept, so that later calls do count
+            return Run(tally, Row(), [])  # not kept in `events`, so that later calls do count
         row = self._row = self._row or tally.row(self.route.rungs)
         calls = [example.event(tally) for example in self.examples]
         self.events = Run(tally, row, calls, self._all_elements)
@@ -123,7 +123,7 @@ class Plan:
         return plan
 
     def _revive(self, executable: Executable) -> bool:
-        """Replace those of our own arrays that the user has deleted. Whether there were any."""
+        """Replace any of our arrays that the user has deleted. Return whether there were any."""
         before = [*self._true_sizes, *executable.constants]
         self._true_sizes = [*map(resident.alive, self._true_sizes)]
         executable.constants[:] = map(resident.alive, executable.constants)
@@ -167,7 +167,7 @@ class Plan:
         return moves
 
     def _plan_results(self, executable: Executable, outputs: list[Any]) -> list[tuple[int, Move]]:
-        """Only after the first run, since an output's placement shows in the output itself."""
+        """Choose each output's move. This follows the first run, whose outputs show placements."""
         sizes = [example.all_sizes for example in self.examples]
         if executable.reported:
             reports = np.asarray(outputs.pop()).reshape(-1, len(executable.reported), 2).tolist()
@@ -180,7 +180,7 @@ class Plan:
             range(len(outputs)), self._transfers.for_each_output(self._trees[0]), strict=False
         ):
             output, axes = outputs[i], executable.out_axes[i]
-            # The leaves of a cache are many, and mostly of one shape.
+            # A decoder's cache has many leaves, mostly of one shape, so reuse the last shapes.
             if axes and (kind := executable.outputs[i]).shape != last:
                 last, true_shapes = kind.shape, _shapes(kind, sizes)
             if batch is None:
@@ -211,7 +211,7 @@ def _size_arguments(route: Route, executable: Executable) -> list[Any]:
 
 
 def _shapes(output: ArrayType, sizes: Sequence[Mapping[str, int]]) -> list[tuple[int, ...]]:
-    """Examples of one route share their sizes, so each such shape is worked out once."""
+    """An output's true shape in each example, worked out once for examples that share a route."""
     if len(sizes) == 1:
         return [output.shape_at(sizes[0])]
     shapes = {key: output.shape_at(each) for key, each in {id(s): s for s in sizes}.items()}
@@ -219,7 +219,7 @@ def _shapes(output: ArrayType, sizes: Sequence[Mapping[str, int]]) -> list[tuple
 
 
 def invalidate(donated: Any) -> None:
-    """A donated array is gone at every size, whether or not XLA got to reuse its memory."""
+    """Delete donated arrays at every size, whether or not XLA got to reuse their memory."""
     for leaf in donated if type(donated) is list else [donated]:
         if type(leaf) is Padded:
             leaf._give_up()

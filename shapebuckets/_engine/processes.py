@@ -1,7 +1,8 @@
 """Makes sure that the processes which share a program are about to run the same one.
 
-Two that are not would wait for each other in a collective for ever, or exchange garbage. So before
-each call, each posts a line to `jax.distributed`'s coordinator and reads the others'.
+Processes that run different programs would wait for ever in a collective, or exchange garbage. So
+before each call, every process posts a line to `jax.distributed`'s coordinator and reads the lines
+of the others.
 """
 
 import collections
@@ -26,7 +27,7 @@ _lock = threading.Lock()
 
 
 def are_several() -> bool:
-    """If so, no choice of a program may depend on timing, which differs between them."""
+    """Whether several processes run. If so, timings differ, and must not choose a program."""
     return bool(jax.process_count() > 1)
 
 
@@ -37,7 +38,7 @@ def of(devices: Iterable[Any]) -> tuple[int, ...]:
 
 
 def agree(processes: tuple[int, ...], call: str, choice: str = "") -> bool:
-    """Whether all made the same choice. If their calls differ, it raises in every one of them."""
+    """Whether all processes gave the same `choice`. If their calls differ, all of them raise."""
     store, own = coordinator(), jax.process_index()
     if store is None or own not in processes:
         return True

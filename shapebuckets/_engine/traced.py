@@ -32,7 +32,7 @@ from .routing.route import Route
 from .transfers.moves import Transfers
 from .tuning import tiers
 
-# What it takes a call to reach us through JAX's Python, and to be padded and trimmed.
+# The time for a call to reach us through JAX's Python, and to be padded and trimmed.
 _DETOUR_SECONDS = 1e-4
 
 
@@ -61,7 +61,10 @@ class WarmProgram:
         return self.may_be_promoted and tiers.is_hot(lost, self.family.compile_seconds)
 
     def still_has_its_constants(self, parts: Parts) -> bool:
-        """JAX would compile a constant as it is now, but its value at the first call must hold."""
+        """Whether the constants are unchanged since the first call, so the shape may be promoted.
+
+        JAX would compile them as they are now, but their values at the first call must hold.
+        """
         route = self.plan.route
         now = route.variant.template.arguments(parts)
         self.may_be_promoted = serves(route.variant, {}, parts) and all(
@@ -72,7 +75,7 @@ class WarmProgram:
     def serve(self, engine: Engine, executable: Executable, leaves: list[Any], is_hit: bool) -> Any:
         """As `Engine.serve`."""
         self.calls += 1
-        # An executable's first run is slow, and most shapes never have a second.
+        # Time only the second call. The first run is slow, and most shapes never have a second.
         if self.calls != 2:
             return engine.serve(self.plan, executable, leaves, is_hit)
         jax.block_until_ready(leaves)
@@ -83,11 +86,11 @@ class WarmProgram:
 
 
 Planned = tuple[WarmProgram, Executable, bool]
-"""The last says whether the executable was ready."""
+"""The bool says whether the executable was already compiled."""
 
 
 def new_engine(name: str, ladders: Ladders, cache: Cache) -> Engine:
-    """One for any number of families. Each call says whose tally it counts in."""
+    """An engine for any number of families. Each call names the tally that counts it."""
     tally = Tally(name, cache._occupancy)
     definition = Definition(
         function=already_traced,
@@ -113,7 +116,8 @@ def plan_call(
 ) -> Planned | Family | Fallback:
     """Route, compile and plan a call that is not warm.
 
-    A `Family` says that JAX is to compile it by choice, and a `Fallback` that JAX has to.
+    Two results leave the call to JAX: a `Family` if we chose not to bucket it, and a `Fallback` if
+    we cannot.
     """
     route = None
     try:

@@ -30,8 +30,8 @@ class WarmRoute:
     """The route of arguments that were served before, and the other sizes that may take it.
 
     A `Padded` has a new true size on nearly every call, so it is known by its capacity, and one
-    entry serves every size that the executable is valid for. `places` has the index in `leaves`
-    of each position of the call that may hold one; all other leaves must stay as they were.
+    entry serves every size that the executable is valid for. `places` maps each position in the
+    call that may hold a `Padded` to its index in `leaves`. All other leaves must keep their shapes.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class WarmRoute:
         known = {*given_sizes, *(n for i, names in axes.items() if i not in padded for n in names)}
 
         self._twins = [(first, other) for first, *others in alike.values() for other in others]
-        """Leaves that must have one shape, as those of a cache do."""
+        """Pairs of leaves that must have the same shape, as in a decoder's cache."""
         self._reads: list[tuple[int, int, str]] = []
         """The leaf and the axis that give each size."""
         self._checks: list[tuple[int, int, Any]] = []
@@ -132,7 +132,7 @@ class WarmCall:
 
 
 class WarmBatch(WarmCall):
-    """The same for a `map` that ran as one batch, as each step of several growing caches does."""
+    """A `WarmCall` for a `map` that ran as one batch, such as a decode step of several caches."""
 
     def __init__(self, plan: Plan, entry: CacheEntry, whole: Whole) -> None:
         self._places, examples = whole.places(), []
@@ -146,6 +146,6 @@ class WarmBatch(WarmCall):
         return [leaves[place] for place in self._places]
 
 
-@functools.lru_cache(maxsize=256)  # the leaves of a cache are many, and mostly of one shape
+@functools.lru_cache(maxsize=256)  # a decoder's cache has many leaves, mostly of one shape
 def _grown(before: tuple[int, ...], now: tuple[int, ...]) -> tuple[int, ...]:
     return tuple([new + max(new - old, 0) for old, new in zip(before, now, strict=True)])

@@ -34,7 +34,7 @@ def concrete_trace(subject: Subject, sizes: Mapping[str, int]) -> Trace:
             break
         except Exception as error:  # the function's own, and so of any type
             reraise_if_from_a_signal(error)
-            if errors.wants_an_int(error):  # eager JAX has the value to give
+            if errors.wants_an_int(error):  # only an eager run has that value
                 raise NeedsData("Python needs the value of a traced integer") from error
             if not data.were_wanted:
                 raise refusal from None

@@ -1,8 +1,8 @@
 """Replaces other libraries' primitives with the JAX code that they stand for.
 
-Equinox, lineax and diffrax define primitives to control `vmap` and differentiation. Both are over
-once a function is traced, and what is left of such a primitive is a function of plain JAX, which
-can be masked like any other.
+Equinox, lineax and diffrax define primitives to control `vmap` and differentiation. Both have
+been applied by the time a function is traced. Such a primitive then only stands for a function of
+plain JAX, which can be masked like any other.
 """
 
 from collections.abc import Callable
@@ -23,8 +23,8 @@ def expand_foreign(jaxpr: _jax.Jaxpr, has_rule: Callable[[jex.Primitive], object
     A primitive is kept if it is JAX's own, if `has_rule` says so, or if `jit` does not lower it by
     tracing a JAX function. With nothing to replace, the result is `jaxpr` itself.
 
-    Where the sizes are symbolic, an error from that function is passed on, since they may be its
-    cause.
+    Where the sizes are symbolic, an error in tracing that function is raised, since the symbols
+    may have caused it.
     """
     return _Expander(has_rule).jaxpr(jaxpr)
 
@@ -45,7 +45,7 @@ class _Expander(Rewriter):
         types = tuple(variable.aval for variable in equation.invars)
         use = equation.primitive, types, tuple(equation.params.items()), equation.ctx
         if use not in self._bodies:
-            self._bodies[use] = None  # so a function that binds its own primitive ends here
+            self._bodies[use] = None  # stops the recursion if the body binds the same primitive
             body = _trace_lowering(equation)
             self._bodies[use] = None if body is None else self.jaxpr(body)
         return self._bodies[use]

@@ -49,7 +49,7 @@ FALL_BACK = {
 }
 REWRITES = NEED_A_TEMPLATE | FALL_BACK
 
-# `len`, `range` and the rest all arrive as `__index__`, so the code tells them apart.
+# `len`, `range` and the rest all call `__index__`, so only the user's source line tells them apart.
 _SPELLED = {"range(n)": r"\brange\(", "len(x)": r"\blen\("}
 
 

@@ -12,7 +12,7 @@ from .._jax import host_arrays
 from .symbolic.symbols import term_of
 
 CALLS = "call closed_call composite custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr jit"
-"""The primitives that only run their body. Differentiation is over once a function is traced."""
+"""The primitives that only run their body. Their derivative rules are not needed after a trace."""
 ONLY_FOR_DERIVATIVES = frozenset(["bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun", "out_trees", "policy"])
 _PLAIN = frozenset([type(None), bool, int, str])
 
@@ -115,7 +115,7 @@ class Rewriter:
 
 
 class OwnConstants(Rewriter):
-    """Copies a program's NumPy constants. JAX keeps the user's own, which they may fill again."""
+    """Copies a program's NumPy constants. JAX keeps the user's arrays, which may be overwritten."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -139,6 +139,6 @@ def body_of(params: Mapping[str, Any]) -> _jax.Jaxpr:
 
 
 def solver_operands(operands: Sequence[Any], const_lengths: Any) -> list[Any]:
-    """Those of a `custom_linear_solve`'s `solve`. Its other functions are for derivatives."""
+    """The operands of `custom_linear_solve`'s `solve`. Its other functions are for derivatives."""
     start = const_lengths.matvec + const_lengths.vecmat
     return [*operands[start : start + const_lengths.solve], *operands[sum(const_lengths) :]]

@@ -14,9 +14,9 @@ from .symbolic.symbols import is_symbol
 
 class Spread(NamedTuple):
     devices: frozenset[Any] = frozenset()
-    """Those that the program names, or that hold its constants."""
+    """The devices that the program names, or that hold its constants."""
     shards: Mapping[str, int] = {}
-    """For each dimension that it splits, a number that should divide the rungs."""
+    """For each dimension that the program shards, a number that should divide the rungs."""
 
 
 def spread_of(jaxpr: _jax.Jaxpr) -> Spread:
@@ -53,5 +53,5 @@ def requested(equation: _jax.Equation) -> Iterator[tuple[Any, Any]]:
 
 
 def is_placed_call(equation: _jax.Equation) -> bool:
-    """Whether it is a `jit` that does more than run its body."""
+    """Whether an equation is a `jit` that sets the sharding of an operand or a result."""
     return equation.primitive.name == "jit" and any(requested(equation))

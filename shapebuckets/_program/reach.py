@@ -18,7 +18,7 @@ import numpy as np
 
 from .._jax.callers import JAX_PACKAGES
 
-# Counts and not a clock bound the time, so that a busy machine sees what an idle one does.
+# The search is bounded by counts and not by time, so that its result does not depend on load.
 _MOST_OBJECTS = 20_000
 _LONGEST_CONTAINER = 500_000
 

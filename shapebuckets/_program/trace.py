@@ -93,7 +93,7 @@ class Trace:
     has_fixed_sizes: bool = False
     """Whether some dimension was traced as a constant, being zero or tiny."""
     arguments: tuple[ArrayType, ...] = ()
-    """In a template, these stand among the jaxpr's constants for those that differ by size."""
+    """For a template: the placeholders in the jaxpr for the constants that differ by size."""
     guesses: Guesses | None = None
     """What Python was told of its data sizes, if `jit` refuses the function."""
     keeps_a_data_size: bool = False
@@ -111,16 +111,17 @@ class Trace:
         vars(self)["outputs"] = tuple(map(ArrayType.of, self.jaxpr.out_avals))
 
     def fallback_for_data_sizes(self) -> Fallback | None:
-        """Why only running it operation by operation gives Python its data sizes."""
+        """A fallback if the data sizes force the function to run eagerly, or else None."""
         may_run_again = self.assumptions or None in self.data_sizes.values()
         if may_run_again and scopes.sizes_follow_an_effect(self.jaxpr):
             return idioms.fallback("size from a callback", "")
         return idioms.fallback("kept data size", "") if self.keeps_a_data_size else None
 
     def guesses_at(self, sizes: Mapping[str, int]) -> Guesses | None:
-        """Its guesses, moved to meet its assumptions at other sizes.
+        """The trace's guesses, adjusted so that its assumptions hold at other sizes.
 
-        A trace may have assumed that a size which depends on data equals `n`, which was then 30.
+        For example, the trace may have assumed that a data size equals `n`, when `n` was 30. At `n
+        = 40` the guess must become 40.
         """
         if self.guesses is None:
             return None
@@ -170,7 +171,10 @@ def run_trace(
     data: DataSizes,
     may_stop: bool = False,
 ) -> Trace:
-    """With `may_stop`, an error that a wrong guess may have caused ends the trace where it is."""
+    """Run the function's Python once, with `terms` for its sizes.
+
+    With `may_stop`, an error that a wrong guess may have caused gives a partial trace instead.
+    """
     sizes = {name: wrap(term, session) for name, term in terms.items()}
     structs = [each.struct_at(sizes) for each in subject.inputs]
     stopped_by: list[Exception] = []
@@ -201,7 +205,7 @@ def run_trace(
             raise _escaped(user_line(_jax.equation_frames(loop)))
     finally:
         session.close()
-        if session.sizes:  # or its symbols would be kept
+        if session.sizes:  # otherwise JAX's caches would keep this trace's symbols
             forget_input_types()
         bound_traces()
     return Trace(

@@ -1,6 +1,6 @@
 """Takes a call apart into arrays, static values and sizes.
 
-The work is done once for each way of calling: so many positional arguments, these keywords.
+The work is done once for each `Form`: a number of positional arguments and a list of keywords.
 """
 
 import inspect
@@ -51,7 +51,7 @@ class Parameters:
 
         numbers = listed(static[1])
         self.static_from_end = [number for number in numbers if number < 0]
-        """`jit` counts these from the last argument of each call."""
+        """The negative `static_argnums`, which `jit` counts from each call's last argument."""
         self.static = self._select("static", static[0], (n for n in numbers if n >= 0))
         self.donated = self._select("donate", *donated)
         self.sizes = dict(sizes) if isinstance(sizes, Mapping) else dict.fromkeys(listed(sizes))
@@ -66,7 +66,7 @@ class Parameters:
         if both := self.static & {*self.donated, *self.sizes}:
             raise ValueError(f"{min(both)!r} is static, so it cannot be donated or a size as well")
         self.forms: dict[Hashable, Form] = {}
-        """By the number of positional arguments, with the keywords if there are any."""
+        """The key is the number of positional arguments, with the keywords if there are any."""
 
     @classmethod
     def of_leaves(cls, paths: Sequence[str], sizes: Sequence[str]) -> "Parameters":
@@ -183,7 +183,7 @@ class Form:
         self._dynamic = [*map(names.index, dynamic)]
         self._static = [*map(names.index, static)]
         self.is_plain = not (keywords or static or parameters.sizes or self.has_receiver)
-        """Whether the positional arguments are the dynamic ones as they stand."""
+        """Whether all arguments are positional and dynamic, so that `split` can be skipped."""
 
     def split(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
@@ -216,7 +216,7 @@ class Form:
         return args, {name: values[name] for name in sorted(values)}  # as under `jit`
 
     def dynamic_arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """By name. An instance that is not a pytree is static, and so is left out."""
+        """The dynamic arguments by name. A `self` that is not a pytree is static, and left out."""
         values = (*args, *kwargs.values())
         found = {self.names[i]: values[i] for i in self._dynamic}
         if self.has_receiver and _is_opaque(values[self._dynamic[0]]):
@@ -282,11 +282,11 @@ class Call(NamedTuple):
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Those that were passed as ints, or computed from the arguments."""
+        """The sizes that were passed as ints, or computed by a function in `size_argnames`."""
         return dict(zip(self.form.roles.sizes, self.given_sizes, strict=True))
 
     def wanted_shardings(self) -> list[Any]:
-        """What `in_shardings` says of each leaf. An instance that is static has no entry there."""
+        """The sharding that `in_shardings` gives each leaf. A static `self` has no entry in it."""
         is_static = len(self.static) > len(self.form.roles.static)
         return self.form.shardings.of_leaves(self.tree, skipped=is_static)
 
@@ -295,8 +295,9 @@ class Call(NamedTuple):
     ) -> FlatFunction:
         """`function` as this call calls it, but with any leaves and sizes.
 
-        It runs on copies of its arguments. `on_lost_update` is given the name and the value of
-        each that it puts something into, unless it returns that too.
+        `function` gets copies of its arguments, so the caller never sees what it stores in them. If
+        it stores a new leaf in an argument and does not return that leaf, `on_lost_update` is
+        called with the argument's name and value.
         """
         form, tree, static = self.form, self.tree, self.static
         wanted = self.wanted_shardings()

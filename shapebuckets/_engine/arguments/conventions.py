@@ -13,13 +13,13 @@ from ..transfers.padded import Padded
 from .call import Parameters, Static
 
 Arguments = dict[str, Any]
-"""By name, those that are neither static nor sizes."""
+"""The arguments that are neither static nor sizes, by name."""
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, Padded, jax.Ref, jax.ShapeDtypeStruct)
 
 
 class Convention(abc.ABC):
-    """A framework's rule for what crosses `jit`. All other code sees only what is packed."""
+    """How a framework packs arguments and results for `jit`. Other code sees only packed trees."""
 
     @abc.abstractmethod
     def pack(self, tree: Any) -> Any: ...
@@ -40,21 +40,24 @@ class Convention(abc.ABC):
         return self.unpack(returned)
 
     def may_share(self, argument: Any) -> bool:
-        """Whether it may hold an object that another does, so that they must be packed together."""
+        """Whether `argument` may share an object with another, so both must be packed together."""
         return False
 
     def changes_arguments(self, find_trees: Callable[[], list[Any]]) -> bool:
-        """Whether calls must run in turn, judging by the trees that `inside` returns for them."""
+        """Whether calls change their arguments, and so must run one after another.
+
+        `find_trees` gives the structure of what `inside` returns for each call.
+        """
         return False
 
     def state_in(self, tree: Any) -> Collection[int]:
-        """The leaves of such a tree that go into objects, where they must be JAX arrays."""
+        """The indices of the result leaves that are stored in objects, and must be JAX arrays."""
         return ()
 
     def packed_function(
         self, function: Callable[..., Any], parameters: Parameters
     ) -> Callable[..., Any]:
-        """`function`, as one of packed arguments and results."""
+        """Wrap `function` so that it takes packed arguments and returns a packed result."""
 
         @functools.wraps(function, updated=())
         def packed(*args: Any, **kwargs: Any) -> Any:
@@ -69,7 +72,7 @@ class Convention(abc.ABC):
         return packed
 
     def packed_size(self, compute: Callable[..., Any]) -> Callable[..., Any]:
-        """A function of `size_argnames`, as one of packed arguments."""
+        """Wrap a function given in `size_argnames` so that it takes packed arguments."""
         return functools.wraps(compute)(lambda **inputs: compute(**self.unpack(inputs)))
 
 

@@ -32,7 +32,7 @@ class Whole(NamedTuple):
     """A `map`'s arguments taken apart at once, with each `sb.each` as a list."""
 
     key: tuple[Hashable, ...]
-    """It is blind to the true shape of a `Padded`."""
+    """Identifies the kinds of argument. It ignores the true shape of a `Padded`."""
     leaves: list[Any]
     tree: Any
     mapped: Sequence[int]
@@ -84,7 +84,11 @@ class Examples:
         return tuple(values[: self._count]), keywords
 
     def whole(self) -> Whole | None:
-        """None unless it has a `Padded`, without which the same key would seldom come again."""
+        """All the arguments, taken apart at once.
+
+        None if there are size arguments or an `sb.each` is static. Also None if no leaf is a
+        `Padded`, since the same key would then seldom come again.
+        """
         if self._has_extras:
             return None
         values = [x.examples if type(x) is Each else x for x in self._values]
@@ -100,7 +104,7 @@ class Examples:
         return self._form.take_apart(*self.arguments(index))
 
     def leaves(self, index: int) -> tuple[list[Any], tuple[int, ...]]:
-        """All the leaves of an example's call, and which of them are its own."""
+        """All the leaves of an example's call, and the positions of the leaves from `sb.each`."""
         call = self.call(index)
         return call.leaves, self.own_positions(call)
 
@@ -111,9 +115,9 @@ class Examples:
         return self._form, static, self.names, tree, *fingerprints(leaves)
 
     def own_parts(self) -> Iterator[tuple[Hashable, list[Any]]]:
-        """For each example, a key and the leaves, of only what the examples do not share.
+        """For each example, a key and the leaves of its `sb.each` arguments.
 
-        The key is blind to the true shape of a `Padded`.
+        The key ignores the true shape of a `Padded`.
         """
         rows = zip(*self._columns, strict=True) if self._columns else [()] * self.count
         for index, row in enumerate(rows):
@@ -125,7 +129,7 @@ class Examples:
             yield (tree, extras, *_jax.fingerprints(leaves, loose_fingerprint)), leaves
 
     def own_positions(self, call: Call) -> tuple[int, ...]:
-        """Which of a call's leaves are the example's own."""
+        """The positions of a call's leaves that come from `sb.each` arguments."""
         parts = zip(call.form.roles.dynamic, call.tree.children(), strict=True)
         owners = [name for name, tree in parts for _ in range(tree.num_leaves)]
         return tuple(i for i, name in enumerate(owners) if name in self.names)

@@ -17,7 +17,7 @@ _USE_MAP = ". For a list of examples of different lengths, use `f.map(sb.each(ex
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """The leaves of one structure of arguments."""
+    """The argument, path and spec of each leaf, for one tree structure of arguments."""
 
     arguments: tuple[str, ...]
     """The argument that holds each leaf."""
@@ -48,7 +48,7 @@ class Dims(Protocol):
         """The tree of specs of each argument."""
 
     def axes(self, key: Hashable, layout: Layout, leaves: Sequence[Any], /) -> dict[int, Axes]:
-        """The axes of each leaf that has a varying one. `key` names the call's structure."""
+        """The axis names of each leaf that has a varying axis. `key` is the call's structure."""
 
 
 class DeclaredDims(Dims):
@@ -113,7 +113,7 @@ def _origin(name: str, layout: Layout, axes: Mapping[int, Axes], given: Sequence
 
 
 def _first(name: str, axes: Mapping[int, Axes]) -> int:
-    """The first leaf that has a dimension."""
+    """The index of the first leaf that has the dimension `name`."""
     return next(i for i, names in axes.items() if name in names)
 
 
@@ -126,7 +126,7 @@ def names_in(specs: Any) -> list[str]:
 
 
 class _TreeSpec(Spec):
-    """One spec for all the leaves of a tree. It passes over scalars, such as Adam's `count`."""
+    """One spec for all the leaves of a tree. It skips scalars, such as Adam's `count`."""
 
     def axes(self, shape: Sequence[int], owner: str) -> Axes:
         return super().axes(shape, owner) if shape else ()

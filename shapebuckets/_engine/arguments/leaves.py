@@ -18,7 +18,7 @@ _reading_refs = threading.Lock()
 
 
 def fingerprints(leaves: Iterable[Any]) -> list[Any]:
-    """Equal for leaves that are handled alike."""
+    """A cache key for each leaf. Leaves with equal keys are handled alike."""
     return _jax.fingerprints(leaves, _fingerprint)
 
 
@@ -35,7 +35,7 @@ def fingerprints_without_sizes(leaves: Sequence[Any], axes: Mapping[int, Axes]) 
 
 
 def own_layouts(leaves: Sequence[Any], axes: Mapping[int, Axes]) -> dict[int, Any]:
-    """Those that a program must be compiled for. Padding gives a leaf the default layout."""
+    """The non-default device layouts, by leaf. Padding resets a varying leaf to the default."""
     return {i: own for i, own in enumerate(map(own_layout, leaves)) if own and i not in axes}
 
 
@@ -46,7 +46,7 @@ def _fingerprint(leaf: Any) -> Any:
 
 
 def loose_fingerprint(leaf: Any) -> Any:
-    """For a leaf that `_jax.fingerprints` passes on. It is blind to a `Padded`'s true shape."""
+    """The key of a leaf that `_jax.fingerprints` cannot do. It ignores a `Padded`'s true shape."""
     kind = type(leaf)
     if kind is Padded:
         buffer = leaf._live_buffer()
@@ -98,7 +98,7 @@ def typed_sharding(leaf: Any) -> Any:
 
 
 def is_too_wide(leaf: Any) -> bool:
-    """Whether it is a 64-bit JAX array while x64 is off. An executable will not narrow it."""
+    """Whether a leaf is a 64-bit JAX array while x64 is off. An executable will not narrow it."""
     array = held_array(leaf)
     return type(array) is _jax.ArrayImpl and array.dtype in _WIDE and not jax.enable_x64.value
 
@@ -109,13 +109,13 @@ def placement(leaf: Any) -> jax.sharding.Sharding | None:
 
 
 def is_gone(leaf: Any) -> bool:
-    """Whether a donation has taken it."""
+    """Whether a leaf's buffer has been deleted, as by a donation."""
     array = held_array(leaf)
     return isinstance(array, jax.Array) and array.is_deleted()
 
 
 def own_ref(leaf: Any) -> Any:
-    """For a run that the user did not ask for, and that must leave their `Ref`s alone."""
+    """Copy a leaf if it is a `Ref`, so that a run of our own leaves the user's `Ref` unchanged."""
     if type(leaf) is not jax.Ref:
         return leaf
     with _reading_refs:  # even a read donates the buffer, which a second reader would find deleted

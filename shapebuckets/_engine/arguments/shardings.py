@@ -1,7 +1,7 @@
 """`in_shardings` and `out_shardings`.
 
-They become small `jit`s at the function's start and end. So JAX checks them and words their errors,
-and they are masked as those of any inner `jit` are.
+Each becomes a small `jit` at the function's start or end. So JAX checks the shardings and writes
+their error messages, and masking treats them like the shardings of any inner `jit`.
 """
 
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class Shardings:
                     )
 
     def of_leaves(self, tree: Any, skipped: int) -> list[Any]:
-        """A sharding or None for each leaf of the traced arguments, some first ones `skipped`."""
+        """A sharding or None for each leaf of the traced arguments after the first `skipped`."""
         if self.given_in is None:
             return [None] * tree.num_leaves
         given = tuple(self.given_in) if type(self.given_in) is list else self.given_in
@@ -42,7 +42,7 @@ class Shardings:
         return [*map(_sharding, _for_each_leaf(given, arguments, "in_shardings"))]
 
     def of_outputs(self, tree: Any) -> list[Any]:
-        """A sharding or None for each leaf of a result. One with a layout is left out."""
+        """A sharding or None for each leaf of a result. A leaf given a `Format` gets None."""
         given = _for_each_leaf(
             self.given_out, tree.unflatten(range(tree.num_leaves)), "out_shardings"
         )
@@ -65,7 +65,8 @@ class Shardings:
 def _as_result(array: Any, given: Any) -> Any:
     if (sharding := _sharding(given)) is not None:
         if isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes:
-            array = jax.sharding.reshard(array, sharding)  # there the type decides the placement
+            # On explicit axes, the type sets the placement.
+            array = jax.sharding.reshard(array, sharding)
         array = placed(array, out_shardings=sharding)
         if is_host_memory(sharding):
             array = jax.device_put(array, jax.memory.Space.Host)

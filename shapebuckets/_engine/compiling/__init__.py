@@ -1,1 +1,1 @@
-"""Turns routes into executables, and keeps those. Start at `compiler.py`."""
+"""Turns routes into executables, and caches them. Start at `compiler.py`."""

@@ -1,4 +1,4 @@
-"""Compiles behind the calls, one at a time."""
+"""Compiles on a background thread, one job at a time."""
 
 import collections
 import logging
@@ -51,7 +51,7 @@ def _enqueue(job: Callable[[], None]) -> None:
     with _lock:
         _queue.append(job)
         if _worker is None:
-            # Not a daemon: Python must wait for it, since exiting in mid-compile aborts.
+            # Not a daemon: Python must wait for the thread, since exiting in mid-compile aborts.
             _worker = threading.Thread(target=_work, name="shapebuckets-compile", daemon=False)
             _worker.start()
 

@@ -1,4 +1,4 @@
-"""The bounded store of executables, which is their only owner."""
+"""The bounded cache of executables. Nothing else keeps an executable alive."""
 
 import collections
 import functools
@@ -17,7 +17,7 @@ _clock = itertools.count()
 
 
 class CacheEntry:
-    """An executable's place in the cache. Others keep the entry, which eviction empties."""
+    """Holds one executable. Warm calls keep the entry, so that eviction can empty it for them."""
 
     __slots__ = ("executable", "is_exact", "last_used", "tally")
 
@@ -84,7 +84,7 @@ class Cache:
     def _fetch(
         self, key: Key, build: Callable[[], Executable], tally: Tally, is_exact: bool
     ) -> Executable:
-        """Build once, however many threads ask. If that thread fails, the next tries for itself."""
+        """Get or build an executable. One thread builds at a time; if it fails, the next tries."""
         with self._lock:
             turn = self._building.setdefault(key, threading.Lock())
         with turn:
@@ -120,7 +120,11 @@ class Cache:
                 self._drop(min(held, key=lambda key: self._entries[key].last_used))
 
     def _forget(self, signature: int) -> None:
-        """The garbage collector calls this, perhaps on a thread that holds the lock."""
+        """Drop a signature's executables.
+
+        The garbage collector calls this, perhaps on a thread that holds the lock, so it cannot
+        wait.
+        """
         self._dead.append(signature)
         self._sweep()
 

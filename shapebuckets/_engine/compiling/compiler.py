@@ -24,7 +24,7 @@ from .inline import runs_inline
 
 Counted = Callable[[], AbstractContextManager[None]]
 Build = Callable[[Source, Signature, Counted], Executable]
-"""Compiles a source. Each compile that it makes is to be in a `counted()` of its own."""
+"""Compiles a source. It must wrap each XLA compile in a separate `with counted():`."""
 
 
 def build_whole(source: Source, signature: Signature, counted: Counted) -> Executable:
@@ -53,12 +53,16 @@ class Compiler:
         return self.cache._get(route.key) is not None
 
     def promoted(self, route: Route) -> Route | None:
-        """The route to the executable that `Adaptive` has made for just these sizes, if it has."""
+        """The route to the executable that `Adaptive` compiled for exactly these sizes, if any."""
         tight = route.tightened() if self._definition.ladders.budget else None
         return tight if tight and self.is_compiled(tight) else None
 
     def ready(self, route: Route, is_warmed: bool) -> tuple[Route, Executable | None]:
-        """A route's executable. Where compiles are unwelcome, one with more capacity will do."""
+        """The route to take, and its executable if that is compiled already.
+
+        After a warm-up, or if `on_miss` is "raise", an executable with the same rungs and more
+        capacity for data sizes may serve instead.
+        """
         for each in self.promoted(route), route:
             if each and (entry := self.cache._entry(each.key)) and (executable := entry.use()):
                 return each, executable
@@ -91,13 +95,14 @@ class Compiler:
             return None
 
     def compile(self, route: Route, owner: Owner | None = None) -> Executable:
-        """By default the executable is named and counted as the engine's own function's."""
+        """Get or compile a route's executable. `owner` defaults to the engine's own function."""
         signature, traced = route.signature, route.variant.trace
         name, tally = owner or (self._definition.name, self._definition.tally)
         counted = functools.partial(compiles.counted, tally, route.rungs)
 
         def build() -> Executable:
-            # With no trace yet, the function runs now. That may serve calls that are yet to come.
+            # A variant with no trace runs the function's Python during this compile. If the
+            # executable may serve later calls, watch which state that Python reads.
             is_for_later = not traced and (route.variant.method.pads or is_warming_up())
             with signature.contexts(), own_transfers():
                 with signature.freshness.watching(is_for_later):
@@ -145,7 +150,7 @@ def _padded_inputs(route: Route, program: Program) -> list[jax.ShapeDtypeStruct]
     signature = route.signature
     if not (signature.is_of_a_family and isinstance(program, MaskedProgram)):
         return route.padded_inputs()
-    # A length such as `n0 - n1` is not at its greatest where each size is.
+    # A length such as `n0 - n1` is not greatest when every size is at its rung.
     return [
         program.padded_type(each).update(weak_type=each.weak_type, sharding=sharding)
         for each, sharding in zip(signature.inputs, signature.formats, strict=True)

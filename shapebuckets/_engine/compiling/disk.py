@@ -1,7 +1,7 @@
 """`sb.enable_disk_cache`: executables that survive a restart.
 
-JAX's persistent cache makes the keys and serialises the executables. Its own store never
-replaces a bad entry, and fails once it has a size limit, so the files are kept here.
+JAX's persistent cache makes the keys and serialises the executables. JAX's file store never
+replaces a bad entry, and fails when it is given a size limit, so `Store` keeps the files instead.
 
 JAX's key is a hash of the lowered program, and masking and lowering take longer than loading does.
 So a second, small entry leads straight from a trace and a bucket to JAX's entry: see `fetch`.
@@ -44,8 +44,8 @@ def enable_disk_cache(path: str | os.PathLike[str], max_bytes: int = 2**31) -> N
     """Keep compiled executables in the directory `path`, dropping the least recently used.
 
     This turns on JAX's persistent cache for the whole process, plain `jit` included. Processes
-    may share a directory. Whoever can write to it can run code in them, so one that other users
-    can write to is refused.
+    may share a directory. Whoever can write to it can run code in those processes, so a directory
+    that other users can write to is refused.
 
     After a restart, a function whose traces are unchanged loads its executables with no comparing,
     masking or lowering. Only the compile is saved for a program with a callback, a primitive or
@@ -64,7 +64,7 @@ def enable_disk_cache(path: str | os.PathLike[str], max_bytes: int = 2**31) -> N
     jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
-    # These put the directory's name into each key, and write to it past the size limit.
+    # XLA's own caches put the directory's name into each key, and ignore the size limit.
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     stored.ignore_names_in_keys(compiles.is_building)
     stored.use_executable_store(_store := store)
@@ -91,7 +91,7 @@ def _others_can_write(status: os.stat_result) -> bool:
 def fetch(
     spelled: Callable[[], str], lower: Callable[[], jax.stages.Lowered]
 ) -> jax.stages.Compiled:
-    """`lower().compile()`, with both steps skipped if a program of that spelling is on disk."""
+    """`lower().compile()`, skipping both if the disk has an entry for the text `spelled()`."""
     if (store := _store) is None or not _is_on():
         return lower().compile()
     if (lowerings := stored.lowering_rules()) is None:
@@ -114,7 +114,7 @@ def fetch(
 
 @functools.cache
 def _library_digest() -> str:
-    """The masking rules are part of each program, and they may change within one version."""
+    """A hash of our source. Programs depend on the masking rules, which change within a version."""
     files = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
@@ -127,13 +127,13 @@ class Store:
         self._max_bytes = max_bytes
         self._has_warned = False
         self.asked = threading.local()
-        """Its `key` is the last that this thread looked for."""
+        """`asked.key` is the last key that this thread looked up."""
 
     def get(self, key: str) -> bytes | None:
         self.asked.key = key
         file = self._file(key)
         try:
-            if _others_can_write(self.path.stat()):  # it has been replaced since it was checked
+            if _others_can_write(self.path.stat()):  # the directory changed after its check
                 return None
             sealed = file.read_bytes()
         except OSError:
@@ -180,7 +180,7 @@ class Store:
 
 
 class _Statements:
-    """Each is an empty entry. It holds only for the versions that found it to be true."""
+    """The `checks.Record` on disk: an empty entry for each statement, keyed by library versions."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -43,7 +43,10 @@ class Executable:
     out_axes: Sequence[tuple[int, ...]]
     """The varying axes of each output."""
     is_first_half: bool = False
-    """Whether it stops early, and returns other outputs than its program; see `transforms`."""
+    """Whether it is the forward half of a gradient, whose outputs are not its program's.
+
+    See `_front/transforms/halves.py`.
+    """
     closes_over_a_ref: bool = False
 
 
@@ -56,7 +59,7 @@ class Outline(NamedTuple):
     depends_on_data: bool
     """Whether the data decides the shape of an output, or whether the program is valid at all."""
     has_conditions: bool
-    """Whether a run's results are void until its report has been read."""
+    """Whether a masking rule sets a condition on the data, to be checked after each run."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,7 @@ class Source:
 
     def outline(self) -> Outline:
         effects, program = jax.make_jaxpr(self.function())(*self.arguments()).effects, self.program
-        if program.conditions:  # one in a loop is reported through a reference
+        if program.conditions:  # a condition in a loop is reported through a reference
             effects = effects - {_jax.MAKES_A_REFERENCE}
         lengths = {name for out in program.outputs for n in out.shape for name in variables(n)}
         unbounded = (limit.ceiling is None for limit in program.reported.values())
@@ -204,7 +207,8 @@ class Source:
             call = self.name, self.arguments(), self.batch, [*donated], options, self.is_poisoned
             return self.program.spelled() + Speller()(call)
 
-        # JAX spells a result's `PartitionSpec` as the first argument's, so that must be the user's.
+        # JAX writes a result's `PartitionSpec` in the style of the first argument's. So on a mesh
+        # the user's leaves go first, and our sizes and constants last.
         is_on_a_mesh = any(isinstance(leaf.sharding, jax.NamedSharding) for leaf in self.leaves)
         moved = len(self.arguments()) - len(self.leaves) if is_on_a_mesh else 0
         with running_inline() if self.runs_inline else contextlib.nullcontext():
@@ -237,7 +241,11 @@ def _rotated(items: Sequence[Any], by: int) -> list[Any]:
 
 
 class _WaitingOnce:
-    """A CPU reports that a run is out of memory only in its results, too late for another run."""
+    """Waits for an executable's results until one run has succeeded.
+
+    A CPU reports running out of memory only when the results are read. Without the wait, that would
+    be too late to run the call again at its exact shape.
+    """
 
     def __init__(self, call: Callable[..., list[jax.Array]]) -> None:
         self._call = call

@@ -1,13 +1,14 @@
-"""Which programs run in their caller's thread, which would only wait for another."""
+"""Chooses the programs that run in the caller's thread, as the caller would only wait anyway."""
 
 from ..._masking.program import Program
 from ..routing.definition import Returns
 from ..routing.route import Route
 
-# XLA's thread runs one program at a time. Callers' own threads run theirs all at once, so what each
-# may hold in memory is bounded. A longer run would gain little anyway.
+# XLA's thread runs one program at a time, but many callers may run inline at once. This limit
+# bounds the memory that each can hold. A longer run would gain little anyway.
 _MOST_WORK = 2**26
-# A result that happens to fill its bucket is not trimmed, and its caller could have gone on.
+# A result that happens to fill its bucket is not trimmed, so its caller need not have waited. That
+# makes the limit lower here.
 _MOST_WORK_IF_TRIMMED = 2**18
 
 

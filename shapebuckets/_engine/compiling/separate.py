@@ -27,7 +27,7 @@ Separate = list
 """One array for each slot."""
 
 # These run slot by slot when their largest operand is separate. None of them loops or has an
-# effect, so it does no harm that a spare slot's buffer holds anything at all.
+# effect, so garbage in a spare slot's buffer does no harm.
 _MOVES = frozenset(
     [
         lax.broadcast_in_dim_p,
@@ -47,7 +47,8 @@ _MOVES = frozenset(
         lax.transpose_p,
     ]
 )
-# So do these, but their results are stacked, or all that follows would be compiled for each slot.
+# These also run slot by slot. Their results are stacked, since otherwise every later operation
+# would be compiled once for each slot.
 _READS = frozenset([lax.dot_general_p, lax.reduce_max_p, lax.reduce_min_p, lax.reduce_sum_p])
 _AXIS = "shapebuckets_slots"
 
@@ -61,7 +62,7 @@ def run_batch(
 ) -> list[Any]:
     """`function` for each slot. An argument is `Separate`, one of `stacked`, or else shared.
 
-    `origins` has the example that each slot computes: its own, or for a spare slot a real one.
+    `origins` has the index of the example that each slot computes. A spare slot repeats an example.
     The first `separate_results()` results are `Separate`, and the rest are stacked.
     """
 

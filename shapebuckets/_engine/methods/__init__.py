@@ -26,20 +26,20 @@ class Variant:
     method: "Method"
     program: Callable[[Bucket], Program]
     trace: Trace | None = None
-    """What is masked, for the methods that mask."""
+    """The trace to mask. None for a method that does not mask."""
     guards: tuple[Guard, ...] = ()
-    """The sizes that pass these take this path."""
+    """The variant is valid for the sizes that pass these guards."""
     growth: Mapping[str, Sequence[Expr]] = field(default_factory=dict)
     """For a dimension `n`, the output sizes that are `n` plus something."""
     can_batch: bool = False
     assumptions: tuple[Guard, ...] = ()
-    """What it takes for granted about sizes that depend on data."""
+    """Guards on the sizes that depend on data. They are checked after each run."""
     learned: Mapping[str, bool] = field(default_factory=dict)
     """The data sizes whose capacity can be learned, and whether each has a ceiling."""
     patterns: Patterns | None = None
-    """For a trace with symbols: where it must be checked against a concrete one."""
+    """For a symbolic trace: the patterns of equal lengths. Each is checked by a concrete trace."""
     template: Any = None
-    """For the method of that name: what the trace of each size must agree with."""
+    """For the template method: the `Template` that the trace of each size must agree with."""
     spread: Spread = field(default_factory=Spread)
     serial: int = field(default_factory=_serials.__next__)
 
@@ -51,7 +51,7 @@ class Binding:
     free_sizes: Mapping[str, int] = field(default_factory=dict)
     """The lengths that have no formula, such as `int(0.8 * n)`."""
     largest: Mapping[str, int] = field(default_factory=dict)
-    """How large those are likely to get in this bucket."""
+    """How large each of the `free_sizes` is likely to get in this bucket."""
     constants: Sequence[Any] = ()
     out_tree: Any = None
     """The result's tree, whose metadata may hold a size. None if the executable's is right."""
@@ -63,7 +63,7 @@ NOTHING_BOUND = Binding()
 
 @dataclass(frozen=True, eq=False)
 class Instance(Binding):
-    """A template's variant, with what the trace of one size has bound."""
+    """A template's variant, with the `Binding` taken from the trace of one size."""
 
     variant: Variant
 
@@ -79,7 +79,7 @@ class Request:
     served: Collection[Variant]
     """The variants that other sizes of that bucket have taken."""
     refusals: Sequence[Refusal]
-    """Those of the methods so far."""
+    """The refusals of the methods tried so far."""
 
     _concrete: Trace | Exception | None = field(default=None, init=False)
 
@@ -89,9 +89,9 @@ class Request:
         try:
             if self._concrete is None:
                 self._concrete = concrete_trace(self.subject, self.sizes)
-        except Exception as error:  # running it at its exact shape raises this as `jit` does
+        except Exception as error:  # the exact method will raise this, as `jit` does
             reraise_if_from_a_signal(error)
-            # With sizes that were found in the data, no later method would meet it.
+            # Later methods run without the sizes found in the data, so they would miss this error.
             is_final = self.subject.guesses.found and not isinstance(error, NeedsData)
             if is_final or isinstance(error, MisplacedSize):
                 raise
@@ -124,7 +124,7 @@ class Method(abc.ABC):
     def trace(
         self, request: Request, known: Sequence[Variant]
     ) -> Variant | Instance | Refusal | None:
-        """What serves a call, or why nothing does. `known` is what this method gave before."""
+        """A variant or instance for a call, or a refusal. `known` has this method's variants."""
 
     def check(self, request: Request, variant: Variant, is_stale: bool = False) -> Refusal | None:
         """Why a variant with `patterns` cannot serve a call, although its guards hold.

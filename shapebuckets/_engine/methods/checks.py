@@ -1,7 +1,8 @@
 """Compares a symbolic trace with a concrete one, unless an earlier process has compared those two.
 
-Both traces are always made afresh. Only running the function's Python shows what it does now, and
-`type(n) is int and n > LIMIT` shows a new `LIMIT` in no trace but a concrete one past it.
+Only the comparison is saved: both traces are always made afresh, since only running the function's
+Python shows what it does now. For example, if `LIMIT` changes in `type(n) is int and n > LIMIT`,
+only a concrete trace at a size past `LIMIT` shows the change.
 """
 
 from collections.abc import Mapping
@@ -29,7 +30,10 @@ def keep_in(record: Record) -> None:
 
 
 def difference(concrete: Trace, symbolic: Trace, sizes: Mapping[str, int]) -> str | None:
-    """As `first_difference`, which takes ten times as long as spelling the traces does."""
+    """`first_difference`, skipped if the record has these traces. Writing them as text is cheap.
+
+    The comparison takes ten times as long as making that text.
+    """
     record = _record
     if record is None or (statement := _agreement(concrete, symbolic, sizes)) is None:
         return first_difference(concrete, symbolic, sizes)
@@ -41,10 +45,11 @@ def difference(concrete: Trace, symbolic: Trace, sizes: Mapping[str, int]) -> st
 
 
 def _agreement(concrete: Trace, symbolic: Trace, sizes: Mapping[str, int]) -> str | None:
-    """All that the comparison depends on, if text can show that."""
+    """Text that holds all that the comparison depends on, or None if text cannot hold it."""
     if concrete.out_tree != symbolic.out_tree or concrete.data_sizes or symbolic.data_sizes:
         return None
-    # The comparison does not read a device array that both close over, so any other would do.
+    # The comparison never reads a device array that both traces close over, so the text leaves out
+    # its contents.
     shared = shared_constants(concrete, symbolic)
     speller = Speller([key for key, each in shared.items() if type(each) is _jax.ArrayImpl])
     try:

@@ -49,7 +49,7 @@ def _dimension(name: str) -> tuple[jax.Array, int]:
 
 @dataclass(frozen=True, eq=False)
 class Manual(Method):
-    """Traces the function at each bucket's own shapes. It does its masking itself."""
+    """Traces the function at each bucket's padded shapes. The function does its own masking."""
 
     name = "manual"
     shows_padding = True

@@ -27,7 +27,7 @@ class Symbolic(Method):
     name = "symbolic"
 
     def trace(self, request: Request, known: Sequence[Variant]) -> Variant | Refusal:
-        # The concrete trace comes first, so that Python that keeps a size gets an int.
+        # Trace with ints first, so that a function that stores a size gets an int, not a symbol.
         sizes, concrete = request.sizes, request.concrete
         if isinstance(concrete, Exception):
             on_data = isinstance(concrete, NeedsData)
@@ -58,7 +58,8 @@ class Symbolic(Method):
             return None
         if is_stale:
             return Refusal(idioms.fallback(idioms.CHANGED_STATE, source), ())
-        # Where two lengths are equal, that may be the cause. Other sizes get a check of their own.
+        # Two lengths that happen to be equal may cause the difference. So refuse only the sizes
+        # where they are equal, and let other sizes get a check of their own.
         equal = [each for each in variant.patterns.guards(sizes) if each.relation is operator.eq]
         return Refusal(idioms.fallback("different program", source), (*variant.guards, *equal))
 

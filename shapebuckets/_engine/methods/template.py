@@ -30,7 +30,7 @@ from .symbolic import masked
 
 Sizes = Mapping[str, int]
 
-# With this many programs at as many sizes, every size is taken to have its own.
+# After this many sizes with a different program each, assume that every size has its own.
 _MOST_UNRELATED = 4
 
 
@@ -48,7 +48,8 @@ class Templates(Method):
             return Refusal(fallback, between(request.ranges))
         sizes, parts = request.sizes, Parts(concrete, request.sizes, without_closures)
         if agreeing := [variant for variant in known if serves(variant, sizes, parts)]:
-            # One that this bucket has used needs no compile. Otherwise the newest fits the most.
+            # A variant that this bucket has used needs no compile. Failing that, take the newest,
+            # which fits the most sizes.
             variant = next((each for each in agreeing if each in request.served), agreeing[0])
             return _instance(request, variant, parts)
         if fallback := _changes_with_each_size(request, concrete, parts.skeleton, known):
@@ -87,7 +88,7 @@ def _instance(request: Request, variant: Variant, parts: Parts) -> Instance:
 def _changes_with_each_size(
     request: Request, concrete: Trace, skeleton: Skeleton, known: Sequence[Variant]
 ) -> Fallback | None:
-    """Why no template is worth making, if nearly every size has other operations."""
+    """A fallback if the operations differ at nearly every size, so that no template would help."""
     refused = request.refusals[-1].fallback
     is_a_loop = refused.reason in ("range(n)", "iteration")
     if is_a_loop and _is_unrolled(concrete, request.sizes):

@@ -1,4 +1,4 @@
-"""The bucket of a call: each size's rung, but for the two exceptions here."""
+"""The two cases where a call's bucket is not simply each size's rung."""
 
 import functools
 import math
@@ -56,7 +56,7 @@ def if_it_pays(
     sizes: Mapping[str, int],
     compile_seconds: float,
 ) -> Bucket | Fallback:
-    """For a program that nobody asked to be padded: its bucket, unless a compile costs less."""
+    """For the process-wide mode: a call's bucket, unless padding costs more than a compile."""
     if not all(ladders.holds(name, size) for name, size in sizes.items()):
         return PAST_THE_LADDER
     assert variant.trace

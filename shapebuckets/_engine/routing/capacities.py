@@ -1,7 +1,8 @@
 """Capacities for the sizes that a call's arguments do not show, and what to do when one is wrong.
 
-Such a size depends on the data, or is a template's with no formula. A data size takes the capacity
-that it last had. The program reports its true value, and a call that overflowed runs again.
+Such a size either depends on the data, or is a length in a template that has no formula. A data
+size starts with the capacity that it last had. The program reports the true value, and a call that
+overflowed the capacity runs again.
 """
 
 import dataclasses
@@ -17,22 +18,23 @@ from ..._sizes.ladders import DEFAULT, Ladders
 from ..._sizes.region import Bucket, Guard
 from ..methods import Binding, Variant
 
-# A size with a ceiling starts there, unless that could take all the memory.
+# A size with a ceiling starts with the ceiling as its capacity, up to this limit on memory.
 _MOST_AT_FIRST = 2**20
 # The next power of two does not fit the int32 in which the program keeps a size.
 _MOST_EVER = 2**30
-# A capacity is left once this many calls in a row have used at most this share of it.
+# A capacity shrinks once this many calls in a row have used at most `1 / _FAR_TOO_LARGE` of it.
 _CALLS_BEFORE_SHRINKING = 8
 _FAR_TOO_LARGE = 4
 _NEVER_WORTH_LEAVING = 64
-# A size that is made after one overflowed comes from cut data, and may be far too large. It gets
-# room only if it is at most this many times the first. That saves running once more for each.
+# Once a size overflows, later sizes come from truncated data and may be far too large. A later size
+# gets more capacity only if it is at most this many times the first. Growing them together saves
+# one more run for each.
 _PLAUSIBLE_RATIO = 16
 
 
 @dataclasses.dataclass
 class WrongGuess(Exception):
-    """A run's results are void: a size overflowed, or is not one that the trace is true for."""
+    """A run's results are invalid: a data size overflowed, or broke an assumption of the trace."""
 
     overflowed: Mapping[str, int] = dataclasses.field(default_factory=dict)
     unexpected: Mapping[str, int] = dataclasses.field(default_factory=dict)
@@ -51,9 +53,9 @@ def read_report(
     known: Mapping[str, int],
     report: Sequence[Sequence[int]],
 ) -> dict[str, int]:
-    """A call's sizes, with those in the report. It has each one's least and greatest value."""
+    """The `known` sizes plus the data sizes, whose least and greatest values are in `report`."""
     sizes, ranges = dict(known), {}
-    # In the order in which they were made, since after a wrong guess the rest may be anything.
+    # Check the sizes in the order they were defined: after a wrong guess, the rest may be garbage.
     for (name, limit), (low, high) in zip(limits.items(), report, strict=True):
         if low > high:  # it is made in a loop or a branch that never ran
             continue
@@ -94,7 +96,7 @@ class Capacities:
     def __init__(self) -> None:
         self._of: defaultdict[Rungs, dict[Variant, Rungs]] = defaultdict(dict)
         self._latest: dict[str, int] = {}
-        """Those of the sizes with no ceiling, for a bucket or a variant that is new."""
+        """The latest capacity of each size with no ceiling, for a new bucket or variant."""
         self._small_values: dict[tuple[Variant, Rungs, str], list[int]] = {}
 
     def choose(
@@ -123,7 +125,7 @@ class Capacities:
         return [self._latest[name] for name in names if name in self._latest]
 
     def keep(self, variant: Variant, bucket: Bucket) -> bool:
-        """Start the next call from these capacities. Whether that is a change."""
+        """Start the next call from this bucket's capacities. Return whether they have changed."""
         before, self._of[bucket.rungs][variant] = (
             self._of[bucket.rungs].get(variant),
             bucket.capacities,
@@ -171,7 +173,7 @@ def resized(
                 raise SizeError(f"a size that depends on the data is over {_MOST_EVER}, the limit")
         elif ladders.holds(name, value):
             capacities[name] = ladders.rung(name, max(value, 1))
-        elif i == 0:  # a later value may come from cut data
+        elif i == 0:  # a later value may come from truncated data
             raise SizeError(
                 f"a size that depends on the data is {value}, past the last bucket, "
                 f"{ladders[name].max}; extend `buckets`"

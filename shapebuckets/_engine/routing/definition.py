@@ -38,9 +38,9 @@ class Definition:
     state_in: Callable[[Any], Collection[int]] = lambda _tree: ()
     """As in `Convention`."""
     eagerly: Callable[[], AbstractContextManager[None]] = nullcontext
-    """Around a call that runs operation by operation."""
+    """The context to enter around a call that runs operation by operation."""
     is_derived: bool = False
-    """Whether it is a transformation of the user's function, and counted with that."""
+    """Whether it is a transformation of the user's function, such as `grad`, sharing its counts."""
 
     def flat_function(self, call: Call) -> FlatFunction:
         function = call.flat_function(self.function, self.advisor.note_lost_update)
@@ -53,7 +53,7 @@ class Definition:
         return function if self.is_derived else standing_for(function, counted)
 
     def placed(self, fallback: Fallback) -> Fallback:
-        """One that has no line of its own gets the function's."""
+        """Give a fallback that has no source line the line of the function's definition."""
         file, line, _ = definition_of(self.function)
         if fallback.source or not file or owner_of(file) == BELOW:
             return fallback

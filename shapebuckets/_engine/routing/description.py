@@ -26,7 +26,7 @@ class _Leaf(NamedTuple):
     placement: jax.sharding.Sharding | None
     typed_sharding: Any
     tree: Any
-    """That of the argument, if the leaf is a whole one."""
+    """The argument's tree structure, if the leaf is a whole argument."""
 
 
 def describe(call: Call, layout: Layout, axes: Mapping[int, Axes]) -> Description:
@@ -46,7 +46,7 @@ def describe(call: Call, layout: Layout, axes: Mapping[int, Axes]) -> Descriptio
 
 
 def facts(description: Description) -> Facts:
-    """The same, in the form in which two calls are compared."""
+    """A description, in the form that `_observe/changes.py` compares."""
 
     def of_type(kind: type) -> dict[str, Any]:
         return {name: each for name, each in description.items() if isinstance(each, kind)}

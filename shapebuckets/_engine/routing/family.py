@@ -36,14 +36,15 @@ from .signature import Signature
 from .signatures import Store
 
 _METHOD = Templates()
-# Most programs see one shape, or one more for a last short batch. They must pay nothing.
+# Most programs see one shape, or two with a short last batch. Padding must not slow those.
 _EXACT_CALLS = 2
 _MOST_TEMPLATES = 16
 _MOST_LENGTHS = 32
 _FEWEST_BUCKETS_TO_JUDGE = 32
 _LEAST_COMPILE_SECONDS = 0.01
 _MOST_FAMILIES = 4096
-# A family counts once more for each so many bytes of constants, so that they keep at most 256 MiB.
+# A family takes one more place in the cache for each this many bytes of constants. So all families
+# together keep at most 256 MiB.
 _BYTES_PER_FAMILY = 2**16
 
 _copies: dict[int, jax.Array] = {}
@@ -56,7 +57,7 @@ TOO_VARIED = Fallback(
 
 
 class Options(NamedTuple):
-    """All that an executable depends on, besides the program. A family has one set of these."""
+    """All that an executable depends on, besides the program. A family's calls share these."""
 
     settings: Hashable
     placements: tuple[Any, ...]
@@ -75,11 +76,11 @@ class TracedCall:
     parts: Parts
     options: Options
     has_run_before: Callable[[], bool]
-    """Whether the function has run in another family, as one does whose scan JAX unrolled."""
+    """Whether the function has run in another family, as happens when JAX unrolls a scan."""
 
 
 class Member(NamedTuple):
-    """One way to see a call as a member of its family."""
+    """A call's signature, sizes and instance under one of its family's templates."""
 
     signature: Signature
     sizes: Mapping[str, int]
@@ -92,7 +93,7 @@ def parts_of(jaxpr: _jax.Jaxpr) -> Parts:
 
 
 class Families:
-    """The least recently used goes first, and takes its executables with it."""
+    """All the families. The least recently used is dropped first, along with its executables."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -116,14 +117,14 @@ class Families:
 
 
 class Family:
-    """Every length that has differed within it is a dimension, or a formula of those."""
+    """Programs with one skeleton. Each length that differs is a dimension, or a formula of them."""
 
     def __init__(self, options: Options, store: Store, calls: int) -> None:
         self.compile_seconds = _LEAST_COMPILE_SECONDS
         """The longest that JAX has taken to compile one of its programs."""
         self.quickest_compile_seconds = 0.0
         self.nbytes = 0
-        """Those of the NumPy constants that it keeps."""
+        """The bytes of the NumPy constants that its template keeps."""
         self.buckets: set[Hashable] = set()
         """The keys of the executables that its calls have been routed to."""
         self._options, self._store, self._calls = options, store, calls
@@ -132,7 +133,7 @@ class Family:
         self._signatures: dict[Variant, Signature] = {}
 
     def members(self, parts: Parts) -> list[Member] | Fallback:
-        """One for each template that agrees with a call, newest first; empty for a new family."""
+        """A member for each template that fits a call, newest first. Empty for a new family."""
         with self._lock:
             self._calls += 1
             if self._calls <= _EXACT_CALLS:
@@ -190,11 +191,11 @@ class Family:
 
 
 def already_traced(*_arguments: Any) -> None:
-    """It stands for a family's function, which the engine never needs to run."""
+    """A placeholder for a family's function, which the engine never needs to run."""
 
 
 class _Key:
-    """A skeleton is slow to hash, and a cache does that several times."""
+    """A key that keeps its hash. A skeleton is slow to hash, and the cache asks several times."""
 
     __slots__ = ("_hash", "_parts")
 
@@ -213,9 +214,10 @@ def _weight(family: Family) -> int:
 
 
 def _own(constant: Any) -> Any:
-    """JAX builds a closed-over array into its executable, so the program may delete it afterwards.
+    """Our own copy of a device array that a function closes over.
 
-    One copy serves every shape, and goes when the original does.
+    JAX builds such an array into its executable, so the user's code is free to delete it
+    afterwards. One copy serves every shape, and is freed with the original.
     """
     if not isinstance(constant, jax.Array):
         return constant

@@ -1,7 +1,8 @@
 """Whether a trace is still true, given that the Python state which it read may have changed.
 
 `jit` traces at each new size, and so sees a changed global there. At a size that it knows, it does
-not. We do the same, with a check of that state in place of the trace.
+not. We do the same, but check a snapshot of the state instead of tracing. A trace is *trusted*
+while the snapshot shows no change.
 """
 
 import contextlib
@@ -30,7 +31,7 @@ _is_watching = contextvars.ContextVar("whether to watch a trace with no symbols"
 
 
 class Freshness:
-    """For one signature: a snapshot of what its traces read, and which traces are true of that."""
+    """For one signature: a snapshot of the state that its traces read, and the trusted traces."""
 
     def __init__(self, function: FlatFunction) -> None:
         self._function = function
@@ -39,16 +40,16 @@ class Freshness:
         self._snapshot: Snapshot | None = None
         self._trusted: weakref.WeakSet[Variant | Instance] = weakref.WeakSet()
         self._outdated: weakref.WeakSet[Variant | Instance] = weakref.WeakSet()
-        """What was trusted until the state was seen to change."""
+        """The traces that were trusted until the state was seen to change."""
         self._called: dict[tuple[int, ...], tuple[Variant, ...]] = {}
         """For the sizes of each call so far, the variants that have served them."""
         self._doubts = 0
 
     def followed(self) -> FlatFunction:
-        """The function to trace. What it writes itself, such as a counter, is not a change."""
+        """The function, wrapped to update the snapshot. Its own writes do not count as changes."""
 
         def run(leaves: Sequence[Any], sizes: Mapping[str, Any]) -> Any:
-            # Watching slows a trace, so it is for those that will serve other calls than this.
+            # Watching slows a trace, so watch only the traces that will serve later calls too.
             is_watched = _is_watching.get() or any(map(is_symbol, sizes.values()))
             if not (is_watched or self._trusted):
                 return self._function(leaves, sizes)
@@ -71,19 +72,19 @@ class Freshness:
             _is_watching.reset(token)
 
     def trust(self, found: Variant | Instance) -> None:
-        """After a watched trace that has made it, or has confirmed it."""
+        """Trust `found`, after a watched trace has made or confirmed it."""
         with self._lock:
             if self._snapshot and not (_traces_as_it_compiles(found) and found in self._outdated):
                 self._trusted.add(found)
 
     def is_stale(self, found: Variant | Instance, sizes: Sizes) -> bool:
-        """Whether only a new trace can show that it is right for a call of these sizes."""
+        """Whether a new trace is needed to show that `found` is right for these sizes."""
         variant = found.variant if isinstance(found, Instance) else found
         if self.has_served(variant, sizes):
             return False
         if found in self._trusted:
             self._look()
-        if _traces_as_it_compiles(found):  # mere doubt is not worth a compile
+        if _traces_as_it_compiles(found):  # retracing would compile, so require a known change
             return found in self._outdated
         if found in self._trusted:
             self._doubts = 0
@@ -99,12 +100,18 @@ class Freshness:
             remember(self._called, key, (*before, variant), _MOST_SIZES)
 
     def first_variant(self, sizes: Sizes) -> Variant | None:
-        """The one that first served these sizes. As under `jit`, they keep it after a change."""
+        """The variant that first served these sizes, if it is not trusted now.
+
+        As under `jit`, sizes that have been seen keep their trace after the state changes.
+        """
         variants = self._called.get((*sizes.values(),))
         return variants[0] if variants and variants[0] not in self._trusted else None
 
     def may_regain_trust(self) -> bool:
-        """That takes a second trace, which is wasted on state that changes at every call."""
+        """Whether to try to trust a stale variant again: yes on the 1st, 2nd, 4th... time in a row.
+
+        Each try costs a second trace, which is wasted on state that changes at every call.
+        """
         self._doubts += 1
         return self._doubts.bit_count() == 1
 
@@ -134,5 +141,5 @@ class Freshness:
 
 
 def _traces_as_it_compiles(found: Variant | Instance) -> bool:
-    """As the exact method does, and `pad_to_bucket`."""
+    """Whether `found` runs the Python at each compile, as the exact and manual methods do."""
     return isinstance(found, Variant) and found.trace is None

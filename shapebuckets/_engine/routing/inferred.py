@@ -16,7 +16,10 @@ _MOST_STRUCTURES = 256
 
 
 class InferredDims(Dims):
-    """For a bare `@bucketed`: axes that have changed vary, together if they always agreed."""
+    """For a bare `@bucketed`: an axis varies once its length has changed.
+
+    Axes whose lengths have always been equal share a dimension.
+    """
 
     names: Sequence[str] = ()
 

@@ -33,7 +33,7 @@ class Policy:
         if supervisor := self.supervisor:
             return "raise" if supervisor.forbids_compiles else "compile"
         if self.own_on_miss == "borrow" and processes.are_several():
-            return "compile"  # which buckets are warm depends on each one's timing
+            return "compile"  # which buckets are warm depends on each process's timing
         return self.own_on_miss if warming.get() is None else "compile"
 
     @property

@@ -34,7 +34,7 @@ class Batch(NamedTuple):
 
 
 class Key(NamedTuple):
-    """Names an executable. Serial numbers stand for the first two, to keep neither alive."""
+    """Names an executable. It holds serial numbers, so it keeps no signature or variant alive."""
 
     signature: int
     variant: int
@@ -51,11 +51,11 @@ class Route:
     variant: Variant
     bucket: Bucket
     refusals: tuple[Refusal, ...] = ()
-    """Why the methods before this variant's own could not serve."""
+    """Why the methods tried before this variant's method could not serve the call."""
     binding: Binding = NOTHING_BOUND
     batch: Batch | None = None
     data_sizes: Mapping[str, int] = field(default_factory=dict)
-    """Values that earlier runs of this call found, against the assumptions of their variants."""
+    """The data sizes that earlier runs of this call found, where they broke an assumption."""
     _event: Event | None = field(default=None, init=False)
 
     @property
@@ -73,7 +73,7 @@ class Route:
 
     @property
     def fallback(self) -> Fallback | None:
-        """Why it runs at its exact shape, unless that is because nothing in it varies."""
+        """Why the call runs at its exact shape. None if it is bucketed, or has nothing to pad."""
         return self.refusals[-1].fallback if self.refusals and self.is_exact else None
 
     @property
@@ -87,7 +87,10 @@ class Route:
 
     @property
     def guards(self) -> list[Guard]:
-        """Other sizes in the bucket take this route if they pass these, or else a template's."""
+        """The guards that other sizes in the bucket must pass to take this route.
+
+        A template's own guards are left out, since each size is matched to a template by its trace.
+        """
         refused = (guard for refusal in self.refusals for guard in refusal.guards)
         own = () if self.is_for_one_size else self.variant.guards
         ranges = {name: (min(rung, 1), rung) for name, rung in self.bucket.rungs}
@@ -107,7 +110,7 @@ class Route:
         return self.variant.can_batch and self.variant not in signature.unbatchable
 
     def admits_its_sizes(self) -> bool:
-        """For sizes that have not been through the `Router`: whether the variant is still true."""
+        """Whether the variant is still true at these sizes, for routes that skip the `Router`."""
         freshness = self.signature.freshness
         if freshness.has_served(self.variant, self.sizes):
             return True
@@ -116,7 +119,7 @@ class Route:
         return is_true
 
     def agree_with_peers(self, function: str) -> bool:
-        """Check that the other processes of its mesh chose it too. False if there are none."""
+        """Check that the other processes of the mesh chose this bucket. False if there are none."""
         if peers := processes.of(self.devices):
             bucket = f"the bucket {label(self.bucket.lengths)}" if self.rungs else "no bucket"
             processes.agree(peers, f"{function} at the sizes {dict(self.sizes)}, in {bucket}")
@@ -127,12 +130,12 @@ class Route:
         return Route(*fields, batch)
 
     def tightened(self) -> "Route":
-        """With a bucket for these sizes alone."""
+        """This route, with a bucket that holds exactly these sizes and so needs no masks."""
         bucket = dataclasses.replace(self.bucket, rungs=tuple(self.sizes.items()), is_tight=True)
         return dataclasses.replace(self, bucket=bucket)
 
     def event(self, tally: Tally) -> Event:
-        """A call that takes this route."""
+        """The event to record for a call that takes this route."""
         if self._event is None:
             method, fallback = self.variant.method.name, self.fallback if self.refusals else None
             elements = self.signature.elements(self.sizes)
@@ -146,7 +149,7 @@ class Route:
 
 
 def smallest_valid(route: Route, others: Iterable[Route]) -> Route | None:
-    """The route in the smallest of the others' buckets that can serve it."""
+    """`route`, moved to the smallest bucket among `others` that can serve it. None if none can."""
     needed = {**dict(route.bucket.capacities), **route.all_sizes}
     valid = [
         other.bucket

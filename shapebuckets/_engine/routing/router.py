@@ -52,7 +52,7 @@ class Router:
         self._kept_bytes = self._kept_instances = 0
 
     def new_table(self) -> dict[Any, Any]:
-        """A place to keep routes and their plans. It is emptied when they should not be taken."""
+        """A dict for cached routes and plans. `forget_routes` empties it when routing changes."""
         self._tables.append({})
         return self._tables[-1]
 
@@ -71,7 +71,11 @@ class Router:
         return self.route(signature, sizes, call.leaves, may_trace=policy.on_miss != "raise")
 
     def admit_traced(self, call: TracedCall) -> tuple[Family, Route | Fallback | None]:
-        """With no route, the call is to run exactly: for this reason, or as its family is new."""
+        """Route a call that JAX has traced.
+
+        A `Fallback` says why the call must run at its exact shape. None means that it runs at its
+        exact shape because its family is new.
+        """
         family, members = self.families.identify(call)
         if isinstance(members, Fallback):
             return family, members
@@ -88,7 +92,7 @@ class Router:
         return self.route(*self.signatures.identify(call), call.leaves)
 
     def traced_route(self, call: Call) -> Route:
-        """`route_of`, for those that compile nothing and so would not meet a data size."""
+        """`route_of`, with a check for data sizes. Callers that never compile would miss them."""
         route = self.route_of(call)
         is_rerouted = not route.fallback and self.finds_data_sizes(route)
         return self.route_of(call) if is_rerouted else route
@@ -129,12 +133,15 @@ class Router:
         raise AssertionError("the last method refuses nothing")
 
     def route_past(self, route: Route, error: CannotMask, leaves: Sequence[Any]) -> Route:
-        """The next route to try. From now on, this variant is passed over in this bucket."""
+        """The next route to try after masking failed. This bucket skips the variant from now on."""
         route.signature.unmaskable[route.variant, route.bucket] = error.fallback
         return self.route(route.signature, route.sizes, leaves, data_sizes=route.data_sizes)
 
     def give_up_bucket(self, route: Route) -> bool:
-        """After a run that was out of memory. False if no exact run may, or would, need less."""
+        """After a run that was out of memory, send the bucket's calls to their exact shapes.
+
+        False if an exact run is not allowed, or would need no less memory.
+        """
         definition, signature = self.definition, route.signature
         is_padded = any(route.sizes[name] < rung for name, rung in route.rungs)
         may_need_less = is_padded or signature.is_of_a_family  # JAX's own program has no masks
@@ -164,7 +171,7 @@ class Router:
         self.forget_routes()
 
     def make_room(self, nbytes: int, instances: int = 0) -> None:
-        """What templates keep for each size is bounded in count and in bytes."""
+        """Count what templates keep for each size, and drop it all once it passes a limit."""
         self._kept_bytes += nbytes
         self._kept_instances += instances
         if self._kept_bytes > _MOST_KEPT_BYTES or self._kept_instances > _MOST_INSTANCES:
@@ -219,7 +226,8 @@ class Router:
             if isinstance(found, Instance):
                 self.make_room(sum(getattr(each, "nbytes", 0) for each in found.constants), 1)
             signature.note_checked(found, self.ladders, sizes)
-            # Where nothing may compile, one call's odd state must not close the way for the rest.
+            # If compiles are forbidden, do not record a refusal caused by changed state. It would
+            # block later calls too.
             if may_trace or not (is_stale and isinstance(found, Refusal)):
                 signature.record(method, sizes, data_sizes, rungs, found)
         if compiled_at:
@@ -272,7 +280,7 @@ class Router:
         return dataclasses.replace(bucket, capacities=chosen)
 
     def next_guess(self, route: Route, wrong: WrongGuess, leaves: Sequence[Any]) -> Route | None:
-        """The route to try after a void run. None if no trace can be true for the data."""
+        """The route to try after a wrong guess. None if no trace can be true for the data."""
         if wrong.overflowed:
             bucket = resized(route.variant, route.bucket, wrong.overflowed, self.ladders)
             return dataclasses.replace(route, bucket=bucket)
@@ -288,7 +296,10 @@ class Router:
         return again
 
     def keep_guesses(self, route: Route) -> None:
-        """Start the next call from this route, unless it is for data sizes as odd as 0 and 1."""
+        """Start the next call from this route's capacities and variant.
+
+        A variant for a data size of 0 or 1 is a special case, and is not tried first.
+        """
         signature, variant = route.signature, route.variant
         has_changed = variant.learned and signature.capacities.keep(variant, route.bucket)
         if min(route.data_sizes.values(), default=0) > 1:
@@ -300,7 +311,7 @@ class Router:
     def note_data_sizes(
         self, route: Route, limits: Mapping[str, Limit], values: Mapping[str, int]
     ) -> None:
-        """After a run. Capacities that have long been far too large shrink."""
+        """Note a run's data sizes, and shrink the capacities that have long been far too large."""
         capacities = route.signature.capacities
         if smaller := capacities.shrunk(route.variant, route.bucket, limits, values, self.ladders):
             capacities.keep(route.variant, smaller)
@@ -319,7 +330,7 @@ def _traced(
 
 
 def _checked(freshness: Freshness, request: Request, variant: Variant, is_stale: bool) -> Found:
-    """The variant, if it is right at these sizes. One that is right at all is trusted again."""
+    """Check a variant at these sizes. Trust it again if a new trace shows it right at all sizes."""
     if refusal := variant.method.check(request, variant, is_stale):
         return refusal
     if is_stale and freshness.may_regain_trust() and variant.method.traces_alike(request, variant):

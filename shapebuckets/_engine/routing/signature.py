@@ -1,4 +1,4 @@
-"""A signature is all of a call but its sizes."""
+"""A signature is everything about a call except its sizes and array values."""
 
 import dataclasses
 import itertools
@@ -55,7 +55,7 @@ class Signature:
     ) -> None:
         self.compiler_options, self.out_shardings = compiler_options, out_shardings
         self.is_of_a_family = is_of_a_family
-        """Whether JAX traces its calls, and runs those that get no bucket; see `family.py`."""
+        """Whether it belongs to the process-wide mode, where JAX traces calls; see `family.py`."""
         self.serial = next(_serials)
         self.freshness = Freshness(subject.function)
         self.subject = dataclasses.replace(subject, function=self.freshness.followed())
@@ -69,7 +69,7 @@ class Signature:
                 self.formats[i] = Format(layout, placements[i])
         mesh = current_mesh()
         self.devices = devices_of(placements) | frozenset(mesh.devices.flat if mesh else ())
-        """Those that the call names, whatever its program does."""
+        """The devices of the arguments and the current mesh. The program may use others too."""
         self.donated = donated
         self.paths = paths
         """How the user would write each leaf."""
@@ -86,7 +86,7 @@ class Signature:
         """For each dimension that an argument splits over a mesh, the number of its parts."""
         self._multiples = dict(self.shards)
         self._elements_per_cell: Counter[tuple[Term, ...]] = Counter()
-        """For each grid of varying axes, the elements that the arguments hold at one cell."""
+        """By tuple of varying axes: the elements in the arguments if those axes had length 1."""
         for shape in (self.inputs[i].shape for i in self.axes):
             fixed = math.prod(size for size in shape if isinstance(size, int))
             self._elements_per_cell[tuple(n for n in shape if isinstance(n, Expr))] += fixed
@@ -107,11 +107,11 @@ class Signature:
         self._usual_data_sizes: dict[str, int] = {}
         self.unbatchable: set[Variant] = set()
         self.separate: dict[tuple[int, ...], tuple[frozenset[int], bool]] = {}
-        """For the leaves that a batch maps over, those not stacked, and whether results are not."""
+        """`Batch.separate` and `Batch.separate_results`, by `Batch.mapped`."""
         self.needs_data = False
         """Whether a size depends on data, so that `jit` cannot run the function."""
         self.latest_sizes: Mapping[str, int] | None = None
-        """Those of the last call that needed a route. None if it has only been asked about."""
+        """The sizes of the last call that was routed. None if no call has been made yet."""
 
     def recall(
         self, method: Method, sizes: Mapping[str, int], data_sizes: Mapping[str, int]
@@ -137,7 +137,7 @@ class Signature:
         return [each for each in self._traced[method] if isinstance(each, Variant)]
 
     def unchecked(self, found: Found, ladders: Ladders, sizes: Mapping[str, int]) -> set[Any]:
-        """Which of a call's bucket and its pattern of equal lengths are new to a variant."""
+        """What a variant has yet to be checked at: the call's bucket, its `Patterns`, or both."""
         if not (isinstance(found, Variant) and found.patterns):
             return set()
         # A rung that `Adaptive` adds splits a bucket that has been checked.
@@ -151,7 +151,7 @@ class Signature:
         self._checked |= self.unchecked(found, ladders, sizes)
 
     def drop_refitted(self) -> bool:
-        """Forget the templates that have been fitted again, or refused. Whether there were any."""
+        """Forget templates that were since refitted or refused. Return whether there were any."""
         stale: list[Variant] = []
         with self.lock:
             for method, traced in self._traced.items():
@@ -203,7 +203,8 @@ class Signature:
         is_for_this_data = data_sizes and isinstance(found, Refusal)
         if found and found not in self._traced[method] and not is_for_this_data:
             self._traces_in[method, rungs] += 1
-            # What was traced for odd data sizes is tried last, until `prefer` says otherwise.
+            # A trace for data sizes that broke an assumption is tried last, until `prefer` moves it
+            # to the front.
             before = self._traced[method]
             self._traced[method] = [*before, found] if data_sizes else [found, *before]
 
@@ -246,7 +247,7 @@ class Signature:
     def varying_axes(
         self, sizes: Mapping[str, int], outputs: Sequence[Any]
     ) -> list[tuple[int, ...]]:
-        """Which axes of some outputs vary, where the sizes in their trace were constants."""
+        """Which axes of `outputs` vary, for a trace that had constants for its sizes."""
         traced = most_general_trace(self.subject, sizes, self.needs_data)
         if isinstance(traced, Trace) and len(traced.outputs) == len(outputs):
             return [each.varying_axes for each in traced.outputs]
@@ -258,7 +259,11 @@ class Signature:
         return [self._like_an_argument(each, sizes).varying_axes for each in outputs]
 
     def _like_an_argument(self, output: Any, sizes: Mapping[str, int]) -> ArrayType:
-        """An axis is taken to vary if it is where an argument's does, or is nearly a size."""
+        """Guess which axes of an output vary.
+
+        If an argument has the same dtype and fixed axes, use its varying axes. Otherwise an axis
+        varies if its length is within 1 of a size.
+        """
         near = {size + step: Var(name) for step in (-1, 1, 0) for name, size in sizes.items()}
         for each in (self.inputs[i] for i in self.axes):
             pairs = [*zip(each.shape, output.shape, strict=False)]

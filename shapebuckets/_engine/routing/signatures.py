@@ -42,7 +42,7 @@ class Store(Protocol):
 
 
 class Signatures:
-    """Those of one function. One that is dropped takes its executables with it."""
+    """The signatures of one function. Dropping a signature drops its executables."""
 
     def __init__(self, definition: Definition, store: Store) -> None:
         self._definition = definition
@@ -66,7 +66,8 @@ class Signatures:
         # The caller keeps a `Ref`, so it cannot be padded.
         axes = {i: names for i, names in axes.items() if type(call.leaves[i]) is not jax.Ref}
         sizes = read_sizes(layout, axes, call, self._definition.ladders)
-        # Fingerprints are quick to take, but tell a NumPy array from a JAX one.
+        # Fingerprints are quick to take, so they are tried first. They tell a NumPy array from a
+        # JAX array, which a signature does not, so the description has the last word.
         fingerprints = leaf_facts.fingerprints_without_sizes(call.leaves, axes)
         key = (structure, call.static, jit_key(), *fingerprints)
         if signature := self._by_fingerprint.get(key):

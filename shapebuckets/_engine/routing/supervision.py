@@ -23,11 +23,11 @@ class Supervisor:
     delegate: Callable[[Any, tuple[Any, ...], Mapping[str, Any], int | None], Any] | None = None
     """Makes each call in place of its caller, so that a host can batch the calls of many callers.
 
-    It gets what `before_call` does, and the `max_batch` of a `map` or else None.
+    It gets the arguments of `before_call`, and then the `max_batch` of a `map` or else None.
     """
 
     default: ClassVar["Supervisor | None"] = None
-    """It gets the calls of threads that none is watching, and must have a `delegate`."""
+    """The supervisor of threads that have no other. It must have a `delegate`."""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

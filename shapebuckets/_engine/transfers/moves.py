@@ -153,9 +153,8 @@ class Transfers:
             self.tally.host_round_trips += self.returns != "numpy" and _is_on_accelerator(output)
             host = host_arrays.raw(output)
             rows = [host[_place(slot, shape)] for slot, shape in enumerate(shapes)]
-            if (
-                host.nbytes > host_arrays.BYTES_WORTH_FREEING
-            ):  # one kept row would keep the whole batch
+            # A row is a view, so keeping one would keep the whole batch in memory.
+            if host.nbytes > host_arrays.BYTES_WORTH_FREEING:
                 rows = [row.copy() for row in rows]
             if self._ends_on_host(output):
                 return rows
@@ -168,7 +167,7 @@ class Transfers:
         is_float0 = isinstance(output, np.ndarray)  # the gradient of an integer
         return is_float0 or (self.returns == "numpy" and not host_arrays.is_key(output.dtype))
 
-    # What `resizing` asks of its caller
+    # The rest of the `resizing.Account` protocol
 
     def compiling(self) -> AbstractContextManager[None]:
         return compiles.counted(self.tally, LABEL)
@@ -178,7 +177,7 @@ class Transfers:
 
 
 def copied(leaf: Any) -> Any:
-    """A leaf whose donation leaves this one alive."""
+    """A copy of `leaf`, which can be donated without deleting the original."""
     if type(leaf) is Padded:
         return Padded._of(copied(leaf._live_buffer()), leaf.shape, leaf._axes)
     return jax.device_put(leaf, may_alias=False) if isinstance(leaf, jax.Array) else leaf

@@ -23,7 +23,7 @@ _deleted: dict[Any, jax.Array] = {}
 
 
 class _Account:
-    """Pays for making a `Padded`, and for unpadding one."""
+    """The `resizing.Account` for making and unpadding a `Padded`, outside any bucketed call."""
 
     def may_compile(self) -> bool:
         return _jax.outside_any_trace()
@@ -61,7 +61,7 @@ class Padded:
         self._shape: tuple[int, ...] = shape
         self._axes = tuple(axis for axis, name in enumerate(names) if name)
         self._spares: Sequence[jax.Array] = ()
-        """What the spare slots of its batch returned, which the next batch may overwrite."""
+        """The output buffers of its batch's spare slots. The next batch can donate them."""
 
     @classmethod
     def _of(cls, buffer: jax.Array, shape: tuple[int, ...], axes: tuple[int, ...]) -> "Padded":
@@ -116,10 +116,11 @@ class Padded:
         return spares
 
     def _give_up(self) -> None:
-        """After a donation, delete the buffer and keep another deleted one of its type instead.
+        """After a donation, delete the buffer and point at a shared deleted array of its type.
 
-        That frees the array object now, while the device is busy. Freeing one releases the GIL, so
-        threads that each dropped a whole cache after a shared step would switch at every leaf.
+        This frees the array object now, while the device is busy. Freeing an array releases the
+        GIL. If that were left until after a batched step, threads that each drop a whole cache
+        would switch at every leaf.
         """
         buffer, self._spares = self._buffer, ()
         if not buffer.is_deleted():

@@ -30,7 +30,7 @@ _lock = threading.Lock()
 
 
 class Account(Protocol):
-    """Whoever asks for a resize, and is charged for it."""
+    """Says whether a resize may compile, and counts its compiles and round trips to the host."""
 
     @property
     def may_compile(self) -> Callable[[], bool]: ...
@@ -92,10 +92,10 @@ def _split_and_resized(like: jax.Array, shape: Shape) -> list[int]:
 
 
 def _across_processes(like: Any, shape: Shape, axes: list[int], account: Account) -> Move:
-    """Rows must cross between processes, which only a program can make them do.
+    """Resize an array whose rows must move between processes, which needs a compiled program.
 
-    Each shard gets room for both shapes first, so one program serves a whole bucket. It is compiled
-    whatever the policy, since the other processes will run it.
+    Each shard first gets room for both shapes, so one program serves a whole bucket. That program
+    is compiled even if compiles are forbidden, since the other processes will run it.
     """
     sharding = fitted(like.sharding, shape)
     spec, room = sharding.spec, tuple(map(max, like.shape, shape))

@@ -14,9 +14,9 @@ from ..._program.symbolic.symbols import is_symbol, term_of
 from ..._sizes.expr import Term, evaluate, variables
 from ..methods import Variant
 
-# A product that uses each element no more often than this is about as quick as reading it.
+# A matrix product that uses each element at most this often is about as quick as reading it.
 _MOST_USES = 16
-# On a CPU, each run pays these many multiplications: to fetch one weight, and to be dispatched.
+# The cost on a CPU, in multiplications, of fetching one weight and of dispatching one run.
 _COST_OF_A_WEIGHT = 40
 _COST_OF_DISPATCH = 2**24
 

@@ -54,7 +54,7 @@ class Learner:
         if route.batch is None and not route.bucket.is_tight:
             shape = route.variant.serial, route.bucket.rungs, (*route.sizes.values(),)
             self._calls[shape] = self._calls.get(shape, 0) + 1
-            if len(self._calls) > _MOST_SHAPES:  # a hot one soon makes up for it
+            if len(self._calls) > _MOST_SHAPES:  # halve all counts; a hot shape soon recovers
                 self._calls = {key: n // 2 for key, n in self._calls.copy().items() if n > 1}
         self._untimed_calls += len(examples)
         if self._untimed_calls < _CALLS_PER_TIMING:
@@ -72,7 +72,10 @@ class Learner:
         return result
 
     def review_is_due(self) -> bool:
-        """Waste is part of the running time, so no rung pays until that outweighs a compile."""
+        """Whether calls have run for as long as a compile takes since the last review.
+
+        Padding wastes only part of that time, so no new rung can pay any sooner.
+        """
         is_due = not self._untimed_calls and self._unreviewed_seconds >= self._compile_seconds()
         if is_due:
             self._unreviewed_seconds = 0.0
@@ -118,7 +121,7 @@ class Learner:
         return sorted(losses, key=losses.__getitem__, reverse=True)
 
     def start_again(self, route: Route) -> None:
-        """A size that was promoted, and has lost its executable, must earn the next one too."""
+        """Reset a promoted size's count. If its executable is evicted, it must get hot again."""
         self._calls.pop((route.variant.serial, route.rungs, (*route.sizes.values(),)), None)
 
     def _quickest(self, route: Route) -> float:

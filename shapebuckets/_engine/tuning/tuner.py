@@ -41,7 +41,10 @@ class Tuner:
         self.keep_to_budget({})
 
     def keep_to_budget(self, sizes: Mapping[str, int]) -> None:
-        """A size in a new power of two needs a bucket, so a hot size or a rung may have to go."""
+        """Drop promoted sizes, and then learned rungs, until the budget has room for `sizes`.
+
+        A size in a new power of two always needs a bucket.
+        """
         while self._router.ladders.budget and self._places_left(sizes) < 0:
             if promoted := self._compiled(is_tight=True):
                 self._compiler.cache._drop_least_used(route.key for route in promoted)
@@ -51,9 +54,12 @@ class Tuner:
                 return
 
     def _review(self) -> None:
-        """A rung goes first: it also serves batches and smaller sizes, and outlasts a restart."""
+        """Add a rung or else promote a hot size.
+
+        A rung is preferred, since it also serves batches and smaller sizes, and outlasts a restart.
+        """
         held, ladders = self._compiler.cache._occupancy(), self._router.ladders
-        free = held.maxsize - held.buckets  # neither is worth pushing a warm bucket out
+        free = held.maxsize - held.buckets  # no rung or hot size is worth evicting a warm bucket
         buckets, budget = self._compiled(), ladders.budget - len(self._compiled(is_tight=True))
         if best := self._learner.propose(ladders, buckets, budget, free):
             self._add_rung(best)
@@ -71,7 +77,11 @@ class Tuner:
         self._learn([*self._router.ladders.learned, (proposal.name, proposal.rung)])
 
     def _may_promote(self, route: Route) -> bool:
-        """Not where the padding has a use: to be grown into, to be shared, or to be looked at."""
+        """Whether a size may get an executable with no padding.
+
+        It may not if the padding is needed: for a `Padded` to grow into, to share an executable, or
+        because the function sees it.
+        """
         definition, variant, rungs = self._router.definition, route.variant, dict(route.rungs)
         if definition.returns == "padded" or definition.is_derived or not variant.trace:
             return False
@@ -86,7 +96,7 @@ class Tuner:
         """The program is the bucket's own trace, so the function's Python does not run again."""
         self._compiler.compile(route.tightened())
         self._learner.start_again(route)
-        self._learn(self._router.ladders.learned)  # calls are routed afresh, and find it
+        self._learn(self._router.ladders.learned)  # so that calls are routed afresh, and find it
 
     def _learn(self, rungs: Sequence[tuple[str, int]]) -> None:
         self._router.use_ladders(self._router.ladders.with_learned(rungs))

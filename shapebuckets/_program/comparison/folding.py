@@ -26,7 +26,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 
 def is_small(shape: Shape) -> bool:
-    """Whether it is worth folding. A vector always is, since it may hold an axis's indices."""
+    """Whether an array is small enough to fold. Any vector is, as it may hold an axis's indices."""
     return math.prod(shape) <= max(_MOST_ELEMENTS, 1, *shape)
 
 

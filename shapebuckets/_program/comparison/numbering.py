@@ -83,10 +83,10 @@ class _Numbering:
         self._depth = 0
         self.blames_from = float("inf")
         self.blamed: dict[int, list[tuple[str, int]]] = {}
-        """For a number that only the second program has, the callers where the two first part."""
+        """For each number that only the second program has, the frames where the two diverge."""
 
     def program(self, jaxpr: _jax.Jaxpr, given: Sequence[_Value | None] = ()) -> Any:
-        """The outputs and the effects of a body. An input that is not `given` is its own value."""
+        """Number a body's outputs and effects. An input not `given` is numbered by its position."""
         inputs, count = [], 0
         for i, variable in enumerate(_jax.open_jaxpr(jaxpr)[0].invars):
             value = given[i] if i < len(given) else None
@@ -141,9 +141,8 @@ class _Numbering:
             key, labels = self._scan(params, operands)
         else:
             params = {k: self._fact(v) for k, v in params.items() if k not in ONLY_FOR_DERIVATIVES}
-            with contextlib.suppress(
-                IndexError, ValueError
-            ):  # at a data size that does not suit it
+            # Simplifying may fail if the guess for a data size does not suit the equation.
+            with contextlib.suppress(IndexError, ValueError):
                 if simple := self._simplified(equation, name, operands, params):
                     return [simple]
             key = primitive, equation.ctx, tuple(sorted(params.items())), *operands
@@ -153,7 +152,11 @@ class _Numbering:
         return [self._new(shape, step, label) for shape, label in zip(shapes, labels, strict=True)]
 
     def _scan(self, params: Mapping[str, Any], operands: list[_Value]) -> tuple[Any, list[Any]]:
-        """A stacked result is known by its rows, since JAX may save other values for a gradient."""
+        """A scan's key, and a label for each result.
+
+        A stacked result is labelled by the value of its rows and not by its position, since JAX may
+        save different values for a gradient in the two traces.
+        """
         consts, carried = _jax.scan_arity(params)
         length, initial = self._fact(params["length"]), operands[consts : consts + carried]
         order = length, params["reverse"]
@@ -163,7 +166,11 @@ class _Numbering:
         return (order, *initial, outputs[:carried], effects), [*range(carried), *outputs[carried:]]
 
     def _while(self, params: Mapping[str, Any], operands: list[_Value]) -> tuple[Any, list[Any]]:
-        """`fori_loop` is a scan if its bound is an int. So is any loop that counts to one."""
+        """A while loop's key, and a label for each result.
+
+        JAX makes `fori_loop` a scan if its bound is an int. So a loop that counts up to a known
+        bound gets the same key as that scan.
+        """
         first, loop = params["cond_nconsts"], _jax.open_jaxpr(params["body_jaxpr"])[0]
         start = first + params["body_nconsts"]
         carried = zip(operands[start:], loop.invars[start - first :], loop.outvars, strict=True)
@@ -232,7 +239,7 @@ class _Numbering:
         return value
 
     def _part_of_a_join(self, value: _Value) -> _Value:
-        """A window on joined arrays is a join of windows, as JAX writes `roll` for an int."""
+        """Rewrite a slice of a concatenation as joined slices, as JAX writes `roll` for an int."""
         parts, axis, whole = self._joins.get(value.base, ((), 0, ()))
         shape, strides, offset = value.view
         if not parts or strides != View.whole(whole).strides or offset % strides[axis]:
@@ -272,7 +279,7 @@ class _Numbering:
         return self._new(shape, "write", fill or old, place.order, new.base, view.order)
 
     def _fill(self, value: _Value) -> _Value | None:
-        """The one constant in all of an array's places, if it is so."""
+        """The constant that fills the whole array, or None if there is no such constant."""
         known = self._known.get(value.base)
         if known is None or known.tobytes() != known[:1].tobytes() * known.size:
             return None
@@ -336,7 +343,7 @@ class _Numbering:
 
 
 def _described(value: Any, depth: int = _DEEPEST_CLOSURE) -> Hashable:
-    """Each trace makes its own callbacks. They are known by their code and the numbers in them."""
+    """A key for a callback, which each trace makes anew: its code and the numbers in it."""
     kind: Any
     if type(value) is types.FunctionType:
         kind, parts = value.__code__, [*(value.__closure__ or ()), value.__defaults__]

@@ -1,6 +1,6 @@
 """Which of a trace's lengths happen to be equal at some sizes.
 
-`jax.typeof(x) == jax.typeof(y)` and `a is b` compare sizes without asking a symbol. Their answers
+`jax.typeof(x) == jax.typeof(y)` and `a is b` compare sizes without leaving a guard. Their answers
 can change only where two lengths become equal, so each pattern of equal lengths is checked once.
 """
 
@@ -29,7 +29,7 @@ class Patterns:
             if shape and all(variables(n).isdisjoint(trace.data_sizes) for n in shape):
                 shapes[aval.dtype, len(shape)].add(shape)
         self._rivals: dict[Expr, set[int]] = {}
-        """Each varying length, with the fixed ones at which two arrays would have one type."""
+        """For each varying length, the fixed lengths at which two arrays would have equal types."""
         for a, b in (pair for same in shapes.values() for pair in itertools.product(same, same)):
             axes = [*zip(a, b, strict=True)]
             if not any(type(x - y) is int and x != y for x, y in axes):
@@ -38,7 +38,7 @@ class Patterns:
                         self._rivals.setdefault(x, set()).update([y] if type(y) is int else ())
 
     def at(self, sizes: Mapping[str, int]) -> Hashable:
-        """Equal for sizes at which the same lengths are equal."""
+        """The pattern at these sizes: a key that says which lengths are equal."""
         values, first = [evaluate(length, sizes) for length in self._rivals], {}  # type: ignore[var-annotated]
         return tuple(
             (first.setdefault(value, i), value in rivals and value)

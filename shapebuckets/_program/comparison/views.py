@@ -8,7 +8,7 @@ import numpy as np
 
 Shape = tuple[int, ...]
 
-# Each only reshapes, if it keeps the dtype and has one result with as many elements.
+# Each of these is only a reshape if it keeps the dtype and the element count, and has one result.
 _RESHAPES = ("convert_element_type", "copy", "reduce_sum", "reshape", "squeeze", "stage", "unstack")
 
 

@@ -1,8 +1,8 @@
 """Sizes that depend on data: a traced integer becomes a symbol that can be an axis length.
 
 The program gives the symbol its value in a `define_size` equation, and reports that value with
-its results. Python cannot know it while tracing, so its questions are answered from a guess and
-kept as *assumptions*. If one fails, the function is traced again with the value that was found.
+its results. The value is unknown while tracing, so a test such as `k > 3` is answered from a guess
+and kept as an *assumption*. If an assumption fails, the function is traced with the true value.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 # What JAX raises when it is given a tracer for a size. The wording is its own in each place.
 JAX_REFUSALS = (TypeError, IndexError, ValueError)
-# It divides by every small number, so that `x[:k].reshape(-1, 2)` traces.
+# The default guess. Every small number divides it, so that `x[:k].reshape(-1, 2)` traces.
 LARGE_GUESS = 1_441_440
 
 DEFINES = hooks.lasting_effect()
@@ -44,7 +44,7 @@ class NeedsData(TypeError):
 
 
 class MisplacedSize(TypeError):
-    """A size that depends on data is where no one shape could be right, as under `vmap`."""
+    """A size that depends on data is used where no single shape is right, as under `vmap`."""
 
 
 def _refuse_batching(*_args: Any, **_params: Any) -> Any:
@@ -105,14 +105,14 @@ class DataSizes:
         return made
 
     def define(self, length: jax.Array, ceiling: Any, is_in_range: bool) -> Any:
-        """A symbol for `length`, or an int if it has been found to be an unusual value.
+        """A symbol for `length`, or an int if a run found it to be under 2 or over `ceiling`.
 
-        Unless `is_in_range` promises it, that it lies from 0 to `ceiling` is an assumption.
+        `is_in_range` promises that `0 <= length <= ceiling`. Otherwise that becomes an assumption.
         """
         session, top = self._session, None if ceiling is None else term_of(ceiling)
         name = f"#{len(session.ceilings)}"  # not an identifier, so never a user's name
         define_size_p.bind(as_int32(length), name=name)
-        # Or JAX would reuse the trace of a jitted helper, and so this size, in its next call.
+        # Otherwise the next call of a jitted helper would reuse its trace, and with it this size.
         self._contexts.enter_context(hooks.fresh_trace_caches())
         found = self.guesses.found.get(name)
         # Empty and broadcast axes take paths of their own through JAX, as do its errors.
@@ -161,7 +161,7 @@ def as_size(k: ArrayLike, max: int | None = None) -> int:
 
 
 def size_of(k: Any, ceiling: Any = None) -> Any:
-    """`k` as a size. A value past the ceiling comes back as an int, for its user to refuse."""
+    """`k` as a size. A value past the ceiling comes back as an int, for the caller to refuse."""
     if not is_traced(k):
         return k if is_symbol(k) else int(k)
     sizes = data_sizes("sb.as_size")
@@ -175,7 +175,7 @@ def is_traced(value: Any) -> bool:
 
 
 def as_int32(value: Any) -> jax.Array:
-    """Any integers as int32, with those out of its range staying out of any axis's."""
+    """Convert integers to int32. Values out of range are clamped, so they cannot wrap around."""
     target = np.iinfo(np.int32)
     if not is_symbol(value) and isinstance(value, int | np.integer):
         value = min(max(int(value), target.min), target.max)

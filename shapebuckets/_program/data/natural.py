@@ -1,7 +1,7 @@
 """Makes `x[mask]`, `jnp.arange(k)` and the like trace as people write them.
 
-`HOOKS` are in place only for a second trace, after the first has raised just as `jit` would. They
-bring each request that JAX was about to refuse to a method here, which makes a size for it.
+`HOOKS` are installed only for a second trace, after the first has raised just as `jit` would. They
+send each operation that JAX would refuse to a method of `_Answers`, which makes a data size for it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +24,7 @@ def _is_traced_integer(value: Any) -> bool:
 
 
 class _Answers:
-    """A method whose first parameter is `plain_...` is given JAX's own function to go on with."""
+    """What the hooks call. A parameter named `plain_...` is JAX's original function."""
 
     def is_traced(self, value: Any) -> bool:
         return is_traced(value)
@@ -177,7 +177,7 @@ def _traced_slices(index: list[Any], rank: int) -> Iterator[tuple[int, int]]:
 
 
 def suggest_as_size(error: Exception) -> None:
-    """Add the way out to an error of JAX's that no hook could prevent."""
+    """Add advice on `sb.as_size` to a JAX error that no hook could prevent."""
     if error.args and errors.wants_a_value(error):
         error.args = (
             f"{error.args[0]}\n\nIn a bucketed function, `sb.as_size(k)` makes a traced integer a "

@@ -44,7 +44,7 @@ def first_escape(jaxpr: _jax.Jaxpr) -> _jax.Equation | None:
 
 
 def is_effect(equation: _jax.Equation) -> bool:
-    """JAX does not count a `pure_callback`, but whoever wrote one can count its calls."""
+    """Whether an equation is an effect. Unlike JAX, we count `pure_callback`: its calls show."""
     has_effect = equation.effects - {DEFINES} or "callback" in equation.params
     return bool(has_effect) and not _inner(equation)
 

@@ -110,7 +110,7 @@ def sliced(sizes: DataSizes, x: jax.Array, axis: int, bounds: slice) -> jax.Arra
 
 
 def _rows(x: jax.Array, axis: int, rows: jax.Array) -> jax.Array:
-    """Gathering only these keeps the other rows out of any gradient."""
+    """Gather `rows` along `axis`. Unlike a mask, that keeps the other rows out of any gradient."""
     if type(rows.shape[0]) is int and not rows.shape[0]:
         return lax.slice_in_dim(x, 0, 0, axis=axis)
     return lax.gather(

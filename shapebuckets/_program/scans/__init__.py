@@ -9,6 +9,6 @@ derivative of `jnp.prod`. The number of operations then depends on the length. I
 The halving waits until the equation is lowered or masked, when there is an int to halve. It pairs
 the same elements as JAX does, so rounding and the gradient at a tie stay as they were.
 
-`staging` makes the equation, if `pairwise` finds that its function is fit for it. `primitives`
-has its derivatives and its batching, and `trees` runs it.
+`staging.py` makes the equation, if `pairwise.py` finds that the combining function treats each pair
+by itself. `primitives.py` has the equation's derivatives and batching, and `trees.py` runs it.
 """

@@ -25,7 +25,7 @@ _OPAQUE = frozenset([
 ])  # fmt: skip
 _AXES = ("axis", "axes", "dimension", "dimensions")
 _INDEXED_AXES = ("start_index_map", "scatter_dims_to_operand_dims")
-# It loops until every element is done, and leaves those that are done alone.
+# `gcd` loops until every element is done, but leaves the finished elements alone.
 _ELEMENTWISE_JITS = ("gcd",)
 
 
@@ -91,7 +91,10 @@ def _works_along(a: _jax.Equation, b: _jax.Equation, axes: list[int]) -> bool:
 
 
 def _axes(a: Any, b: Any) -> list[int]:
-    """Where the scan's axis is. One that differs in any other way is listed twice."""
+    """The axes whose lengths differ between the traces of 2 pairs and of 3.
+
+    The scan's axis is listed once. An axis that differs in any other way is listed twice.
+    """
     shapes = (getattr(each.aval, "shape", ()) for each in (a, b))
     lengths = [
         tuple(n.expr if is_symbol(n) else n for n in pair) for pair in zip(*shapes, strict=False)

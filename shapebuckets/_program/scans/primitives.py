@@ -3,8 +3,8 @@
 `combine_pairs` takes constants and then leaves. Its `combine` is a function of those constants and
 two elements of each leaf. Its derivative is another `combine_pairs`, of values and their tangents.
 
-`combine_pairs_transpose` takes the same operands, and then cotangents. It returns those of the
-operands that are `linear`. Its own derivative is found by unrolling it, at one exact length.
+`combine_pairs_transpose` takes the same operands, and then cotangents. It returns the cotangents
+of the `linear` operands. Its own derivative is found by unrolling it, at one exact length.
 """
 
 import functools
@@ -70,7 +70,11 @@ def _traced(function: Callable[[list[Any]], Any], types: Sequence[_jax.Aval]) ->
 def _spread(
     transform: Transform, combine: _jax.Jaxpr, flags: Sequence[bool]
 ) -> tuple[_jax.Jaxpr, Flags]:
-    """Transform `combine`. Its results are inputs again, so their flags spread to the leaves."""
+    """Apply `transform` to `combine`, and return the result with the final operand flags.
+
+    The results of `combine` become its inputs again, so a flagged result flags its leaf too. This
+    repeats until the flags stop changing.
+    """
     start = first_leaf(combine=combine)
     consts, leaves = tuple(flags[:start]), tuple(flags[start:])
     while True:
@@ -93,7 +97,8 @@ def _result_types(*operands: _jax.Aval, kind: str, axis: int, combine: _jax.Jaxp
 def _combine_jvp(primals: Any, tangents: Any, *, combine: _jax.Jaxpr, **params: Any) -> Any:
     start, count = first_leaf(combine=combine), len(combine.out_avals)
     dual, moving = _spread(scans.jvp_of, combine, [type(t) is not ad.Zero for t in tangents])
-    # JAX puts all tangents last. Here those of the constants are constants, and so on.
+    # JAX puts all tangents last. Here each group (constants, early leaves, late leaves) is followed
+    # by its own tangents.
     groups = [range(start), range(start, start + count), range(start + count, start + 2 * count)]
     has_tangent = (*moving, *moving[start:])
     places = placed(range(len(has_tangent), len(dual.in_avals)), has_tangent)
@@ -115,14 +120,14 @@ def _combine_jvp(primals: Any, tangents: Any, *, combine: _jax.Jaxpr, **params: 
 
 
 def _known_part(combine: _jax.Jaxpr, is_unknown: Sequence[bool]) -> tuple[_jax.Jaxpr, Flags]:
-    """`combine` for the operands that nothing unknown reaches, and which those are not."""
+    """The part of `combine` that depends on no unknown operand, and which operands are unknown."""
     known, unknown = _spread(scans.known_part_of, combine, is_unknown)
     count = unknown[first_leaf(combine=combine) :].count(False)
     return _traced(lambda inputs: _evaluate(known, inputs)[:count], known.in_avals), unknown
 
 
 def _known_results(operands: Any, *, combine: _jax.Jaxpr, **params: Any) -> list[Any]:
-    """A derivative rule of the user's may scan values and tangents together."""
+    """The results that need only known operands. A custom rule may scan tangents with values."""
     known, unknown = _known_part(combine, [each is None for each in operands])
     given = chosen(operands, unknown, False)
     results = combine_p.bind(*given, combine=known, **params) if known.out_avals else ()
@@ -148,7 +153,7 @@ def _combine_transpose(cotangents: Any, *operands: Any, combine: _jax.Jaxpr, **p
 
 
 def _pullbacks(combine: _jax.Jaxpr, linear: Flags, given: Flags) -> tuple[Pullback, ...]:
-    """One for the cotangents that are given, and more as those spread to other leaves."""
+    """A pullback for the `given` cotangents, and one more each time they spread to more leaves."""
     found = [_pullback(combine, linear, given)]
     while True:
         takes, gives, _ = found[-1]
@@ -211,7 +216,7 @@ def _unrolled_transpose(operands: Any, flags: Sequence[bool], params: Any) -> Ca
     return run
 
 
-# Batching. Every leaf gains a first axis, which has length 1 in those that are no batch.
+# Batching. Every leaf gains a first axis, which has length 1 if the leaf is not batched.
 
 
 def _combine_vmap(
@@ -264,7 +269,7 @@ def _vmap_of_combine(
 def _with_first_axes(
     jaxpr: _jax.Jaxpr, const_count: int, inputs: Sequence[bool], outputs: Sequence[bool]
 ) -> _jax.Jaxpr:
-    """`jaxpr`, with an axis of length 1 on each of the elements that are flagged as no batch."""
+    """`jaxpr`, with a first axis of length 1 on each element that is not flagged as batched."""
     inputs = [*[True] * const_count, *inputs[const_count:]]
 
     def run(arrays: Arrays) -> Arrays:

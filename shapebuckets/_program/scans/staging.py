@@ -27,7 +27,7 @@ def _scan(
     axis: int,
     takes: scans.TakesLength,
 ) -> Any:
-    """None where JAX should do it, which includes each misuse that JAX has an error for."""
+    """The scan as one equation, or None to leave it to JAX, which also reports any misuse."""
     leaves, structure = jax.tree.flatten(elements)
     unflatten = functools.partial(jax.tree.unflatten, structure)
     if not (leaves and all(map(_is_array, leaves)) and type(axis) is int):
@@ -87,7 +87,7 @@ def _can_stage(types: Sequence[_jax.Aval], length: Any, takes: scans.TakesLength
 def _of_one_pair(
     combine: Callable[[Arrays, Arrays], Arrays], types: list[_jax.Aval], axis: int
 ) -> _jax.Jaxpr | None:
-    """`combine` as a function of two single elements, if that says all that it does."""
+    """`combine` as a jaxpr of two single elements. None if it changes types or mixes pairs."""
 
     def trace(function: Callable[[Arrays, Arrays], Arrays], *length: int) -> _jax.Jaxpr:
         side = [x.update(shape=(*x.shape[:axis], *length, *x.shape[axis + 1 :])) for x in types]
@@ -103,7 +103,7 @@ def _of_one_pair(
 
 
 def _bind(kind: str, closed: _jax.Jaxpr, leaves: Arrays, axis: int) -> Arrays:
-    """What the function closes over becomes operands, since it may be traced."""
+    """Bind `combine_pairs`. The function's constants become operands, since they may be tracers."""
     jaxpr, consts = _jax.open_jaxpr(closed)
     lifted = jax.make_jaxpr(lambda consts, *pair: jax.core.eval_jaxpr(jaxpr, consts, *pair))
     combine = lifted([each.aval for each in jaxpr.constvars], *closed.in_avals)

@@ -1,4 +1,4 @@
-"""Runs the function of one pair over a whole axis, forwards or for a gradient.
+"""Runs a scan's combining function over a whole axis, forwards or for a gradient.
 
 The axis may end in padding. No true element is ever computed from it, and no cotangent leaves it.
 """
@@ -20,7 +20,7 @@ T = TypeVar("T")
 Arrays = list[jax.Array]
 Flags = tuple[bool, ...]
 Join = Callable[[Arrays, Arrays, jax.Array], Arrays]
-"""Takes the early and the late halves of some pairs, and a vector that says which are true."""
+"""Takes the early and late halves of some pairs, and a vector that is False for padding pairs."""
 
 PREFIXES = "prefixes"
 """The tree of `associative_scan`."""
@@ -29,12 +29,12 @@ TOTAL = "total"
 
 
 class Pullback(NamedTuple):
-    """The transpose of a function of one pair, for when only some results have a cotangent."""
+    """The transpose of a combining function, for when only some results have a cotangent."""
 
     takes: Flags
-    """Which linear leaves have one."""
+    """Which linear leaves have a cotangent."""
     gives: Flags
-    """Which then get one, of the linear constants, early leaves and late leaves."""
+    """Which of the linear constants, early leaves and late leaves then get a cotangent."""
     jaxpr: _jax.Jaxpr
     """A function of the known constants, early leaves and late leaves, and the cotangents."""
 
@@ -63,10 +63,11 @@ class Tree:
         leaves: tuple[Arrays, Arrays],
         cotangents: Arrays,
     ) -> Arrays:
-        """The cotangents of the linear constants and leaves. Each pair has (known, linear).
+        """The cotangents of the linear constants and leaves.
 
-        Of the linear ones only the types matter. JAX transposes the tree, and `pullbacks` each
-        pair. The first of them says which results the `cotangents` are for.
+        `consts` and `leaves` are each `(known, linear)`, and only the types of the linear arrays
+        matter. JAX transposes the tree of joins, and `pullbacks` transpose each join. The first
+        pullback says which results the `cotangents` are for.
         """
         count = len(leaves[0])
 
@@ -85,7 +86,7 @@ class Tree:
         return jax.tree.leaves(jax.vjp(run, *zeros)[1](cotangents))
 
     def _step_with_transpose(self, pullbacks: Sequence[Pullback], const_count: int) -> Any:
-        """It stands for the linear part of a join, whose own results are never needed."""
+        """A stand-in for the linear part of a join. Only its transpose is used, not its results."""
 
         @jax.custom_vjp
         def step(_saved: Any, _consts: Arrays, _early: Arrays, late: Arrays) -> Arrays:
@@ -157,7 +158,7 @@ def _prefixes(join: Join, leaves: Arrays, axis: int, length: Any) -> Arrays:
 
 
 def _total(join: Join, leaves: Arrays, axis: int, length: jax.Array | None) -> Arrays:
-    """Joins each element of the first half with its like in the second, until one is left."""
+    """Joins element `i` of the first half with element `i` of the second, until one is left."""
     room = leaves[0].shape[axis]
     is_data = jnp.ones(room, bool)
     if length is not None:
@@ -174,9 +175,10 @@ def _total(join: Join, leaves: Arrays, axis: int, length: jax.Array | None) -> A
 
 
 def _paired_by_halves(length: jax.Array, room: int) -> jax.Array:
-    """Where to take each element from, so that fixed halves make the pairs of the true ones.
+    """Indices that spread out the true elements, so that halving the padded axis pairs them.
 
-    For 6 it is 0 1 2 _ 3 4 5 _, with `room` in the gaps. XLA is slow at cuts that move.
+    The pairs are the same as in halving `length` elements. For a length of 6 the indices are 0 1 2
+    _ 3 4 5 _, with `room` in the gaps. XLA would be slow to split at traced positions.
     """
     levels = (room - 1).bit_length()
     places = lax.iota(np.int32, 2**levels)

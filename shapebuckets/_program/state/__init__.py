@@ -7,6 +7,6 @@
 that code. `walk.py` follows the path, and makes a snapshot of two entries: the global `model`, and
 its `count`. Checking those takes about a microsecond, and a change to `model.steps` is ignored.
 
-Whatever cannot be followed, such as a clock or a file, counts as changed. That costs a trace, and
-never an answer.
+Whatever cannot be followed, such as a clock or a file, counts as changed. That costs a new trace,
+but never gives a wrong result.
 """

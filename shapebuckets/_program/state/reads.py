@@ -42,8 +42,10 @@ class _CodeReads(NamedTuple):
     globals: list[Path]
     cells: list[Path]
     attributes: list[Path]
-    """Each may start at any object, since a local variable may hold any. Those that are part of a
-    global's path are left out."""
+    """Paths that may start at any object, since a local variable may hold anything.
+
+    Attributes that are part of a global's path are left out.
+    """
     imports: list[str]
     reflects: bool
 
@@ -77,7 +79,7 @@ class Reads:
                     table[path[0]][path[1:]] = None
 
     def add_names(self, names: Iterable[str]) -> bool:
-        """Attributes that are read where no bytecode shows it. Whether any is new."""
+        """Add attributes that are read where no bytecode shows it. Return whether any is new."""
         new = [name for name in names if () not in self.attributes[name]]
         for name in new:
             self.attributes[name][()] = None
@@ -105,7 +107,7 @@ class Reads:
 
 
 def reflects(code: CodeType) -> bool:
-    """Whether it may read an attribute that it does not name."""
+    """Whether `code` may read an attribute that it does not name, as `vars(x)` does."""
     return _of(code).reflects
 
 
@@ -188,7 +190,7 @@ def _global_argument(steps: Sequence[dis.Instruction], i: int) -> Path:
 
 
 def _past_modules(namespace: dict[str, Any], path: Path) -> Path:
-    """The rest of a global's path. So `jax.random` does not count as reading `self.random`."""
+    """A global's path past any modules, so `jax.random` is not taken for `self.random`."""
     value, rest = namespace.get(str(path[0])), path[1:]
     while rest and type(rest[0]) is str and rest[0] in _members(value):
         value, rest = _members(value)[rest[0]], rest[1:]
@@ -210,7 +212,7 @@ def _is_a_dot(step: dis.Instruction) -> bool:
 
 
 def _is_last_argument(steps: Sequence[dis.Instruction], i: int) -> bool:
-    """Whether it loads a constant that is a call's last argument, but for a constant default."""
+    """Whether step `i` loads a constant as a call's last argument, but for a constant default."""
     if not _is_key(steps[i]):
         return False
     return steps[i + 2 if steps[i + 1].opname in _CONSTANTS else i + 1].opname in _CALLS

@@ -19,7 +19,7 @@ _outline = operator.attrgetter("shape", "dtype")
 
 
 class Snapshot:
-    """Each kind of place has lists of its own, so that a check is a few loops inside Python."""
+    """Each kind of place has its own lists, so that a check is a few loops that run in C."""
 
     def __init__(self) -> None:
         self._dicts: list[dict[Any, Any]] = []
@@ -35,19 +35,19 @@ class Snapshot:
         self._facts: list[Any] = []
 
     def add_entry(self, table: dict[Any, Any], key: Any) -> Any:
-        """It returns the entry, or `MISSING`."""
+        """Record one entry of a dict. Return its value, or `MISSING`."""
         self._dicts.append(table)
         self._keys.append(key)
         return dict.get(table, key, MISSING)
 
     def add_items(self, view: Iterable[Any]) -> list[Any]:
-        """For a view that shows its container as it is at each pass. It returns the items."""
+        """Record and return the items of a live view of a container, such as `dict.keys()`."""
         self._sized.append(view)
         self._views.append(view)
         return [*view]
 
     def add_start(self, table: dict[Any, Any]) -> list[Any]:
-        """For a dict that may grow, but must keep the values that it has. It returns those."""
+        """Record and return the values of a dict that may grow, but must keep the values it has."""
         values, unchanged = [*table.values()], object()
 
         def read() -> object:
@@ -65,7 +65,7 @@ class Snapshot:
         self._outlined.append(array)
 
     def add_whole(self, holder: Any) -> list[Any]:
-        """For a container, or any other object that Python implements. It returns the contents."""
+        """Record and return the contents of a container, or of any other built-in object."""
         self._wholes.append(holder)
         for base in OrderedDict, dict:  # the collector does not show keys that are strings
             if issubclass(type(holder), base):
@@ -102,11 +102,11 @@ class Snapshot:
                 yield id(table), key
 
     def equals(self, other: "Snapshot") -> bool:
-        """Whether a later snapshot differs only as `lr = 0.1` does from an earlier `lr = 0.1`."""
+        """Whether two snapshots have equal values, even if some were replaced by equal objects."""
         outlines = [(len(each._values), each._keys, each._facts) for each in (self, other)]
         if outlines[0] != outlines[1] or not all(map(_is_alike, self._values, other._values)):
             return False
-        # A place may now hold another of the containers that were there all along.
+        # Containers are alike if their types are, so also check that the same places share one.
         return _sharing(self._values) == _sharing(other._values)
 
     def _read_values(self) -> Iterator[Any]:
@@ -127,7 +127,7 @@ class Snapshot:
 
 
 def _is_alike(a: Any, b: Any) -> bool:
-    """What a container or an array holds is compared in its own place."""
+    """A shallow comparison. The contents of containers and arrays are recorded separately."""
     if a is b or type(a) is not type(b):
         return a is b
     if type(a) in _NUMBERS_AND_TEXT or isinstance(a, np.generic):

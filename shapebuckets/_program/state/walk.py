@@ -84,7 +84,7 @@ class _Walk:
         self._seen: dict[tuple[int, Path], Any] = {}
         self._bytes = 0
         self.has_new_names = False
-        """Whether it met an `attrgetter`, and may have passed the attributes that it reads."""
+        """Whether an `attrgetter` named new attributes, so that the walk must start again."""
 
     def run(self, starts: list[tuple[Any, Path]]) -> None:
         for value, path in starts:
@@ -136,7 +136,7 @@ class _Walk:
             path = (EVERY_ATTRIBUTE,)
         if kind is types.FunctionType:
             self._function(value, path)
-        elif issubclass(kind, logging.Logger):  # only what it lets through can reach a program
+        elif issubclass(kind, logging.Logger):  # only its level and `disabled` can affect a trace
             self.snapshot.add_reader(functools.partial(logging.Logger.getEffectiveLevel, value))
             self.snapshot.add_entry(vars(value), "disabled")
         elif issubclass(kind, types.ModuleType):
@@ -168,7 +168,7 @@ class _Walk:
         self._namespace(vars(function), function, path)
 
     def _trusted_object(self, value: Any) -> None:
-        """One of JAX's or ours matters only for the user's objects in it."""
+        """An object of JAX's or of this library matters only for the user's objects in it."""
         if type(value) is jax.tree_util.PyTreeDef:
             parts = [*(value.node_data() or ()), *value.children()]
         elif str(type(value).__module__).partition(".")[0] == _OURS:
@@ -234,7 +234,8 @@ class _Walk:
         elif base is contextvars.ContextVar:
             self._follow(self.snapshot.add_reader(functools.partial(value.get, MISSING)), path)
         elif base is _CACHED_FUNCTION and _owner(sys.modules.get(value.__module__)) != USER:
-            for each in gc.get_referents(value):  # it grows at every trace, which is no change
+            # The cache grows at every trace, which is no change.
+            for each in gc.get_referents(value):
                 self._follow_all(self.snapshot.add_start(each) if type(each) is dict else [each])
         elif base in (operator.attrgetter, operator.methodcaller):
             names = (each for each in value.__reduce__()[1] if type(each) is str)
@@ -273,7 +274,7 @@ class _Walk:
     def _namespace(
         self, namespace: dict[str, Any], owner: Any, path: Path, is_open: bool = False
     ) -> None:
-        """The attributes that some code names, or all if it `is_open`, and which there are."""
+        """Record a namespace's keys. Follow the attributes that code names, or all if `is_open`."""
         self.snapshot.add_items(namespace.keys())
         for name in [*namespace]:
             if (id(namespace), name) in self._reads.counters and _is_a_librarys(type(owner)):
@@ -282,7 +283,10 @@ class _Walk:
                 self._follow_each(self.snapshot.add_entry(namespace, name), paths)
 
     def _paths(self, name: str, path: Path, is_open: bool) -> list[Path]:
-        """Code that computes one name may compute the next, so `path` is passed on."""
+        """The paths to follow from an attribute. Code that computes one name may compute the next.
+
+        So a `path` of `EVERY_ATTRIBUTE` is passed on.
+        """
         return [*self._reads.attributes.get(name, ()), *([path] if path or is_open else [])]
 
     def _follow_each(self, value: Any, paths: Any) -> None:
@@ -291,7 +295,7 @@ class _Walk:
 
 
 def ignore(scratch: object) -> None:
-    """For a library's global that holds only the bookkeeping of the call that is under way."""
+    """Leave out of snapshots a library's global that only tracks the call in progress."""
     _ignored.append(scratch)
 
 
@@ -304,7 +308,7 @@ def _is_scratch(value: object) -> bool:
 
 
 def _is_a_registry(namespace: dict[str, Any], path: Path) -> bool:
-    """A library's weak table of the objects that it has made changes with each collection."""
+    """Whether a path leads to a library's weak table, which changes at each garbage collection."""
     value = namespace.get(path[0].key) if path and type(path[0]) is Key else None  # type: ignore[call-overload]
     return issubclass(type(value), _WEAK) and owner_of(str(namespace.get("__file__"))) != USER
 

@@ -50,7 +50,7 @@ def most_general_trace(
             may_retry = not (session.refusal or isinstance(error, NeedsConcreteSize))
         finally:
             is_kept = leaks.take_back(subject.function, session)
-        if is_kept:  # it now holds what earlier traces did not read, so none of them may serve
+        if is_kept:  # the function's state has changed, so no earlier trace may serve
             return Refusal(idioms.fallback("kept size", ""), ())
         if not may_retry:
             break

@@ -25,7 +25,7 @@ def holds_a_symbol(value: object) -> bool:
 
 
 def in_a_callback(jaxpr: _jax.Jaxpr) -> bool:
-    """A callback's Python runs at every call, long after the trace."""
+    """Whether a callback holds a symbol. Its Python runs at every call, long after the trace."""
     every = (equation.params for each in nested(jaxpr) for equation in each.eqns)
     return holds_a_symbol([each[name] for each in every for name in _CALLBACK_PARAMETERS & {*each}])
 
@@ -65,7 +65,7 @@ def take_back(function: object, session: Session) -> bool:
 
 
 def _swap(holder: Any, key: Any, old: Any, new: Any) -> None:
-    """Another thread may have changed the entry. Python cannot switch between test and write."""
+    """Replace an entry, unless another thread changed it. Threads cannot switch after the test."""
     try:
         if holder[key] is old:
             holder[key] = new

@@ -37,7 +37,7 @@ class Specialization(enum.IntEnum):
 
 
 class NeedsConcreteSize(TypeError, jax.errors.InconclusiveDimensionOperation):
-    """JAX catches one base or the other when it probes whether a size is a constant."""
+    """A constant was needed. It has two bases, since JAX catches either when it probes a size."""
 
 
 class Session:
@@ -142,7 +142,10 @@ class Session:
             self._inexactly_answered.add(callers.call_into_jax())
 
     def caught_a_jax_error(self) -> bool:
-        """Whether such a check raised. The function then caught it, and left the path of `jit`."""
+        """Whether a shape check raised after an inexact answer, and the function caught the error.
+
+        The function has then taken a path that it would not take under `jit`.
+        """
         return any(map(callers.raised, self._inexactly_answered))
 
     def close(self) -> None:

@@ -1,8 +1,8 @@
 """Stand-ins for a varying size, and for the Python numbers computed from one.
 
-JAX accepts any object with `dimension_as_value` as an axis length. Its own symbolic size says
-that `n == 16` is false and does arithmetic in 32 bits. These answer from the real size and leave
-a guard, and remember arithmetic so that Python can redo it on each call.
+JAX accepts any object with `dimension_as_value` as an axis length. JAX's own symbolic size says
+that `n == 16` is false, and does arithmetic in 32 bits. Our symbols answer from the real size and
+leave a guard. They also remember arithmetic, so that Python can redo it on each call.
 
 A symbol that outlives its trace, in state that we cannot reach, acts as the number that it was.
 """
@@ -209,7 +209,7 @@ class Symbol:
         self.session.refuse(idiom)
 
     def _depends_on_data(self) -> bool:
-        """No template can stand in for such a size."""
+        """Whether it involves a data size, which a template cannot turn into an int."""
         return not self.expr.variables.isdisjoint(self.session.ceilings)
 
     def _text(self) -> str:
@@ -381,7 +381,10 @@ def apply(session: Session, function: Function, *args: Any) -> Any:
 
 
 def _argument(symbol: Symbol) -> Any:
-    """During its trace a symbol gets here under `ensure_compile_time_eval`, which needs a value."""
+    """A symbol's number, when JAX takes it as an argument.
+
+    A live symbol gets here only under `ensure_compile_time_eval`, which needs a concrete value.
+    """
     return _value(symbol) if _has_expired(symbol) else symbol.session.refuse("concrete size")
 
 

@@ -6,7 +6,7 @@ For `x.sum() / len(x)` at 12, the jaxpr and its parts are:
     b:f32[] = reduce_sum a        b:f32[] = reduce_sum a           constants = [12.0]
     c:f32[] = div b 12.0          c:f32[] = div b constants[0]
 
-`fill` builds a jaxpr from the skeleton alone, so two traces with equal skeletons can differ in
+`Filler` builds a jaxpr from the skeleton alone, so two traces with equal skeletons can differ in
 nothing but their numbers and constants.
 """
 
@@ -118,10 +118,10 @@ class Parts:
         self.numbers: list[int] = []
         self.constants: list[Any] = []
         self.passable: list[int] = []
-        """The constants that could be arguments, since every primitive around them is evaluated."""
+        """The constants that could be arguments: every primitive around them is in `_EVALUATED`."""
         self._is_opaque = False
         self.handles: list[object] = []
-        """They keep this trace's callbacks alive."""
+        """The objects that keep this trace's callbacks alive."""
         self.out_tree = trace.out_tree
         self._types: dict[Any, Any] = {}
         self.skeleton = Skeleton(
@@ -231,7 +231,7 @@ class Parts:
 
 
 def _with_inputs(effects: Any, renamed: Any) -> Any:
-    """The effect of reading or writing a reference names its variable, which each trace renames."""
+    """`effects` with their variables renamed. A `Ref`'s effect names a variable of one trace."""
     return frozenset(
         each.replace(renamed[each.input]) if isinstance(each, _jax.InputEffect) else each
         for each in effects
@@ -239,7 +239,7 @@ def _with_inputs(effects: Any, renamed: Any) -> Any:
 
 
 def _stretched(equation: _jax.Equation) -> tuple[tuple[int, int], ...]:
-    """The operand axes of length 1 that may be broadcast. One that varies must never be."""
+    """The operand axes of length 1 that may be broadcast. Varying axes must not broadcast."""
     result = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
     places = equation.params.get("broadcast_dimensions", range(len(result)))
     return tuple(
@@ -370,7 +370,7 @@ def is_same(a: Any, b: Any) -> bool:
 
 
 def first_difference(a: Skeleton, b: Skeleton) -> list[tuple[str, int]]:
-    """The callers of the first equation at which two skeletons part, innermost first."""
+    """The stack frames of the first equation at which two skeletons differ, innermost first."""
     # Where a loop is the last thing that a function does, one skeleton just goes on for longer.
     for one, other in itertools.zip_longest(*(_flattened(each.block, []) for each in (a, b))):
         if not (one and other) or one[0] != other[0]:

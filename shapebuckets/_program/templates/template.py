@@ -39,9 +39,9 @@ class Template:
         fixed: Collection[int] = (),
         passed: Collection[int] = (),
     ) -> None:
-        """It fits this trace and all that `earlier` did.
+        """Fit a template to this trace and to all the traces that `earlier` fitted.
 
-        `fixed` has lengths that never vary. The constants at `passed` are arguments in any case.
+        `fixed` has lengths that never vary. The constants at `passed` always become arguments.
         """
         self.skeleton: Skeleton = parts.skeleton
         self.sizes: list[Sizes] = [*(earlier.sizes if earlier else ()), sizes]
@@ -51,7 +51,7 @@ class Template:
         self._terms = [*map(formulas.of, columns)]
         self._distinct = set(self._terms)
         self._free = {name: columns.index(values) for name, values in formulas.free.items()}
-        """The numbers that have no formula, each with a place where it stands."""
+        """The lengths that have no formula, each with an index into `Parts.numbers`."""
         constants = earlier._fixed if earlier else _likely_fixed(parts, sizes, formulas)
         passed = {*passed}
         self._fixed: dict[int, Any] = {
@@ -65,7 +65,7 @@ class Template:
         return sum(getattr(each, "nbytes", 0) for each in self._fixed.values())
 
     def width(self, parts: Parts) -> int:
-        """How many lengths would vary, each in a way of its own, if it fitted this trace too."""
+        """How many distinct varying lengths the template would have if it fitted this trace too."""
         columns = zip(*self._numbers, parts.numbers, strict=True)
         return len({column for column in columns if len({*column}) > 1})
 
