@@ -104,7 +104,10 @@ class Plan:
         if is_warming_up():
             return Run(tally, Row(), [])  # not kept in `events`, so that later calls do count
         row = self._row = self._row or tally.row(self.route.rungs)
-        calls = [example.event(tally) for example in self.examples]
+        if self.route.batch:
+            calls = [example.event(tally) for example in self.examples]
+        else:
+            calls = [self.route.event(tally)]
         self.events = Run(tally, row, calls, self._all_elements)
         return self.events
 
@@ -168,13 +171,14 @@ class Plan:
 
     def _plan_results(self, executable: Executable, outputs: list[Any]) -> list[tuple[int, Move]]:
         """Choose each output's move. This follows the first run, whose outputs show placements."""
-        sizes = [example.all_sizes for example in self.examples]
+        batch = self.route.batch
+        sizes = [each.all_sizes for each in self.examples] if batch else [self.route.all_sizes]
         if executable.reported:
             reports = np.asarray(outputs.pop()).reshape(-1, len(executable.reported), 2).tolist()
             facts = executable.reported, executable.assumptions
             sizes = [read_report(*facts, *each) for each in zip(sizes, reports, strict=False)]
             self.largest = {n: max(each.get(n, 0) for each in sizes) for n in executable.reported}
-        moves, unfinished, batch = [], [], self.route.batch
+        moves, unfinished = [], []
         last, true_shapes = None, []
         for i, transfers in self._unfinished or zip(
             range(len(outputs)), self._transfers.for_each_output(self._trees[0]), strict=False

@@ -112,8 +112,10 @@ class WarmCall:
         expected, plan = self._expected
         if shapes != expected:
             plan = self._plan_at(shapes, executable)
-        is_true = plan is self.plan or (plan and all(map(Route.admits_its_sizes, plan.examples)))
-        return plan if is_true else None
+        for route in plan.examples if plan and plan is not self.plan else ():
+            if not route.admits_its_sizes():
+                return None
+        return plan
 
     def look_ahead(self, executable: Executable) -> None:
         """While the device is busy, plan for each `Padded` to grow as much as it last did."""
@@ -125,9 +127,11 @@ class WarmCall:
             self._expected = shapes, self._plan_at(shapes, executable)
 
     def _plan_at(self, shapes: Shapes, executable: Executable) -> Plan | None:
-        routes: list[Any] = [example.route_at(shapes) for example in self._examples]
-        if None in routes:
-            return None
+        routes = []
+        for example in self._examples:
+            if (route := example.route_at(shapes)) is None:
+                return None
+            routes.append(route)
         return self.plan if routes == [self.plan.route] else self.plan.at(routes, executable)
 
 

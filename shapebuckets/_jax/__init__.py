@@ -55,8 +55,8 @@ from . import versions as versions  # first, so that a missing name gets a clear
 import contextlib
 import functools
 import inspect
-import operator
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -98,24 +98,24 @@ flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.default_registry.f
 _trace_context = config.trace_context
 _trace, _axes = core.trace_state_strong_ref, core.axis_env_state
 # These change what a trace is compiled to, and not the trace. Pallas's came in JAX 0.11.
-_BESIDE_THE_TRACE_CONTEXT = {
-    name: setting
-    for name, setting in (vars(config) | vars(mesh)).items()
-    if name in ("device_context", "optimization_level", "memory_fitting_level")
-    or name.startswith("jax_pallas_auto_assign_collective_ids")
-}
-_settings, _value = [*_BESIDE_THE_TRACE_CONTEXT.values()], operator.attrgetter("value")
+_BESIDE_THE_TRACE_CONTEXT = (
+    *("device_context", "optimization_level", "memory_fitting_level"),
+    *("jax_pallas_auto_assign_collective_ids", "jax_pallas_auto_assign_collective_ids_limit"),
+)
+_ABSENT = types.SimpleNamespace(name="", value=None)
+_settings = [(vars(config) | vars(mesh)).get(name, _ABSENT) for name in _BESIDE_THE_TRACE_CONTEXT]
+_mesh, _speed, _memory, _ids, _most_ids = _settings  # every call reads them, and a loop is slow
 
 
 def jit_key() -> tuple[Any, ...]:
     """Every setting for which `jit` keeps another executable, such as x64 or the mesh."""
-    return _trace_context(), *map(_value, _settings)
+    return _trace_context(), _mesh.value, _speed.value, _memory.value, _ids.value, _most_ids.value
 
 
 def named_settings(key: tuple[Any, ...]) -> dict[str, Any]:
     """The settings in a `jit_key`."""
-    beside = ("mesh" if each.name == "device_context" else each.name for each in _settings)
-    return dict(zip((*config.trace_context_names(), *beside), (*key[0], *key[1:]), strict=True))
+    names = *config.trace_context_names(), "mesh", *(each.name for each in _settings[1:])
+    return dict(zip(names, (*key[0], *key[1:]), strict=True))
 
 
 def outside_any_trace() -> bool:

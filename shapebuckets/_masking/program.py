@@ -89,7 +89,7 @@ class SizeArguments:
         texts = [*self.names, *(expr.text for expr, _ in self.scalars)]
         return dict(zip(texts, values, strict=False)), values[len(texts) :]
 
-    @property
+    @functools.cached_property
     def are_only_sizes(self) -> bool:
         return bool(self.names) and not self._others
 

@@ -52,7 +52,8 @@ class Event:
         They are looked up once, since the examples of a `map` share an event.
         """
         if self._counts is None:
-            counts = [*tally.size_counts(self.sizes or {}), tally.method_count(self.method)]
+            counts = tally.size_counts(self.sizes or {})
+            counts.append(tally.method_count(self.method))
             if self.fallback:
                 counts.append(tally.fallback_count(self.fallback))
             self._counts = counts

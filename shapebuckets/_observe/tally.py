@@ -114,9 +114,15 @@ class Tally:
 
     def size_counts(self, sizes: Mapping[str, int]) -> list[Count]:
         counts = []
-        for name, size in itertools.islice(sizes.items(), _MOST_DIMENSIONS):
-            step = 1 << max(size.bit_length() - _HISTOGRAM_BITS, 0)
-            counts.append(self.sizes.setdefault(name, {}).setdefault(size + -size % step, Count()))
+        for name, size in sizes.items():
+            if size >> _HISTOGRAM_BITS:
+                size += -size % (1 << size.bit_length() - _HISTOGRAM_BITS)
+            try:
+                counts.append(self.sizes[name][size])
+            except KeyError:
+                if len(counts) == _MOST_DIMENSIONS:
+                    break
+                counts.append(self.sizes.setdefault(name, {}).setdefault(size, Count()))
         return counts
 
     def fallback_count(self, fallback: Fallback) -> Count:

@@ -116,8 +116,9 @@ def test_the_key_has_every_setting_that_jits_own_has():
         for found in declared.finditer(inspect.getsource(module))
         if "include_in_jit_key=True" in found[0] and "include_in_trace_context=True" not in found[0]
     }
+    pairs = zip(_jax._BESIDE_THE_TRACE_CONTEXT, _jax._settings, strict=True)
     # A call under a trace never reaches our key.
-    assert in_jits_key - {"trace_state"} == {*_jax._BESIDE_THE_TRACE_CONTEXT}
+    assert in_jits_key - {"trace_state"} == {name for name, found in pairs if found.name}
 
 
 @relies_on("config config_ext _value_holders get_local set_local swap_local value disable_jit")

@@ -78,7 +78,7 @@ class Route:
 
     @property
     def rungs(self) -> Rungs:
-        return () if self.is_exact else self.bucket.rungs
+        return self.bucket.rungs if self.variant.method.pads else ()
 
     @property
     def all_sizes(self) -> Mapping[str, int]:
