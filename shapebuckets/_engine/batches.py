@@ -5,9 +5,9 @@ from typing import Any
 
 from .._jax import jit_key
 from .._tables import remember
-from .arguments.examples import Examples, Whole
+from .arguments.examples import Examples, FlatMapCall
 from .compiling.executable import Executable
-from .engine import Engine, Void
+from .engine import Engine, FailedRun
 from .plan import Plan
 from .routing.route import Batch, Route
 from .routing.supervision import Supervisor
@@ -35,7 +35,7 @@ def routes(engine: Engine, examples: Examples) -> Iterator[tuple[Route, list[Any
         yield route, leaves
 
 
-def call_warm(engine: Engine, whole: Whole, max_batch: int) -> Any:
+def call_warm(engine: Engine, whole: FlatMapCall, max_batch: int) -> Any:
     """Serve a `map` by the plan kept from an earlier single-batch `map`. None if no plan fits."""
     supervisor = engine.definition.policy.supervisor
     try:
@@ -58,7 +58,7 @@ def call(
     examples: Sequence[Route],
     batch: Batch,
     leaves: list[Any],
-    keep_for: tuple[Whole, int] | None = None,
+    keep_for: tuple[FlatMapCall, int] | None = None,
 ) -> Any:
     """A result for each example, or None if they must run one by one.
 
@@ -71,15 +71,15 @@ def call(
         route.bucket = engine.router.with_capacities(
             route.signature, route.variant, binding, route.bucket
         )
-    return _call_by(engine, route, examples, leaves, keep_for)
+    return _call_route(engine, route, examples, leaves, keep_for)
 
 
-def _call_by(
+def _call_route(
     engine: Engine,
     route: Route,
     examples: Sequence[Route],
     leaves: list[Any],
-    keep_for: tuple[Whole, int] | None = None,
+    keep_for: tuple[FlatMapCall, int] | None = None,
 ) -> Any:
     compiler, policy = engine.compiler, engine.definition.policy
     route, ready = compiler.ready(route, engine.router.is_warmed)
@@ -88,7 +88,7 @@ def _call_by(
         if executable := compiler.compile_batch(route):
             engine.note_compile(route)
     elif ready is None and on_miss == "borrow":
-        engine.compile_behind(route, None)
+        engine.compile_in_background(route, None)
     if executable is None:
         return None
     engine.definition.advisor.report_lost_update()
@@ -104,12 +104,12 @@ def _call_by(
 def _complete(
     engine: Engine, plan: Plan, executable: Executable, leaves: list[Any], is_hit: bool
 ) -> Any:
-    """Run a batch, and again if a data size overflowed. After any other `Void`, return None.
+    """Run a batch, and again if a data size overflowed. After any other `FailedRun`, return None.
 
     The caller then runs the examples one by one.
     """
     results = engine.serve(plan, executable, leaves, is_hit)
-    if type(results) is not Void:
+    if type(results) is not FailedRun:
         return results
     wrong = results.wrong_guess
     if (
@@ -117,9 +117,9 @@ def _complete(
         and wrong.overflowed
         and (larger := engine.router.next_guess(plan.route, wrong, leaves))
     ):
-        return _call_by(engine, larger, plan.examples, leaves)
+        return _call_route(engine, larger, plan.examples, leaves)
     return None
 
 
-def _key(whole: Whole, max_batch: int, supervisor: Supervisor | None) -> tuple[Any, ...]:
+def _key(whole: FlatMapCall, max_batch: int, supervisor: Supervisor | None) -> tuple[Any, ...]:
     return (*whole.key, max_batch, supervisor is not None and supervisor.wants_numpy)

@@ -31,7 +31,7 @@ from .._observe.tally import label
 from .._program.concrete import needs_data
 from .._program.data.datasize import JAX_REFUSALS
 from .arguments.call import Call
-from .arguments.leaves import is_gone, loose_fingerprint
+from .arguments.leaves import is_deleted, loose_fingerprint
 from .compiling.background import Background
 from .compiling.cache import Cache
 from .compiling.compiler import Build, Compiler, build_whole
@@ -54,7 +54,7 @@ _ARRAYS = frozenset([np.ndarray, ArrayImpl, Padded])
 
 
 @dataclass(frozen=True)
-class Void:
+class FailedRun:
     """Returned for a run that gave no valid result. The call may still succeed in another way."""
 
     wrong_guess: WrongGuess | None = None
@@ -132,7 +132,7 @@ class Engine:
                     if not is_layout_mismatch(error):
                         raise
                 else:
-                    if type(result) is Void:
+                    if type(result) is FailedRun:
                         return self._call_again(plan.route, result, leaves, True)
                     if warm.padded:
                         warm.look_ahead(executable)
@@ -140,10 +140,10 @@ class Engine:
         call = Call(form, tree or flatten(dynamic)[1], leaves, static, sizes)
         if jit_is_disabled():
             return self.plain(call)
-        return self._call_by(self.router.admit(call), leaves, key, form.roles.sizes)
+        return self._call_route(self.router.admit(call), leaves, key, form.roles.sizes)
 
     def serve(self, plan: Plan, executable: Executable, leaves: list[Any], is_hit: bool) -> Any:
-        """Run a plan and record its calls, for every kind of call. It may return a `Void`."""
+        """Run a plan and record its calls, for every kind of call. It may return a `FailedRun`."""
         route, given = plan.route, leaves
         donated = route.signature.donated
         if donated and results_are_checked():  # a NaN would make the call run again
@@ -156,13 +156,15 @@ class Engine:
             else:
                 result = plan.run(executable, given)
         except WrongGuess as error:
-            return Void(error.with_traceback(None))  # a traceback would keep the results alive
+            return FailedRun(error.with_traceback(None))  # a traceback would keep the results alive
         except DebugNansError as error:
-            return Void(nan=as_public_error(error), may_be_a_guess=bool(executable.reported))
+            return FailedRun(nan=as_public_error(error), may_be_a_guess=bool(executable.reported))
         except (MemoryError, jax.errors.JaxRuntimeError) as error:
-            may_retry = is_out_of_memory(error) and not any(map(is_gone, jax.tree.leaves(leaves)))
+            may_retry = is_out_of_memory(error) and not any(
+                map(is_deleted, jax.tree.leaves(leaves))
+            )
             if may_retry and (route.batch or self.router.give_up_bucket(route)):
-                return Void()
+                return FailedRun()
             raise
         # Plain JAX keeps some donated arrays alive, so the process-wide mode lets XLA delete them.
         if donated and not route.signature.is_of_a_family:
@@ -184,7 +186,7 @@ class Engine:
         try:
             executable = self.compiler.compile(route)
         except CannotMask as error:
-            return self.prepare(router.route_past(route, error, leaves), leaves)
+            return self.prepare(router.route_past_unmaskable(route, error, leaves), leaves)
         except JAX_REFUSALS:
             if not router.finds_data_sizes(route):
                 raise
@@ -200,7 +202,7 @@ class Engine:
         try:
             return route, None if route.fallback else self.compiler.outline(route)
         except CannotMask as error:
-            self.router.route_past(route, error, call.leaves)
+            self.router.route_past_unmaskable(route, error, call.leaves)
             return self.outline(call)
         except JAX_REFUSALS:  # on an exact route, this means that a size depends on data
             if not route.is_exact:
@@ -230,7 +232,7 @@ class Engine:
         self.plain = PlainFunction(self.router)
         self.router.forget_routes()
 
-    def _call_by(
+    def _call_route(
         self,
         route: Route,
         leaves: list[Any],
@@ -246,7 +248,7 @@ class Engine:
         if executable is None:
             if self.definition.policy.on_miss == "borrow" and (larger := compiler.larger(route)):
                 return self._borrow(route, *larger, leaves)
-            self.router.signatures.allow_compile(route.signature, route.sizes, route.refusals)
+            self.router.signatures.check_may_compile(route.signature, route.sizes, route.refusals)
             (route, executable), is_hit = self.prepare(route, leaves), False
             if executable is None:
                 return self._run_eagerly(route, route.fallback, leaves)
@@ -264,18 +266,18 @@ class Engine:
 
     def _complete(self, plan: Plan, executable: Executable, leaves: list[Any], is_hit: bool) -> Any:
         result = self.serve(plan, executable, leaves, is_hit)
-        is_void = type(result) is Void
-        return self._call_again(plan.route, result, leaves, is_hit) if is_void else result
+        has_failed = type(result) is FailedRun
+        return self._call_again(plan.route, result, leaves, is_hit) if has_failed else result
 
-    def _call_again(self, route: Route, void: Void, leaves: list[Any], is_hit: bool) -> Any:
-        if void.nan:
-            return self._find_nan(route, void.nan, void.may_be_a_guess, leaves)
-        if not void.wrong_guess:
+    def _call_again(self, route: Route, failed: FailedRun, leaves: list[Any], is_hit: bool) -> Any:
+        if failed.nan:
+            return self._find_nan(route, failed.nan, failed.may_be_a_guess, leaves)
+        if not failed.wrong_guess:
             exact = self.router.route(route.signature, route.sizes, leaves)
-            return self._call_by(exact, leaves, is_hit=False)
-        if again := self.router.next_guess(route, void.wrong_guess, leaves):
-            return self._call_by(again, leaves, is_hit=is_hit)
-        return self._run_eagerly(route, void.fallback, leaves)
+            return self._call_route(exact, leaves, is_hit=False)
+        if again := self.router.next_guess(route, failed.wrong_guess, leaves):
+            return self._call_route(again, leaves, is_hit=is_hit)
+        return self._run_eagerly(route, failed.fallback, leaves)
 
     def _find_nan(
         self, route: Route, error: FloatingPointError, may_be_a_guess: bool, leaves: list[Any]
@@ -291,8 +293,8 @@ class Engine:
 
     def _run_eagerly(self, route: Route, fallback: Fallback | None, leaves: Sequence[Any]) -> Any:
         assert fallback is not None
-        self.router.signatures.allow_compile(route.signature, route.sizes)
-        self.definition.policy.allow_fallback(self.tally.name, fallback)
+        self.router.signatures.check_may_compile(route.signature, route.sizes)
+        self.definition.policy.check_may_fall_back(self.tally.name, fallback)
         with self.definition.eagerly():
             result = run_eagerly(route.signature.subject.function, leaves, route.sizes)
         self.count_unbucketed(route.sizes, fallback)
@@ -318,10 +320,10 @@ class Engine:
         plan = Plan(larger, executable, leaves, self.transfers)
         result = self._complete(plan, executable, leaves, False)
         self.tally.borrows += 1
-        self.compile_behind(route, leaves)
+        self.compile_in_background(route, leaves)
         return result
 
-    def compile_behind(self, route: Route, leaves: Sequence[Any] | None) -> None:
+    def compile_in_background(self, route: Route, leaves: Sequence[Any] | None) -> None:
         """Compile in the background, and then repeat the call once there if that is harmless."""
         if not self._background.would_take(route.key):
             return

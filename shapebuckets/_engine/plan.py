@@ -226,6 +226,6 @@ def invalidate(donated: Any) -> None:
     """Delete donated arrays at every size, whether or not XLA got to reuse their memory."""
     for leaf in donated if type(donated) is list else [donated]:
         if type(leaf) is Padded:
-            leaf._give_up()
+            leaf._mark_donated()
         elif (type(leaf) is ArrayImpl or isinstance(leaf, jax.Array)) and not leaf.is_deleted():
             leaf.delete()

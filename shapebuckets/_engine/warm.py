@@ -7,7 +7,7 @@ from typing import Any
 from .. import _jax
 from .._sizes.region import Checklist
 from .._tables import remember
-from .arguments.examples import Whole
+from .arguments.examples import FlatMapCall
 from .arguments.leaves import named_shape
 from .compiling.cache import CacheEntry
 from .compiling.executable import Executable
@@ -72,7 +72,7 @@ class WarmRoute:
 
     def route_for(self, leaves: Sequence[Any]) -> Route | None:
         route = self.route_at({index: leaves[index]._shape for index in self.padded})
-        return route if route is self.route or (route and route.admits_its_sizes()) else None
+        return route if route is self.route or (route and route.is_still_valid()) else None
 
     def route_at(self, shapes: Shapes) -> Route | None:
         route = self.route
@@ -113,7 +113,7 @@ class WarmCall:
         if shapes != expected:
             plan = self._plan_at(shapes, executable)
         for route in plan.examples if plan and plan is not self.plan else ():
-            if not route.admits_its_sizes():
+            if not route.is_still_valid():
                 return None
         return plan
 
@@ -138,7 +138,7 @@ class WarmCall:
 class WarmBatch(WarmCall):
     """A `WarmCall` for a `map` that ran as one batch, such as a decode step of several caches."""
 
-    def __init__(self, plan: Plan, entry: CacheEntry, whole: Whole) -> None:
+    def __init__(self, plan: Plan, entry: CacheEntry, whole: FlatMapCall) -> None:
         self._places, examples = whole.places(), []
         for slot, route in enumerate(plan.examples):
             own = [x.start + slot * x.step if type(x) is slice else x for x in self._places]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._engine.arguments.leaves import own_ref
+from .._engine.arguments.leaves import copy_if_ref
 from .._engine.compiling.executable import Executable, Source
 from .._engine.engine import Engine
 from .._engine.methods.exact import run_eagerly
@@ -52,7 +52,7 @@ def check(
         signature, sizes = engine.router.signatures.identify(call)
         expected = _plain_result(signature.subject, call.leaves, sizes)
         for padding, got in _results(
-            engine, engine.router.traced_route(call), call.leaves, built
+            engine, engine.router.route_with_data_sizes(call), call.leaves, built
         ).items():
             what = f"call {number}, with sizes {sizes} and {padding} padding,"
             assert_agree(got, expected, what, rtol, atol)
@@ -61,12 +61,12 @@ def check(
 def _plain_result(subject: Subject, leaves: Sequence[Any], sizes: Mapping[str, int]) -> Any:
     try:
         return jax.jit(lambda arrays: subject.function(arrays, sizes))(
-            [own_ref(unpadded(x)) for x in leaves]
+            [copy_if_ref(unpadded(x)) for x in leaves]
         )
     except JAX_REFUSALS:
         if not needs_data(subject, sizes):
             raise
-    return run_eagerly(subject.function, [*map(own_ref, leaves)], sizes)
+    return run_eagerly(subject.function, [*map(copy_if_ref, leaves)], sizes)
 
 
 def _results(
@@ -83,12 +83,12 @@ def _results(
             built[route.key] = _executables(engine.compiler.source(route))
         return {
             padding: Plan(route, executable, leaves, transfers).run(
-                executable, [*map(own_ref, leaves)]
+                executable, [*map(copy_if_ref, leaves)]
             )
             for padding, executable in built[route.key].items()
         }
     except CannotMask as error:
-        again = engine.router.route_past(route, error, leaves)
+        again = engine.router.route_past_unmaskable(route, error, leaves)
     except WrongGuess as wrong:
         if (guess := engine.router.next_guess(route, wrong, leaves)) is None:
             engine.definition.accept(wrong.fallback)

@@ -55,7 +55,7 @@ class Explanation:
 
 
 def explain(engine: Engine, call: Call) -> Explanation:
-    route = engine.router.traced_route(call)
+    route = engine.router.route_with_data_sizes(call)
     route = engine.compiler.promoted(route) or route
     signature, lengths = route.signature, dict(route.bucket.rungs)
     useful = signature.elements(route.sizes)
@@ -67,7 +67,7 @@ def explain(engine: Engine, call: Call) -> Explanation:
             source = engine.compiler.source(route)
             jax.eval_shape(source.function(), *source.arguments())
         except CannotMask as error:
-            engine.router.route_past(route, error, call.leaves)
+            engine.router.route_past_unmaskable(route, error, call.leaves)
             return explain(engine, call)
     return Explanation(
         name=engine.tally.name,
@@ -84,12 +84,12 @@ def explain(engine: Engine, call: Call) -> Explanation:
 
 
 def lower(engine: Engine, call: Call) -> jax.stages.Lowered:
-    route = engine.router.traced_route(call)
+    route = engine.router.route_with_data_sizes(call)
     while True:
         try:
             return engine.compiler.source(route).lower(route.signature.donated)
         except CannotMask as error:
-            route = engine.router.route_past(route, error, call.leaves)
+            route = engine.router.route_past_unmaskable(route, error, call.leaves)
 
 
 def eval_shape(engine: Engine, call: Call) -> Any:

@@ -58,7 +58,7 @@ def evaluate(
     if not isinstance(dtype, np.dtype) or name in _OPAQUE:
         return apply(operands)[0]
     if name == "iota":
-        return marked(apply(())[0], Origin(Known.COUNTED))
+        return marked(apply(())[0], Origin(Known.FROM_IOTA))
     if name in _MOVES or (name == "convert_element_type" and operands[0].dtype == dtype):
         return _moved(operands[0], apply)
     origin = combined(operands)
@@ -204,7 +204,7 @@ class _Arithmetic:
         if any(x.origin.literal == 0 for x in (a, b)):
             return marked(result, replace(origin, literal=result.dtype.type(0)))
         is_inexact = a.origin.is_inexact_product or not _has_few_bits(b.origin.literal)
-        is_unrolled = origin.known is Known.COUNTED and result.array.size <= xla.LONGEST_UNROLLED
+        is_unrolled = origin.known is Known.FROM_IOTA and result.array.size <= xla.LONGEST_UNROLLED
         if is_inexact and is_unrolled and origin.is_passed:
             result = replace(result, array=rounded(result.array))
         return marked(result, replace(origin, is_inexact_product=is_inexact))

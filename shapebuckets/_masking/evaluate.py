@@ -20,7 +20,7 @@ from .._program.symbolic.session import NeedsConcreteSize
 from .._program.symbolic.symbols import SymbolicInt, is_symbol, size_value_p, term_of
 from . import conditions, constants, folding, table, uncertainty
 from .data_sizes import Definitions
-from .mesh_types import automatically, splitting_mesh, typed_like
+from .mesh_types import splitting_mesh, typed_like, with_auto_axes
 from .moves import fit
 from .operand import Operand, has_zero
 from .origin import UNKNOWN
@@ -246,7 +246,7 @@ def _with_automatic_axes(
         return [*map(fit, arrays, map(capacities, step.shapes))]
 
     avals = [variable.aval for variable in equation.outvars]
-    arrays = automatically(mesh, run, [x.array for x in operands], avals)
+    arrays = with_auto_axes(mesh, run, [x.array for x in operands], avals)
     return [*map(Operand, arrays, step.shapes, are_zero_padded)]
 
 

@@ -21,7 +21,7 @@ def splitting_mesh(avals: Iterable[_jax.Aval]) -> Any:
     return next((each.mesh for each in shardings if any(each.spec.partitions)), None)
 
 
-def automatically(
+def with_auto_axes(
     mesh: Any, function: Callable[..., Any], arrays: Sequence[Any], avals: Sequence[_jax.Aval]
 ) -> list[jax.Array]:
     """`function(*arrays)`, where XLA places each value. The results are sharded as `avals` are."""

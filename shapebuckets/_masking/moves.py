@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from .. import _jax
-from .mesh_types import automatically, splitting_mesh
+from .mesh_types import splitting_mesh, with_auto_axes
 from .operand import Operand, positions, scalar, where
 from .size import Dim, Shape, capacities, capacity, least, length, most, same, varies
 
@@ -20,7 +20,7 @@ def fit(array: jax.Array, shape: Sequence[int]) -> jax.Array:
     if array.shape == tuple(shape):
         return array
     if mesh := splitting_mesh([aval := jax.typeof(array)]):
-        return automatically(mesh, lambda x: [fit(x, shape)], [array], [aval])[0]
+        return with_auto_axes(mesh, lambda x: [fit(x, shape)], [array], [aval])[0]
     kept = lax.slice(array, [0] * array.ndim, list(map(min, array.shape, shape)))
     if kept.shape == tuple(shape):
         return kept

@@ -12,7 +12,7 @@ class Known(enum.IntEnum):
     """When a value can be computed. A result is known no earlier than its operands are."""
 
     CONSTANT = 0
-    COUNTED = 1
+    FROM_IOTA = 1
     """From constants and `iota`. XLA leaves it to the run, but LLVM folds it if it is short."""
     AT_RUN_TIME = 2
 

@@ -210,7 +210,7 @@ class MaskedProgram(Program):
             trace.guards,
             trace.assumptions,
             dict(trace.data_sizes),
-            trace.is_one_step,
+            trace.may_be_one_eager_step,
             trace.zero_inputs,
         )
         return Speller(self._hoisted)(
@@ -257,15 +257,15 @@ class MaskedProgram(Program):
             options = skips_effects, guards_loops, follows_jit
             evaluator = Evaluator(sizes, by_id, spoil, definitions, *options)
             results = evaluator.call(trace.jaxpr, inputs, scoped=False)
-            if trace.is_one_step:
+            if trace.may_be_one_eager_step:
                 uncertainty.require_certain(results)
             return [*map(self._finish, results, trace.outputs, spaces)], definitions
 
         try:
-            is_rehearsed = self.may_run_again and trace.has_effects
-            outputs, definitions = run(skips_effects=is_rehearsed)
+            needs_dry_run = self.may_run_again and trace.has_effects
+            outputs, definitions = run(skips_effects=needs_dry_run)
             # The first run skipped the effects. Run them only if the guesses were right.
-            if is_rehearsed:
+            if needs_dry_run:
                 counts = definitions.are_as_guessed()
                 blanks = [lax.full_like(output, 0) for output in outputs]
                 outputs = lax.cond(counts, lambda: run(False)[0], lambda: blanks)

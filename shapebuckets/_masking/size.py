@@ -99,9 +99,11 @@ def same(a: Dim, b: Dim) -> bool:
 class Sizes:
     """Turns size expressions into `Dim`s, for one executable."""
 
-    def __init__(self, region: Region, roomy: Mapping[Term, int], values: dict[str, Any]) -> None:
+    def __init__(
+        self, region: Region, capacity_overrides: Mapping[Term, int], values: dict[str, Any]
+    ) -> None:
         self._region = region
-        self._roomy = roomy
+        self._capacity_overrides = capacity_overrides
         self._resolved: dict[Expr, Dim] = {}
         self.values = values
         """Traced scalars by the text of their expressions."""
@@ -113,7 +115,7 @@ class Sizes:
             low, high = self._region.extent(term)
             if high - low >= 2**31:
                 raise Unmaskable(f"the size {term} has no usable bound in this bucket")
-            room = self._roomy.get(term, max(int(high), 1))
+            room = self._capacity_overrides.get(term, max(int(high), 1))
             size = Size(term, int(low), int(high), room, self)
             self._resolved[term] = size if low < high else size.most
         return self._resolved[term]
@@ -134,7 +136,7 @@ class Sizes:
 
     def at(self, expr: Expr, values: Mapping[str, Any]) -> jax.Array:
         """`value`, with other values for some variables."""
-        return Sizes(self._region, self._roomy, {**self.values, **values}).value(expr)
+        return Sizes(self._region, self._capacity_overrides, {**self.values, **values}).value(expr)
 
     def _fraction(self, expr: Expr) -> jax.Array | None:
         """One float operation, such as `k / n`, if float32 rounds it as Python would."""

@@ -39,7 +39,7 @@ def followed(
         return [replace(y, origin=replace(y.origin, follows_a_sum=True)) for y in results]
     if not (_may_be_fused(name, operands) or any(x.origin.is_uncertain for x in operands)):
         return [*results]
-    makes_integers = any(_is(y, np.integer) for y in results) and _may_decide(equation)
+    makes_integers = any(_is(y, np.integer) for y in results) and _floats_affect_integers(equation)
     if makes_integers or name in _TO_WHOLE_NUMBERS:
         raise Unmaskable(_FOR_INTEGERS)
     return [
@@ -60,10 +60,10 @@ def _may_be_fused(name: str, operands: Sequence[Operand]) -> bool:
     origins = [x.origin for x in operands]
     if name not in ("add", "add_any", "sub") or any(each.literal == 0 for each in origins):
         return False
-    return any(x.known is Known.COUNTED and x.is_passed and x.is_inexact_product for x in origins)
+    return any(x.known is Known.FROM_IOTA and x.is_passed and x.is_inexact_product for x in origins)
 
 
-def _may_decide(equation: _jax.Equation) -> bool:
+def _floats_affect_integers(equation: _jax.Equation) -> bool:
     """Whether a float can affect the equation's integer results.
 
     A loop's counter is an integer too, but it is affected only if the body tests a float.

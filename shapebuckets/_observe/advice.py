@@ -24,7 +24,7 @@ from .warm_up import is_warming_up
 # A function is in trouble once this many compiles come within twice as many calls.
 _STREAK = 16
 # The dashboard names a cause after this many changes. Two could be just a few settings in turn.
-_FEWEST_SIGNS = 3
+_FEWEST_OCCURRENCES = 3
 # A cause that lies in an argument's structure is plain after fewer compiles.
 _SHORT_STREAK = 8
 # With this many arrays in a list, each with its own dimension, there are too many buckets to warm.
@@ -122,7 +122,7 @@ class Advisor:
 
     def _cause(self, recent: Sequence[_Compile], varying: str) -> str | None:
         """A cause that explains at least half of these compiles, including the latest."""
-        enough = max(len(recent) // 2, _FEWEST_SIGNS)
+        enough = max(len(recent) // 2, _FEWEST_OCCURRENCES)
         changes = [[*dict.fromkeys(topic.subject for topic in each.changed)] for each in recent]
         counts = collections.Counter(itertools.chain(*changes))
         for culprit, count in counts.most_common():
@@ -148,7 +148,7 @@ def _cause_in_structure(
     recent: Sequence[_Compile], varying: Sequence[str], sizes: Mapping[str, int]
 ) -> str | None:
     """A cause that naming more axes would not remove."""
-    if len(recent) <= _FEWEST_SIGNS:
+    if len(recent) <= _FEWEST_OCCURRENCES:
         return None
     aspects = [
         {t.subject: t.aspect for t in each.changed if t.aspect in (Aspect.COUNT, Aspect.TREE)}
@@ -156,7 +156,7 @@ def _cause_in_structure(
     ]
     for name in aspects[-1]:
         changes = [each[name] for each in aspects if name in each]
-        if len(changes) >= max(len(recent) // 2, _FEWEST_SIGNS):
+        if len(changes) >= max(len(recent) // 2, _FEWEST_OCCURRENCES):
             if Aspect.COUNT in changes:
                 return f"the number of arrays in {name} keeps changing; {_USE_MAP}"
             return (

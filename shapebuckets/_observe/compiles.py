@@ -19,7 +19,7 @@ from .sightings import (
     EXACT_BY_CHOICE,
     HOT,
     IN_FALLBACK,
-    OnBehalf,
+    ModeBucket,
     Reason,
     Sighting,
     of_bucketed,
@@ -114,7 +114,7 @@ def tracing(tally: Tally, is_warm: bool) -> Iterator[list[str]]:
 def counted(tally: Tally, bucket: Rungs | str) -> Iterator[None]:
     """Around the building of one executable of a bucketed function."""
     ledger.note_use(tally)
-    is_on_behalf = isinstance(_thread.reason, OnBehalf)
+    is_on_behalf = isinstance(_thread.reason, ModeBucket)
     sighting = _sighting(tally.name) if is_on_behalf else of_bucketed(tally, label(bucket))
     forbidding.check(lambda: sighting)
     if is_on_behalf and _thread.falling_back:
@@ -145,7 +145,7 @@ def unmasked(fallback: Fallback) -> contextlib.AbstractContextManager[None]:
 
 def on_behalf(bucket: Rungs | str) -> contextlib.AbstractContextManager[None]:
     """What compiles in this block serves a bucket of the `jit` call or eager line on the stack."""
-    return _setting(reason=OnBehalf(label(bucket)))
+    return _setting(reason=ModeBucket(label(bucket)))
 
 
 def exact_by_choice(is_hot: bool = False) -> contextlib.AbstractContextManager[None]:

@@ -12,7 +12,7 @@ from .tally import EXACT
 from .totals import Cause
 
 _MOST_SHOWN = 3
-_FEWEST_SIGNS = 3
+_FEWEST_OCCURRENCES = 3
 _RUN_UNDER_US = "run the program with `python -m shapebuckets`"
 _WARM_UP = "call its `warmup` beforehand, with sizes up to the largest"
 _ONCE_PER_BUCKET = "none is needed, unless calls must not wait: then use its `warmup`"
@@ -75,7 +75,7 @@ def over_time(entry: Entry) -> tuple[str, str]:
     # One call in the source may serve several arrays. Ignore what differs only between those.
     if entry.origin.kind == "eager":
         series = [item for item in series if 2 * item[1].changes > series[0][1].changes]
-        if entry.library and _most_changes(history) < _FEWEST_SIGNS and not entry.reason:
+        if entry.library and _most_changes(history) < _FEWEST_OCCURRENCES and not entry.reason:
             return "", ""  # the library is setting itself up, which the user cannot change
     said = {topic: _took(topic, each, history.compiles) for topic, each in series}
     changed, fix = _listed(entry, operation, said), _fix(entry, operation, [*said])

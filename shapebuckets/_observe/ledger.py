@@ -16,7 +16,7 @@ from .._jax.source import Place, current_caller
 from .._program import idioms
 from . import totals
 from .changes import ABSORBED, MOST_VALUES, Differences, History
-from .sightings import EXACT_BY_CHOICE, HOT, IN_FALLBACK, OnBehalf, Origin, Reason, Sighting
+from .sightings import EXACT_BY_CHOICE, HOT, IN_FALLBACK, ModeBucket, Origin, Reason, Sighting
 from .tally import EXACT, Tally
 from .totals import Cause
 from .warm_up import is_warming_up
@@ -76,7 +76,7 @@ class Entry:
         is_exact = EXACT in self.buckets or IN_FALLBACK in self.buckets
         return self.fallback is not None and (is_exact or self.origin.kind != "bucketed")
 
-    def ask_function(self) -> None:
+    def refresh_from_tally(self) -> None:
         """Copy the reasons from the function's tally, which learns them only after the compile."""
         if tally := self.tally():
             fallbacks = tally.fallbacks.copy().values()
@@ -143,7 +143,7 @@ def record(sighting: Sighting, seconds: float, from_disk: bool) -> None:
             entry.buckets.update([sighting.bucket] if sighting.bucket else [])
         if _is_new_at_every_size(entry, sighting):
             sighting = replace(sighting, reason=_CHANGING)
-        _take_remarks(entry, sighting)
+        _copy_details(entry, sighting)
         cause = _cause(sighting, is_repeat)
         _count(entry, cause, seconds)
         if cause is Cause.REPEAT and news and {topic.aspect for topic in news} <= ABSORBED:
@@ -176,7 +176,7 @@ def foresee(sighting: Sighting) -> tuple[Entry, Differences]:
         known = _entry_for(sighting)
         entry = Entry(known.origin, known.code, compiles=1)
         entry.buckets.update([sighting.bucket] if sighting.bucket else [])
-        _take_remarks(entry, sighting)
+        _copy_details(entry, sighting)
         history = _functions.get(_function_key(sighting)) or _history(known, sighting)
         is_new_bucket = sighting.tally and sighting.bucket not in known.buckets
         return entry, {} if is_new_bucket else history.news(sighting.facts)
@@ -188,7 +188,7 @@ def reading() -> Iterator[tuple[list[Entry], list[Burst]]]:
     with _lock:
         entries = [*_entries.values()]
         for entry in entries:
-            entry.ask_function()
+            entry.refresh_from_tally()
         yield entries, [*_bursts]
 
 
@@ -210,7 +210,7 @@ def _is_new_at_every_size(entry: Entry, sighting: Sighting) -> bool:
     The process-wide mode cannot tell, since it sees each such trace as an unrelated program.
     """
     key = sighting.operation, sighting.path
-    if isinstance(sighting.reason, OnBehalf):
+    if isinstance(sighting.reason, ModeBucket):
         if entry.new_in_a_row.pop(key, 0) > _MOST_NEW_IN_A_ROW and entry.fallback is _CHANGING:
             entry.fallback = None
     elif sighting.reason == EXACT_BY_CHOICE and (history := entry.histories.get(key)):
@@ -225,7 +225,7 @@ def _cause(sighting: Sighting, is_repeat: bool) -> Cause:
         return Cause.WARM_UP
     if sighting.tally:
         return Cause.BUCKETED
-    if isinstance(sighting.reason, OnBehalf):
+    if isinstance(sighting.reason, ModeBucket):
         return Cause.MODE_BUCKET
     if isinstance(sighting.reason, Fallback):
         return Cause.MODE_UNMASKED
@@ -278,7 +278,7 @@ def _function_key(sighting: Sighting) -> Hashable:
     return sighting.origin._replace(place=Place()), sighting.path
 
 
-def _take_remarks(entry: Entry, sighting: Sighting) -> None:
+def _copy_details(entry: Entry, sighting: Sighting) -> None:
     entry.library = sighting.library or entry.library
     entry.through = sighting.through
     entry.reason = sighting.reason or entry.reason
@@ -287,7 +287,7 @@ def _take_remarks(entry: Entry, sighting: Sighting) -> None:
         entry.fallback = sighting.reason
     if sighting.tally:
         entry.tally = weakref.ref(sighting.tally)
-        entry.ask_function()
+        entry.refresh_from_tally()
 
 
 def _drop_one() -> None:

@@ -13,7 +13,7 @@ from .tally import Tally
 Kind: TypeAlias = Literal["jit", "pmap", "eager", "bucketed"]
 
 
-class OnBehalf(NamedTuple):
+class ModeBucket(NamedTuple):
     """The process-wide mode compiles a bucket in place of what JAX would have compiled."""
 
     bucket: str
@@ -21,7 +21,7 @@ class OnBehalf(NamedTuple):
 
 EXACT_BY_CHOICE: Final = "exact by choice"
 HOT: Final = "hot"
-Reason: TypeAlias = Fallback | OnBehalf | Literal["exact by choice", "hot"] | None
+Reason: TypeAlias = Fallback | ModeBucket | Literal["exact by choice", "hot"] | None
 """What the process-wide mode has to say about a compile."""
 
 IN_FALLBACK = "in its fallback"
@@ -75,7 +75,7 @@ def of_jax(event_name: str, reason: Reason, is_in_trace: bool) -> Sighting:
         is_own = owner in (USER, owner_of(caller.place.file))
         library = "" if is_own else owner
     facts = facts_of(compiling, is_eager=owner == BELOW)
-    bucket = reason.bucket if isinstance(reason, OnBehalf) else ""
+    bucket = reason.bucket if isinstance(reason, ModeBucket) else ""
     return Sighting(origin, name, path, facts, library, caller.library, bucket, reason, is_in_trace)
 
 

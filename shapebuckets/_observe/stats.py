@@ -48,7 +48,7 @@ class Stats:
     traces: int = 0
     """How often the function's Python has run."""
     methods: Mapping[str, int] = field(default_factory=dict)
-    """The number of calls by each method that has been used: symbolic, template or exact."""
+    """The number of calls by each method that has been used, as `Explanation.method` names it."""
     recompiles_elsewhere: int = field(default=0, compare=False)
     """How often code that is not bucketed has compiled again since this function's first call."""
 

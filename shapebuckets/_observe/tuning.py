@@ -14,7 +14,7 @@ WORTHWHILE = 0.03
 """The least share of the work that is worth a compile, or a change to the code."""
 
 # A tiny number of calls: enough to make a size a rung, and too few to move the other rungs.
-_TRACE_OF_A_CALL: Any = 1e-6
+_TINY_WEIGHT: Any = 1e-6
 # A list has to end somewhere, and sizes are 32-bit.
 _SIZE_BITS = 32
 
@@ -89,7 +89,7 @@ def _finer(
 
     def offer(top: int) -> tuple[float, list[int]]:
         sizes, now = stretches[top], fitted[top]
-        finer = fit_buckets({top: _TRACE_OF_A_CALL, **sizes}, len(now) + 1, cost)
+        finer = fit_buckets({top: _TINY_WEIGHT, **sizes}, len(now) + 1, cost)
         return _total(sizes, now, cost) - _total(sizes, finer, cost), finer
 
     offers = {top: offer(top) for top in stretches}

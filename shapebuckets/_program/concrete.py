@@ -43,7 +43,7 @@ def concrete_trace(subject: Subject, sizes: Mapping[str, int]) -> Trace:
             if is_last or session.refusal:
                 raise NeedsData(f"the function cannot be traced: {error}") from error
         finally:
-            is_kept = data.were_wanted and leaks.take_back(subject.function, session)
+            is_kept = data.were_wanted and leaks.replace_kept_symbols(subject.function, session)
     escaped = is_kept or leaks.in_a_callback(traced.jaxpr) or leaks.holds_a_symbol(traced.out_tree)
     return replace(traced, keeps_a_data_size=escaped)
 

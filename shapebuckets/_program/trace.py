@@ -99,7 +99,7 @@ class Trace:
     keeps_a_data_size: bool = False
     is_partial: bool = False
     """Whether it stops early, and serves only to find the values of its data sizes."""
-    is_one_step: bool = False
+    may_be_one_eager_step: bool = False
     """Whether it may be one eager operation, so that we cannot see what becomes of its results."""
     zero_inputs: tuple[int, ...] = ()
     """The arguments that are 0 in every call."""

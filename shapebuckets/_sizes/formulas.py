@@ -9,7 +9,7 @@ from .expr import Term, Var
 
 Samples = tuple[int, ...]
 
-ORDINARY = 5
+SMALLEST_DISTINCTIVE_SIZE = 5
 """A size below this is easily mistaken for a stride or an axis, and often traces differently."""
 
 
@@ -23,7 +23,7 @@ class Formulas:
     def __init__(self, dimensions: Mapping[str, Samples], fixed: Collection[int] = ()) -> None:
         """`fixed` has lengths that are known not to vary."""
         self._stem = "$" if dimensions else "n"  # `$` is in no name that a user can give
-        self._hunches = _hunches(dimensions, fixed)
+        self._guesses_from_one_sample = _guesses_from_one_sample(dimensions, fixed)
         self.free: dict[str, Samples] = {}
         self._variables = {Var(name): each for name, each in dimensions.items() if _varies(each)}
         self._known: dict[Samples, Term] = {}
@@ -31,7 +31,7 @@ class Formulas:
     def of(self, samples: Samples) -> Term:
         """The formula for `samples`. Equal samples share one, so matching axes share a size."""
         if not _varies(samples):
-            return self._hunches.get(samples[0], samples[0])
+            return self._guesses_from_one_sample.get(samples[0], samples[0])
         if samples not in self._known:
             self._known[samples] = next(self._fitting(samples), None) or self._new(samples)
         return self._known[samples]
@@ -68,10 +68,16 @@ class Formulas:
                     yield math.prod(names), _each(math.prod, *columns)
 
 
-def _hunches(dimensions: Mapping[str, Samples], fixed: Collection[int]) -> dict[int, Term]:
+def _guesses_from_one_sample(
+    dimensions: Mapping[str, Samples], fixed: Collection[int]
+) -> dict[int, Term]:
     """Guesses for dimensions seen at only one size: if `n` is 50, then 51 is taken for `n + 1`."""
     sizes = {Var(name): each[0] for name, each in dimensions.items() if not _varies(each)}
-    sizes = {name: size for name, size in sizes.items() if size >= ORDINARY and size not in fixed}
+    sizes = {
+        name: size
+        for name, size in sizes.items()
+        if size >= SMALLEST_DISTINCTIVE_SIZE and size not in fixed
+    }
     hunches: list[tuple[int, Term]] = [(size, name) for name, size in sizes.items()]
     hunches += [(size + step, name + step) for name, size in sizes.items() for step in (-1, 1)]
     for (a, x), (b, y) in itertools.combinations_with_replacement(sizes.items(), 2):

@@ -38,9 +38,9 @@ PROGRAMS = int(os.environ.get("FUZZ_PROGRAMS", "25"))
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
 
 RUNGS = [4, 8, 12, 64, 4096]  # the last two are for sizes that depend on data
-ORDINARY = range(9, 13)
+SMALLEST_DISTINCTIVE_SIZE = range(9, 13)
 # Small sizes take paths of their own through JAX. Each path is a compile, so they are drawn less.
-BUCKETS = {ORDINARY: 16, range(5, 9): 3, range(5): 1}
+BUCKETS = {SMALLEST_DISTINCTIVE_SIZE: 16, range(5, 9): 3, range(5): 1}
 # Each executable holds a few memory maps, of which Linux allows a process 65,530.
 MOST_EXECUTABLES = 8000
 
@@ -105,7 +105,11 @@ def agree(a, b):
 
 def has_many_paths(program, columns):
     """Whether its traces in the ordinary bucket differ in more than their numbers, and often."""
-    calls = [(integers(0, 1, n, *columns), integers(0, 1, m)) for n in ORDINARY for m in ORDINARY]
+    calls = [
+        (integers(0, 1, n, *columns), integers(0, 1, m))
+        for n in SMALLEST_DISTINCTIVE_SIZE
+        for m in SMALLEST_DISTINCTIVE_SIZE
+    ]
     paths = set()
     for call in calls:
         with contextlib.suppress(TypeError, ValueError, IndexError):  # shapes that do not match
@@ -174,6 +178,6 @@ def test_random_program_matches_jax(number, compiles, monkeypatch):
             assert compiled == after.compiles - before.compiles, "a compile was not counted"
             if kind and not is_on_data:  # whose second call may start from another path
                 assert (compiled, after.traces) == (0, before.traces), "a known size was not warm"
-            if caught and n in ORDINARY:
+            if caught and n in SMALLEST_DISTINCTIVE_SIZE:
                 assert "changing program" in str(caught[0].message)
                 assert has_many_paths(program, columns), caught[0].message

@@ -236,7 +236,7 @@ def test_a_fallback_names_its_loop_or_else_its_function():
         [f(ones(n)) for n in range(9, 14)]
     first = last_of_all.__code__.co_firstlineno
     assert f"changing program at {__file__}:{first + 3} " in only_row().fix
-    placed = f._engine.definition.placed(Fallback("a reason", "with no line"))
+    placed = f._engine.definition.with_line(Fallback("a reason", "with no line"))
     assert placed.source == f"{__file__}:{first}"
 
 

@@ -28,7 +28,7 @@ def has_each(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return any(type(value) is Each for value in (*args, *kwargs.values()))
 
 
-class Whole(NamedTuple):
+class FlatMapCall(NamedTuple):
     """A `map`'s arguments taken apart at once, with each `sb.each` as a list."""
 
     key: tuple[Hashable, ...]
@@ -83,7 +83,7 @@ class Examples:
         keywords = dict(zip(self._keywords, values[self._count :], strict=True))
         return tuple(values[: self._count]), keywords
 
-    def whole(self) -> Whole | None:
+    def whole(self) -> FlatMapCall | None:
         """All the arguments, taken apart at once.
 
         None if there are size arguments or an `sb.each` is static. Also None if no leaf is a
@@ -98,7 +98,7 @@ class Examples:
             return None
         kinds = _jax.fingerprints(leaves, loose_fingerprint)
         key = (self._form, tree, static, self.names, *kinds)
-        return Whole(key, leaves, tree, self._mapped, self.count)
+        return FlatMapCall(key, leaves, tree, self._mapped, self.count)
 
     def call(self, index: int) -> Call:
         return self._form.take_apart(*self.arguments(index))

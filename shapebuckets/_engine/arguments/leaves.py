@@ -108,13 +108,13 @@ def placement(leaf: Any) -> jax.sharding.Sharding | None:
     return committed_sharding(held_array(leaf))
 
 
-def is_gone(leaf: Any) -> bool:
+def is_deleted(leaf: Any) -> bool:
     """Whether a leaf's buffer has been deleted, as by a donation."""
     array = held_array(leaf)
     return isinstance(array, jax.Array) and array.is_deleted()
 
 
-def own_ref(leaf: Any) -> Any:
+def copy_if_ref(leaf: Any) -> Any:
     """Copy a leaf if it is a `Ref`, so that a run of our own leaves the user's `Ref` unchanged."""
     if type(leaf) is not jax.Ref:
         return leaf

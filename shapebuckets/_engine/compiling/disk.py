@@ -68,7 +68,7 @@ def enable_disk_cache(path: str | os.PathLike[str], max_bytes: int = 2**31) -> N
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     stored.ignore_names_in_keys(compiles.is_building)
     stored.use_executable_store(_store := store)
-    checks.keep_in(_Statements(store))
+    checks.use_record(_Statements(store))
 
 
 def _require_private_directory(path: Path) -> None:
@@ -120,7 +120,7 @@ def _library_digest() -> str:
 
 
 class Store:
-    """A file is a header, a SHA-256 of the rest, and JAX's bytes. Any other file is a miss."""
+    """A file is a header, a SHA-256 of the rest, and an entry. Any other file is a miss."""
 
     def __init__(self, path: Path, max_bytes: int) -> None:
         self.path = self._path = path

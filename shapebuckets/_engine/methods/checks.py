@@ -24,7 +24,7 @@ class Record(Protocol):
 _record: Record | None = None
 
 
-def keep_in(record: Record) -> None:
+def use_record(record: Record) -> None:
     global _record
     _record = record
 

@@ -23,7 +23,7 @@ from ..._program.jaxprs import nested
 from ..._program.templates.skeleton import Parts, Skeleton, first_difference
 from ..._program.templates.template import Template
 from ..._program.trace import Refusal, Trace
-from ..._sizes.formulas import ORDINARY
+from ..._sizes.formulas import SMALLEST_DISTINCTIVE_SIZE
 from ..._sizes.region import all_hold, between
 from . import Instance, Method, Request, Variant
 from .symbolic import masked
@@ -113,5 +113,5 @@ def _is_unrolled(trace: Trace, sizes: Sizes) -> bool:
 def _is_one_off(variant: Variant, request: Request) -> bool:
     """Whether a template was fitted to one size alone, in this bucket."""
     sizes, *others = variant.template.sizes
-    is_ordinary = max(sizes.values(), default=0) >= ORDINARY
+    is_ordinary = max(sizes.values(), default=0) >= SMALLEST_DISTINCTIVE_SIZE
     return not others and is_ordinary and all_hold(between(request.ranges), sizes)

@@ -22,10 +22,10 @@ from ..methods import Binding, Variant
 _MOST_AT_FIRST = 2**20
 # The next power of two does not fit the int32 in which the program keeps a size.
 _MOST_EVER = 2**30
-# A capacity shrinks once this many calls in a row have used at most `1 / _FAR_TOO_LARGE` of it.
+# A capacity shrinks once this many calls in a row have used at most `1 / _SHRINK_RATIO` of it.
 _CALLS_BEFORE_SHRINKING = 8
-_FAR_TOO_LARGE = 4
-_NEVER_WORTH_LEAVING = 64
+_SHRINK_RATIO = 4
+_SMALL_CAPACITY = 64
 # Once a size overflows, later sizes come from truncated data and may be far too large. A later size
 # gets more capacity only if it is at most this many times the first. Growing them together saves
 # one more run for each.
@@ -148,10 +148,7 @@ class Capacities:
         for name, _ in bucket.capacities:
             if name in limits and name in values:
                 recent = self._small_values.pop(key := (variant, bucket.rungs, name), [])
-                if (
-                    max(values[name] * _FAR_TOO_LARGE, _NEVER_WORTH_LEAVING + 1)
-                    > limits[name].capacity
-                ):
+                if max(values[name] * _SHRINK_RATIO, _SMALL_CAPACITY + 1) > limits[name].capacity:
                     continue
                 if len(recent := [*recent, values[name]]) < _CALLS_BEFORE_SHRINKING:
                     self._small_values[key] = recent

@@ -52,7 +52,7 @@ class Definition:
 
         return function if self.is_derived else standing_for(function, counted)
 
-    def placed(self, fallback: Fallback) -> Fallback:
+    def with_line(self, fallback: Fallback) -> Fallback:
         """Give a fallback that has no source line the line of the function's definition."""
         file, line, _ = definition_of(self.function)
         if fallback.source or not file or owner_of(file) == BELOW:
@@ -61,5 +61,5 @@ class Definition:
 
     def accept(self, fallback: Fallback) -> None:
         """Warn that the function falls back, or raise if it must not."""
-        self.policy.allow_fallback(self.tally.name, fallback)
+        self.policy.check_may_fall_back(self.tally.name, fallback)
         self.advisor.fell_back(fallback)

@@ -33,7 +33,7 @@ from ..methods import Instance, Variant
 from ..methods.symbolic import masked
 from ..methods.template import Templates, serves
 from .signature import Signature
-from .signatures import Store
+from .signatures import Executables
 
 _METHOD = Templates()
 # Most programs see one shape, or two with a short last batch. Padding must not slow those.
@@ -95,7 +95,7 @@ def parts_of(jaxpr: _jax.Jaxpr) -> Parts:
 class Families:
     """All the families. The least recently used is dropped first, along with its executables."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Executables) -> None:
         self._store = store
         self._lock = threading.Lock()
         self._all: cachetools.LRUCache[Hashable, Family]
@@ -119,7 +119,7 @@ class Families:
 class Family:
     """Programs with one skeleton. Each length that differs is a dimension, or a formula of them."""
 
-    def __init__(self, options: Options, store: Store, calls: int) -> None:
+    def __init__(self, options: Options, store: Executables, calls: int) -> None:
         self.compile_seconds = _LEAST_COMPILE_SECONDS
         """The longest that JAX has taken to compile one of its programs."""
         self.quickest_compile_seconds = 0.0
@@ -164,7 +164,7 @@ class Family:
         if not template.agrees_with({}, parts):  # a length with no formula is negative
             return []
         traced = template.symbolic_trace({}, parts, add_guards)
-        traced = dataclasses.replace(traced, is_one_step=True, zero_inputs=options.zeros)
+        traced = dataclasses.replace(traced, may_be_one_eager_step=True, zero_inputs=options.zeros)
         variant = dataclasses.replace(masked(_METHOD, traced, set()), template=template)
         inputs: Sequence[ArrayType] = [*map(ArrayType.of, traced.jaxpr.in_avals)]
         signature = Signature(

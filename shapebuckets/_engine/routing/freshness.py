@@ -53,13 +53,13 @@ class Freshness:
             is_watched = _is_watching.get() or any(map(is_symbol, sizes.values()))
             if not (is_watched or self._trusted):
                 return self._function(leaves, sizes)
-            self._look()
+            self._check_snapshot()
             watch = Watch(reflects) if is_watched else None
             try:
                 with watch.running() if watch else contextlib.nullcontext():
                     return self._function(leaves, sizes)
             finally:
-                self._renew(watch)
+                self._retake_snapshot(watch)
 
         return standing_for(self._function, run)
 
@@ -83,7 +83,7 @@ class Freshness:
         if self.has_served(variant, sizes):
             return False
         if found in self._trusted:
-            self._look()
+            self._check_snapshot()
         if _traces_as_it_compiles(found):  # retracing would compile, so require a known change
             return found in self._outdated
         if found in self._trusted:
@@ -115,7 +115,7 @@ class Freshness:
         self._doubts += 1
         return self._doubts.bit_count() == 1
 
-    def _look(self) -> None:
+    def _check_snapshot(self) -> None:
         with self._lock:
             before = self._snapshot
             if before and not before.holds():
@@ -124,7 +124,7 @@ class Freshness:
                     self._outdated |= self._trusted
                     self._trusted.clear()
 
-    def _renew(self, watch: Watch | None) -> None:
+    def _retake_snapshot(self, watch: Watch | None) -> None:
         with self._lock:
             before = self._snapshot
             has_written = before is not None and not before.holds()

@@ -43,6 +43,6 @@ class Policy:
             supervisor and supervisor.forbids_fallbacks
         )
 
-    def allow_fallback(self, function: str, fallback: Fallback) -> None:
+    def check_may_fall_back(self, function: str, fallback: Fallback) -> None:
         if self.forbids_fallbacks:
             raise UnsupportedError(f"{function} cannot be bucketed: {fallback}")

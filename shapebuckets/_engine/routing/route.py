@@ -109,7 +109,7 @@ class Route:
             return False
         return self.variant.can_batch and self.variant not in signature.unbatchable
 
-    def admits_its_sizes(self) -> bool:
+    def is_still_valid(self) -> bool:
         """Whether the variant is still true at these sizes, for routes that skip the `Router`."""
         freshness = self.signature.freshness
         if freshness.has_served(self.variant, self.sizes):

@@ -27,7 +27,7 @@ from .family import Families, Family, Member, TracedCall
 from .freshness import Freshness
 from .route import Route
 from .signature import Found, Signature
-from .signatures import Signatures, Store
+from .signatures import Executables, Signatures
 
 _NONE_FOUND: Mapping[str, int] = types.MappingProxyType({})
 _MOST_INSTANCES = 4096
@@ -41,7 +41,7 @@ class Router:
     it. A call that JAX has traced already goes through `admit_traced`.
     """
 
-    def __init__(self, definition: Definition, store: Store) -> None:
+    def __init__(self, definition: Definition, store: Executables) -> None:
         self.definition = definition
         self.signatures = Signatures(definition, store)
         self.families = Families(store)
@@ -91,7 +91,7 @@ class Router:
     def route_of(self, call: Call) -> Route:
         return self.route(*self.signatures.identify(call), call.leaves)
 
-    def traced_route(self, call: Call) -> Route:
+    def route_with_data_sizes(self, call: Call) -> Route:
         """`route_of`, with a check for data sizes. Callers that never compile would miss them."""
         route = self.route_of(call)
         is_rerouted = not route.fallback and self.finds_data_sizes(route)
@@ -110,7 +110,7 @@ class Router:
         has_no_padding = not (any(sizes.values()) or signature.needs_data)
         refusals: list[Refusal] = []
         if self._is_too_large(signature, sizes):
-            refusals.append(Refusal(self.definition.placed(OUT_OF_MEMORY), ()))
+            refusals.append(Refusal(self.definition.with_line(OUT_OF_MEMORY), ()))
         request = None
         for method in methods[-1:] if has_no_padding or refusals else methods:
             found = signature.recall(method, sizes, data_sizes)
@@ -132,7 +132,9 @@ class Router:
             refusals += [found] if found else []
         raise AssertionError("the last method refuses nothing")
 
-    def route_past(self, route: Route, error: CannotMask, leaves: Sequence[Any]) -> Route:
+    def route_past_unmaskable(
+        self, route: Route, error: CannotMask, leaves: Sequence[Any]
+    ) -> Route:
         """The next route to try after masking failed. This bucket skips the variant from now on."""
         route.signature.unmaskable[route.variant, route.bucket] = error.fallback
         return self.route(route.signature, route.sizes, leaves, data_sizes=route.data_sizes)
@@ -151,7 +153,9 @@ class Router:
         # Other processes would not run the call again.
         if not (may_need_less and may_fall_back) or processes.of(route.devices):
             return False
-        definition.policy.allow_fallback(definition.tally.name, definition.placed(OUT_OF_MEMORY))
+        definition.policy.check_may_fall_back(
+            definition.tally.name, definition.with_line(OUT_OF_MEMORY)
+        )
         signature.too_large.add(signature.rungs(self.ladders, route.sizes))
         self.forget_routes()
         return True
@@ -210,7 +214,7 @@ class Router:
             if not (may_trace or may_find_an_executable):
                 is_outdated = is_stale and not (isinstance(found, Variant) and found.patterns)
                 changed = [Refusal(idioms.fallback(idioms.CHANGED_STATE, ""), ())] * is_outdated
-                self.signatures.allow_compile(signature, sizes, [*request.refusals, *changed])
+                self.signatures.check_may_compile(signature, sizes, [*request.refusals, *changed])
             with (
                 compiles.tracing(self.definition.tally, bool(request.served)) as compiled_at,
                 jax.no_tracing(False),
@@ -221,7 +225,9 @@ class Router:
                 else:
                     found = _traced(signature.freshness, method, request, known)
             if isinstance(found, Refusal):
-                found = dataclasses.replace(found, fallback=self.definition.placed(found.fallback))
+                found = dataclasses.replace(
+                    found, fallback=self.definition.with_line(found.fallback)
+                )
             signature.needs_data |= request.found_data_sizes
             if isinstance(found, Instance):
                 self.make_room(sum(getattr(each, "nbytes", 0) for each in found.constants), 1)

@@ -31,7 +31,7 @@ _MOST_LAYOUTS = 256
 _MOST_DIFFERENCES_NAMED = 3
 
 
-class Store(Protocol):
+class Executables(Protocol):
     """Where the executables are."""
 
     @property
@@ -44,7 +44,7 @@ class Store(Protocol):
 class Signatures:
     """The signatures of one function. Dropping a signature drops its executables."""
 
-    def __init__(self, definition: Definition, store: Store) -> None:
+    def __init__(self, definition: Definition, store: Executables) -> None:
         self._definition = definition
         self._store = store
         self._lock = threading.Lock()
@@ -90,7 +90,7 @@ class Signatures:
         for signature in dropped:
             self._store._forget(signature.serial)
 
-    def allow_compile(
+    def check_may_compile(
         self, signature: Signature, sizes: Mapping[str, int], refusals: Sequence[Refusal] = ()
     ) -> None:
         """If compiles are forbidden, raise, and say how the call differs from the warm ones."""

@@ -149,7 +149,7 @@ class Transfers:
     def unstacking_move(self, shapes: Sequence[Shape]) -> Move:
         """What turns an output of a batch into a result for each example."""
 
-        def deal(output: Any) -> list[Any]:
+        def unstack(output: Any) -> list[Any]:
             self.tally.host_round_trips += self.returns != "numpy" and _is_on_accelerator(output)
             host = host_arrays.raw(output)
             rows = [host[_place(slot, shape)] for slot, shape in enumerate(shapes)]
@@ -161,7 +161,7 @@ class Transfers:
             makers = {shape: host_arrays.maker(shape, output) for shape in set(shapes)}
             return [makers[shape](row) for shape, row in zip(shapes, rows, strict=True)]
 
-        return deal
+        return unstack
 
     def _ends_on_host(self, output: Any) -> bool:
         is_float0 = isinstance(output, np.ndarray)  # the gradient of an integer

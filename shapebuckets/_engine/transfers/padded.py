@@ -115,7 +115,7 @@ class Padded:
         spares, self._spares = self._spares, ()
         return spares
 
-    def _give_up(self) -> None:
+    def _mark_donated(self) -> None:
         """After a donation, delete the buffer and point at a shared deleted array of its type.
 
         This frees the array object now, while the device is busy. Freeing an array releases the

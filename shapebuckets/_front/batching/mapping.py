@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..._engine import batches
-from ..._engine.arguments.examples import Examples, Whole
+from ..._engine.arguments.examples import Examples, FlatMapCall
 from ..._engine.engine import Engine
 from ..._engine.routing.route import Key, Route
 from ..._engine.routing.supervision import current_supervisor
@@ -177,7 +177,7 @@ class _Piece:
             )
         )
 
-    def run(self, whole: Whole | None = None) -> dict[int, Any]:
+    def run(self, whole: FlatMapCall | None = None) -> dict[int, Any]:
         """Results by index; none if these examples must run one by one."""
         if self._batch is None:
             (index,) = self._indices

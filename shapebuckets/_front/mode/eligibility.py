@@ -54,8 +54,10 @@ def donations(miss: Miss) -> tuple[int, ...]:
 
 def repeats_a_donation(miss: Miss) -> bool:
     """Whether a donated array is passed twice. JAX raises for that, but padded copies would not."""
+    if not any(miss.donated):
+        return False
     donated = [x for x, is_donated in zip(miss.arguments, miss.donated, strict=True) if is_donated]
-    uses = Counter(map(id, miss.arguments)) if donated else {}
+    uses = Counter(map(id, miss.arguments))
     return any(isinstance(x, jax.Array) and uses[id(x)] > 1 for x in donated)
 
 
@@ -65,7 +67,7 @@ def zeros(miss: Miss) -> tuple[int, ...]:
     return tuple([i for i, x in arguments if type(x) in (int, float) and x == 0])
 
 
-def counts_in_floats(miss: Miss) -> bool:
+def has_float_iota(miss: Miss) -> bool:
     """Whether the program has a float `iota`, so `zeros` matters; see `_masking/uncertainty.py`."""
     counts = (each for each in miss.jaxpr.eqns if each.primitive is lax.iota_p)
     return any(jnp.issubdtype(each.params["dtype"], jnp.floating) for each in counts)

@@ -58,17 +58,18 @@ def uninstall() -> None:
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Plain JAX, in this thread. Bucketed functions work as ever."""
-    with _standing_aside(), _SCANS.paused():
+    with _StandingAside(), _SCANS.paused():
         yield
 
 
-@contextlib.contextmanager
-def _standing_aside() -> Iterator[None]:
-    outer, _thread.is_paused = _thread.is_paused, True
-    try:
-        yield
-    finally:
-        _thread.is_paused = outer
+class _StandingAside:
+    """Every call that the mode serves enters one, and a class is quicker than a generator."""
+
+    def __enter__(self) -> None:
+        self._outer, _thread.is_paused = _thread.is_paused, True
+
+    def __exit__(self, *_error: object) -> None:
+        _thread.is_paused = self._outer
 
 
 def is_on() -> bool:
@@ -125,7 +126,7 @@ def _current() -> Mode | None:
 
 def _answer(miss: dispatching.Miss) -> Any:
     mode = _current()  # another thread may have uninstalled it just now
-    return mode.answer(miss, _standing_aside) if mode else miss.left_to_jax()
+    return mode.answer(miss, _StandingAside) if mode else miss.left_to_jax()
 
 
 _HOOKS = dispatching.intercepting(_answer, _current)

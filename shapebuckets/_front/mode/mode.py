@@ -14,7 +14,7 @@ from ..._engine import traced
 from ..._engine.arguments.leaves import own_layouts, placement
 from ..._engine.compiling.cache import Cache
 from ..._engine.compiling.compiler import Owner
-from ..._engine.engine import Void
+from ..._engine.engine import FailedRun
 from ..._engine.routing.family import Family, Options, TracedCall, parts_of
 from ..._engine.traced import Bug, Planned, WarmProgram
 from ..._engine.transfers.moves import copied
@@ -31,9 +31,9 @@ from ..._observe.forbidding import compiles_are_forbidden
 from ..._observe.tally import OTHER, Tally, label, new_tally
 from ..._sizes.ladders import Ladders
 from ..compare import assert_agree
-from .eligibility import counts_in_floats, donations, obstacle, repeats_a_donation, zeros
+from .eligibility import donations, has_float_iota, obstacle, repeats_a_donation, zeros
 from .peers import Vote, with_vote
-from .scans import was_seen_unrolled
+from .scans import has_staged_scan
 
 _log = logging.getLogger("shapebuckets")
 
@@ -69,7 +69,7 @@ class Mode:
             if isinstance(found, tuple):
                 known[key] = found[0]
                 outputs = self._serve(found, miss)
-                if type(outputs) is not Void:
+                if type(outputs) is not FailedRun:
                     return miss.answered(outputs)
                 if outputs.wrong_guess:  # only this call's data is at fault, so keep the bucket
                     return miss.answered(_exactly(miss, outputs.fallback)[0])
@@ -85,13 +85,15 @@ class Mode:
             is_due = warm.is_hot and not compiles_are_forbidden()
             if is_due and warm.still_has_its_constants(parts_of(miss.placed_jaxpr())):
                 return warm.family
-            if (executable := warm.entry.use()) and vote.carries(warm.plan.route):
+            if (executable := warm.entry.use()) and vote.all_agree_on(warm.plan.route):
                 return warm, executable, True
         bound_traces(also_the_users=True)
         if fallback := obstacle(miss):
             return fallback
         describe, owner = functools.partial(_describe, miss), functools.partial(self._owner, miss)
-        found = traced.plan_call(self._engine, describe, [*miss.arguments], owner, vote.carries)
+        found = traced.plan_call(
+            self._engine, describe, [*miss.arguments], owner, vote.all_agree_on
+        )
         if isinstance(found, tuple) and not (warm or compiles.is_falling_back()):
             totals.note_served(found[0].tally, found[0].family.quickest_compile_seconds)
         return found
@@ -102,7 +104,7 @@ class Mode:
         is_checked = self._check and not (trace and trace.has_effects)
         expected = is_checked and miss.left_to_jax([*map(copied, miss.arguments)])[0]
         outputs = warm.serve(self._engine, executable, [*miss.arguments], is_hit)
-        if expected and type(outputs) is not Void:
+        if expected and type(outputs) is not FailedRun:
             what = f"{miss.name} in the bucket {label(warm.plan.route.rungs)}"
             assert_agree(outputs, expected, what)
         return outputs
@@ -135,9 +137,9 @@ def _describe(miss: Miss) -> TracedCall:
         donated=donations(miss),
         out_shardings=tuple(miss.out_shardings),
         compiler_options=miss.compiler_options,
-        zeros=zeros(miss) if counts_in_floats(miss) else (),
+        zeros=zeros(miss) if has_float_iota(miss) else (),
     )
-    has_run_before = functools.partial(was_seen_unrolled, miss.jaxpr)
+    has_run_before = functools.partial(has_staged_scan, miss.jaxpr)
     return TracedCall(parts_of(miss.placed_jaxpr()), options, has_run_before)
 
 

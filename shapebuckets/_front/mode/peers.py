@@ -28,7 +28,7 @@ class Vote:
         self._peers, self._call = peers, call
         self._is_cast = False
 
-    def carries(self, route: Route | None) -> bool:
+    def all_agree_on(self, route: Route | None) -> bool:
         if not self._peers:
             return True
         was_cast, self._is_cast = self._is_cast, True
@@ -49,7 +49,7 @@ def with_vote(miss: Miss) -> tuple[Miss, Vote]:
     vote = Vote(peers, f"{miss.name} on the shapes {[x.shape for x in miss.jaxpr.in_avals]}")
 
     def exactly(*arguments: Any, **_params: Any) -> Any:
-        vote.carries(None)
+        vote.all_agree_on(None)
         return miss.answered(miss.left_to_jax(arguments)[0])
 
     return dataclasses.replace(miss, _original=exactly), vote

@@ -45,6 +45,6 @@ class Scans:
         return self._have_varied
 
 
-def was_seen_unrolled(jaxpr: _jax.Jaxpr) -> bool:
+def has_staged_scan(jaxpr: _jax.Jaxpr) -> bool:
     """Whether the jaxpr has one of our scan equations, so JAX has already traced another length."""
     return any(each.primitive in SCAN_PRIMITIVES for inner in nested(jaxpr) for each in inner.eqns)

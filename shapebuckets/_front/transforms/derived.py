@@ -162,7 +162,9 @@ class Derived:
         """The `vmap`, which returns two lists: the results mapped along axis 0, and the rest."""
 
         def mapped(leaves: Sequence[Any], sizes: Sizes) -> Any:
-            return jax.vmap(lambda *xs: self._by_tag(xs, sizes), dims, (0, None))(*leaves)
+            return jax.vmap(lambda *xs: self._split_by_dependence(xs, sizes), dims, (0, None))(
+                *leaves
+            )
 
         def make() -> Derived:
             name = next(self._new_names("batch")) if varies else None
@@ -178,7 +180,7 @@ class Derived:
     def jvp(self, result: Result, wrt: Positions) -> "Derived":
         """The `jvp`, which also takes a tangent for each of `wrt`.
 
-        It returns the two lists of `_by_tag`, and the tangents of the results.
+        It returns the two lists of `_split_by_dependence`, and the tangents of the results.
         """
         count = len(self._axes)
 
@@ -210,7 +212,7 @@ class Derived:
         """The `vjp`, which also takes a cotangent for each of the `given` results.
 
         With `in_halves`, the cotangents arrive after the call. It returns the two lists of
-        `_by_tag`, and a cotangent for each of `wrt`.
+        `_split_by_dependence`, and a cotangent for each of `wrt`.
         """
         count = len(self._axes)
 
@@ -229,13 +231,15 @@ class Derived:
 
         def make() -> Derived:
             out = self._out_axes(result)
-            inputs = self._and("cotangent", [out[i] for i in given])
+            inputs = self._inputs_plus("cotangent", [out[i] for i in given])
             axes = (out, out), [self._axes[i] for i in wrt]
             return self._derive(pulled, result, inputs, axes, len(given) * in_halves)
 
         return self._child(("vjp", result.types, wrt, given, in_halves), make)
 
-    def _by_tag(self, leaves: Sequence[Any], sizes: Sizes) -> tuple[list[Any], list[Any]]:
+    def _split_by_dependence(
+        self, leaves: Sequence[Any], sizes: Sizes
+    ) -> tuple[list[Any], list[Any]]:
         """The results that the current transformation reaches, and those that it does not."""
         results = [*map(jnp.asarray, jax.tree.leaves(self._function(leaves, sizes)))]
         tags = transforms.Transformation().unwrap(results)[1]
@@ -245,11 +249,13 @@ class Derived:
     def _partial(
         self, leaves: Sequence[Any], sizes: Sizes, wrt: Positions
     ) -> tuple[Callable[..., Any], list[Any]]:
-        """`_by_tag` as a function of only the arguments `wrt`, and their values."""
+        """`_split_by_dependence` as a function of only the arguments `wrt`, and their values."""
 
         def function(*chosen: Any) -> Any:
             changed = dict(zip(wrt, chosen, strict=True))
-            return self._by_tag([changed.get(i, x) for i, x in enumerate(leaves)], sizes)
+            return self._split_by_dependence(
+                [changed.get(i, x) for i, x in enumerate(leaves)], sizes
+            )
 
         return function, [leaves[i] for i in wrt]
 
@@ -259,7 +265,10 @@ class Derived:
     def _with_tangents(
         self, function: FlatFunction, result: Result, of: Positions, late: int = 0
     ) -> "Derived":
-        inputs, out = self._and("tangent", [self._axes[i] for i in of]), self._out_axes(result)
+        inputs, out = (
+            self._inputs_plus("tangent", [self._axes[i] for i in of]),
+            self._out_axes(result),
+        )
         return self._derive(function, result, inputs, ((out, out), out), late)
 
     def _derive(
@@ -284,7 +293,7 @@ class Derived:
         names, formulas = self._size_names, {**self.formulas, **known}
         return Derived(self.engine, function, inputs, names, methods, new, late, None, formulas)
 
-    def _and(self, role: str, more: Iterable[Axes]) -> dict[str, Axes]:
+    def _inputs_plus(self, role: str, more: Iterable[Axes]) -> dict[str, Axes]:
         """The inputs, followed by `more` under names such as "tangent 3"."""
         numbered = enumerate(more, len(self._inputs))
         return {**self._inputs, **{f"{role} {i}": axes for i, axes in numbered}}

@@ -180,7 +180,7 @@ def _call_unbucketed(engine: Engine, call: Call, fallback: Fallback | None) -> A
     """Run and count the plain function, which compiles at each size."""
     policy, name = engine.definition.policy, engine.tally.name
     if fallback:
-        policy.allow_fallback(name, fallback)
+        policy.check_may_fall_back(name, fallback)
         if policy.on_miss == "raise":
             raise CompileForbiddenError(f'{name} must compile, but on_miss is "raise": {fallback}')
     with compiles.falling_back(engine.tally) if fallback else contextlib.nullcontext():
@@ -286,7 +286,7 @@ class _Derivative:
             found = self._second_half(tangents)
         if found is None:
             jvp = self._function.jvp(self._result, self._wrt)
-            found = self._again(jvp, [*self._arguments(residuals), *tangents])
+            found = self._recompute(jvp, [*self._arguments(residuals), *tangents])
         return [
             np.zeros(like.shape, like.dtype) if found[i] is None else found[i]
             for i, like in zip(self.moved, self.out_avals, strict=True)
@@ -306,7 +306,7 @@ class _Derivative:
             found = second_half and second_half(cotangents)
         if found is None:
             vjp = self._function.vjp(self._result, self._wrt, given, in_halves=False)
-            found = self._again(vjp, [*arguments, *cotangents])
+            found = self._recompute(vjp, [*arguments, *cotangents])
         return list(found)
 
     def _first_half(self, values: Sequence[Any], given: Positions | None) -> tuple[Any, Any]:
@@ -333,7 +333,7 @@ class _Derivative:
 
         return early_tree.unflatten(early), second_half
 
-    def _again(self, function: Derived, leaves: Sequence[Any]) -> Any:
+    def _recompute(self, function: Derived, leaves: Sequence[Any]) -> Any:
         """Recompute the derivative, under the call's JAX settings unless they hide a named axis."""
         with contextlib.nullcontext() if transforms.has_named_axes() else self._result.contexts():
             return _apply(function, leaves, self._sizes)[1]

@@ -15,7 +15,7 @@ import jax
 
 from ..._engine import processes
 from ..._engine.arguments.examples import Examples, has_each
-from ..._engine.arguments.leaves import own_ref
+from ..._engine.arguments.leaves import copy_if_ref
 from ..._engine.engine import Engine
 from ..._engine.routing.capacities import WrongGuess
 from ..._engine.routing.route import Route
@@ -67,11 +67,11 @@ def jobs_for_call(
     _require_cache_holds(engine, math.prod(map(len, tops.values())) * (1 + len(batches)))
 
     router.begin_warming()
-    _settle(engine, signature, sizes, leaves)
+    _learn_data_capacities(engine, signature, sizes, leaves)
     # At the largest sizes the example is repeated, which its function may not accept.
     with contextlib.suppress(*JAX_REFUSALS):
         largest = {n: each[-1] + -each[-1] % signature.shards.get(n, 1) for n, each in tops.items()}
-        _settle(engine, signature, largest, leaves)
+        _learn_data_capacities(engine, signature, largest, leaves)
     head_start = HeadStart()
 
     def on_found(route: Route) -> None:
@@ -159,7 +159,7 @@ def _require_cache_holds(engine: Engine, count: int) -> None:
         )
 
 
-def _settle(
+def _learn_data_capacities(
     engine: Engine, signature: Signature, sizes: Mapping[str, int], example: Sequence[Any]
 ) -> None:
     """Run the example until the capacities of its data-dependent sizes are large enough.
@@ -220,7 +220,7 @@ def _at_sizes(signature: Signature, example: Sequence[Any], sizes: Mapping[str, 
     return [
         _resized(leaf, each.shape_at(sizes))
         if i in signature.axes or i in signature.donated
-        else own_ref(leaf)
+        else copy_if_ref(leaf)
         for i, (leaf, each) in enumerate(zip(example, signature.inputs, strict=True))
     ]
 

@@ -19,7 +19,7 @@ Mode = lax.GatherScatterMode
 _UNORDERED = {"indices_are_sorted": False, "unique_indices": False}
 
 
-def _judged(indices: Operand, last_starts: Sequence[Dim], clip: bool) -> jax.Array:
+def _clamped_or_dropped(indices: Operand, last_starts: Sequence[Dim], clip: bool) -> jax.Array:
     """Clamp each index to its last valid start, or else turn those beyond it into -1."""
     array = as_int32(indices.array)
     if not last_starts:
@@ -56,7 +56,7 @@ def gather(
     starts = indices.array
     if any(varies(x.shape[axis], slice_sizes[axis]) for axis in indexed):
         last_starts = [x.shape[axis] - slice_sizes[axis] for axis in indexed]
-        starts = _judged(indices, last_starts, clip=mode != Mode.FILL_OR_DROP)
+        starts = _clamped_or_dropped(indices, last_starts, clip=mode != Mode.FILL_OR_DROP)
     mode = Mode.CLIP if mode == Mode.PROMISE_IN_BOUNDS else mode
     return step.bind(fit(x.array, room), starts, slice_sizes=slice_sizes, mode=mode, **_UNORDERED)
 
@@ -86,7 +86,7 @@ def scatter(
     window = [updates.shape[update_axis[axis]] if axis not in flat else 1 for axis in range(x.ndim)]
 
     last_starts = [x.shape[axis] - window[axis] for axis in indexed]
-    starts = _judged(indices, last_starts, clip=mode == Mode.CLIP)
+    starts = _clamped_or_dropped(indices, last_starts, clip=mode == Mode.CLIP)
     # A row of indices takes part if it is data and its whole window is in bounds.
     active = Operand(starts, indices.shape).mask().all(-1) & (starts >= 0).all(-1)
     for axis in window_axes:

@@ -44,11 +44,11 @@ def _prepared(step: Step, operands: Sequence[Operand], end: int) -> tuple[Tree, 
         return [y.array for y in step.call(jaxpr, inputs)]
 
     true = length(size) if varies(size) else None
-    tree = Tree(kind, axis, evaluate, true, true is not None and _is_delicate(step))
+    tree = Tree(kind, axis, evaluate, true, true is not None and _is_unsafe_on_garbage(step))
     return tree, [*arrays, *(x.filled(0, [axis]) for x in cotangents)]
 
 
-def _is_delicate(step: Step) -> bool:
+def _is_unsafe_on_garbage(step: Step) -> bool:
     bodies = filter(_jax.is_jaxpr, parameter_leaves(step.params))
     names = {eqn.primitive.name for body in bodies for each in nested(body) for eqn in each.eqns}
     return any(BUILT_IN[name].family in _DELICATE_FAMILIES for name in names & BUILT_IN.keys())

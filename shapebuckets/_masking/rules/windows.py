@@ -122,7 +122,7 @@ def _sparing_non_finite(
     counted separately, and added back.
     """
     wide = signal.dtype if signal.dtype.itemsize > 4 else np.float32
-    odd_signal, odd_kernel = ~jnp.isfinite(signal), ~jnp.isfinite(kernel)
+    non_finite_signal, non_finite_kernel = ~jnp.isfinite(signal), ~jnp.isfinite(kernel)
 
     def sign(x: jax.Array) -> jax.Array:
         return ((x > 0).astype(wide) - (x < 0)).astype(x.dtype)
@@ -138,19 +138,19 @@ def _sparing_non_finite(
     def corrected() -> jax.Array:
         sums = result
         if in_kernel is not None:
-            signs = total(jnp.where(odd_signal, sign(signal), 0), sign(kernel))
-            sums += sum_of(total(odd_signal, in_kernel), signs)
+            signs = total(jnp.where(non_finite_signal, sign(signal), 0), sign(kernel))
+            sums += sum_of(total(non_finite_signal, in_kernel), signs)
         if in_signal is not None:
-            signs = total(sign(signal), jnp.where(odd_kernel, sign(kernel), 0))
-            sums += sum_of(total(in_signal, odd_kernel), signs)
+            signs = total(sign(signal), jnp.where(non_finite_kernel, sign(kernel), 0))
+            sums += sum_of(total(in_signal, non_finite_kernel), signs)
         return sums
 
     # The main convolution stays outside `lax.cond`, where XLA on a CPU would run it far slower.
     result = convolve(
-        signal if in_kernel is None else lax.select(odd_signal, sign(signal), signal),
-        kernel if in_signal is None else lax.select(odd_kernel, sign(kernel), kernel),
+        signal if in_kernel is None else lax.select(non_finite_signal, sign(signal), signal),
+        kernel if in_signal is None else lax.select(non_finite_kernel, sign(kernel), kernel),
     )
-    pairs = (odd_signal, in_kernel), (odd_kernel, in_signal)
+    pairs = (non_finite_signal, in_kernel), (non_finite_kernel, in_signal)
     is_needed = jnp.stack([odd.any() for odd, mask in pairs if mask is not None]).any()
     final: jax.Array = lax.cond(is_needed, corrected, lambda: result)
     return final

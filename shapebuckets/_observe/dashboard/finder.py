@@ -17,7 +17,7 @@ _MOST_ROWS = 50
 _MOST_LISTED = 20
 _LONGEST_CODE = 300
 # Two shapes may be a whole batch and a last short one, which is no reason to edit a program.
-_FEWEST_SIGNS = 3
+_FEWEST_OCCURRENCES = 3
 
 
 def finder(recent_seconds: float) -> dict[str, Any]:
@@ -80,9 +80,9 @@ def _row(entry: Entry, recent_since: float) -> dict[str, Any]:
 def _keeps_compiling(entry: Entry) -> bool:
     """Whether more of the same calls would compile again, even after a warm-up."""
     if entry.origin.kind == "bucketed":
-        return entry.falls_back or bool(entry.cause) or entry.recompiles + 1 >= _FEWEST_SIGNS
+        return entry.falls_back or bool(entry.cause) or entry.recompiles + 1 >= _FEWEST_OCCURRENCES
     compiles_of_one = max((each.compiles for each in entry.histories.values()), default=0)
-    return entry.recompiles > 0 and compiles_of_one >= _FEWEST_SIGNS
+    return entry.recompiles > 0 and compiles_of_one >= _FEWEST_OCCURRENCES
 
 
 def _burst(burst: Burst) -> dict[str, Any]:

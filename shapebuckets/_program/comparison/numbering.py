@@ -140,7 +140,9 @@ class _Numbering:
         elif name == "scan":
             key, labels = self._scan(params, operands)
         else:
-            params = {k: self._fact(v) for k, v in params.items() if k not in ONLY_FOR_DERIVATIVES}
+            params = {
+                k: self._comparable(v) for k, v in params.items() if k not in ONLY_FOR_DERIVATIVES
+            }
             # Simplifying may fail if the guess for a data size does not suit the equation.
             with contextlib.suppress(IndexError, ValueError):
                 if simple := self._simplified(equation, name, operands, params):
@@ -158,7 +160,7 @@ class _Numbering:
         save different values for a gradient in the two traces.
         """
         consts, carried = _jax.scan_arity(params)
-        length, initial = self._fact(params["length"]), operands[consts : consts + carried]
+        length, initial = self._comparable(params["length"]), operands[consts : consts + carried]
         order = length, params["reverse"]
         rows = [self._new(x.view.shape[1:], self._depth, x) for x in operands[consts + carried :]]
         given = [*operands[:consts], *[None] * carried, *rows]
@@ -291,7 +293,7 @@ class _Numbering:
         return np.asarray(self._known[value.base][value.view.positions()])
 
     def _constant(self, value: Any, aval: _jax.Aval) -> _Value:
-        shape = self._fact(getattr(aval, "shape", ()))
+        shape = self._comparable(getattr(aval, "shape", ()))
         is_unread = type(value) is _jax.ArrayImpl and (
             id(value) in self._shared or value.is_deleted()
         )
@@ -317,19 +319,19 @@ class _Numbering:
         return self.numbers.setdefault(key, len(self.numbers))
 
     def _shape(self, variable: Any) -> Shape:
-        shape: Shape = self._fact(getattr(variable.aval, "shape", ()))
+        shape: Shape = self._comparable(getattr(variable.aval, "shape", ()))
         return shape
 
-    def _fact(self, value: Any) -> Any:
+    def _comparable(self, value: Any) -> Any:
         """A parameter, as something that can be compared."""
         if is_symbol(value):
             return evaluate(value.expr, self._sizes)
         if _jax.is_jaxpr(value):
             return self.program(value)
         if isinstance(value, tuple | list):
-            return tuple(map(self._fact, value))
+            return tuple(map(self._comparable, value))
         if type(value) is _jax.ShapedArray:
-            return self._fact(value.shape), value.dtype
+            return self._comparable(value.shape), value.dtype
         if isinstance(value, float | complex | np.inexact | np.ndarray):  # for NaN and -0.0
             return np.asarray(value).tobytes()
         return _described(value) if callable(value) else value

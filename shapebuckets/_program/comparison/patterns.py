@@ -28,27 +28,33 @@ class Patterns:
             shape = tuple(map(term_of, getattr(aval, "shape", ())))
             if shape and all(variables(n).isdisjoint(trace.data_sizes) for n in shape):
                 shapes[aval.dtype, len(shape)].add(shape)
-        self._rivals: dict[Expr, set[int]] = {}
+        self._colliding_lengths: dict[Expr, set[int]] = {}
         """For each varying length, the fixed lengths at which two arrays would have equal types."""
         for a, b in (pair for same in shapes.values() for pair in itertools.product(same, same)):
             axes = [*zip(a, b, strict=True)]
             if not any(type(x - y) is int and x != y for x, y in axes):
                 for x, y in axes:
                     if isinstance(x, Expr):
-                        self._rivals.setdefault(x, set()).update([y] if type(y) is int else ())
+                        self._colliding_lengths.setdefault(x, set()).update(
+                            [y] if type(y) is int else ()
+                        )
 
     def at(self, sizes: Mapping[str, int]) -> Hashable:
         """The pattern at these sizes: a key that says which lengths are equal."""
-        values, first = [evaluate(length, sizes) for length in self._rivals], {}  # type: ignore[var-annotated]
+        values, first = [evaluate(length, sizes) for length in self._colliding_lengths], {}  # type: ignore[var-annotated]
         return tuple(
             (first.setdefault(value, i), value in rivals and value)
-            for i, (value, rivals) in enumerate(zip(values, self._rivals.values(), strict=True))
+            for i, (value, rivals) in enumerate(
+                zip(values, self._colliding_lengths.values(), strict=True)
+            )
         )
 
     def guards(self, sizes: Mapping[str, int]) -> list[Guard]:
         """The sizes that pass these have the same pattern."""
-        differences = [a - b for a, b in itertools.combinations(self._rivals, 2)]
-        differences += [length - n for length, rivals in self._rivals.items() for n in rivals]
+        differences = [a - b for a, b in itertools.combinations(self._colliding_lengths, 2)]
+        differences += [
+            length - n for length, rivals in self._colliding_lengths.items() for n in rivals
+        ]
         return [
             Guard(each, operator.ne if evaluate(each, sizes) else operator.eq)
             for each in dict.fromkeys(differences)

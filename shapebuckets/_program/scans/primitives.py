@@ -67,7 +67,7 @@ def _traced(function: Callable[[list[Any]], Any], types: Sequence[_jax.Aval]) ->
     return jax.make_jaxpr(lambda *inputs: function([*inputs]))(*types)
 
 
-def _spread(
+def _transform_until_stable(
     transform: Transform, combine: _jax.Jaxpr, flags: Sequence[bool]
 ) -> tuple[_jax.Jaxpr, Flags]:
     """Apply `transform` to `combine`, and return the result with the final operand flags.
@@ -96,7 +96,9 @@ def _result_types(*operands: _jax.Aval, kind: str, axis: int, combine: _jax.Jaxp
 
 def _combine_jvp(primals: Any, tangents: Any, *, combine: _jax.Jaxpr, **params: Any) -> Any:
     start, count = first_leaf(combine=combine), len(combine.out_avals)
-    dual, moving = _spread(scans.jvp_of, combine, [type(t) is not ad.Zero for t in tangents])
+    dual, moving = _transform_until_stable(
+        scans.jvp_of, combine, [type(t) is not ad.Zero for t in tangents]
+    )
     # JAX puts all tangents last. Here each group (constants, early leaves, late leaves) is followed
     # by its own tangents.
     groups = [range(start), range(start, start + count), range(start + count, start + 2 * count)]
@@ -121,7 +123,7 @@ def _combine_jvp(primals: Any, tangents: Any, *, combine: _jax.Jaxpr, **params: 
 
 def _known_part(combine: _jax.Jaxpr, is_unknown: Sequence[bool]) -> tuple[_jax.Jaxpr, Flags]:
     """The part of `combine` that depends on no unknown operand, and which operands are unknown."""
-    known, unknown = _spread(scans.known_part_of, combine, is_unknown)
+    known, unknown = _transform_until_stable(scans.known_part_of, combine, is_unknown)
     count = unknown[first_leaf(combine=combine) :].count(False)
     return _traced(lambda inputs: _evaluate(known, inputs)[:count], known.in_avals), unknown
 
@@ -262,7 +264,9 @@ def _vmap_of_combine(
     axis_data: Any, combine: _jax.Jaxpr, given: Sequence[bool]
 ) -> tuple[_jax.Jaxpr, Flags]:
     start = first_leaf(combine=combine)
-    jaxpr, batched = _spread(lambda f, *flags: scans.vmap_of(f, axis_data, *flags), combine, given)
+    jaxpr, batched = _transform_until_stable(
+        lambda f, *flags: scans.vmap_of(f, axis_data, *flags), combine, given
+    )
     return _with_first_axes(jaxpr, start, (*batched, *batched[start:]), batched[start:]), batched
 
 

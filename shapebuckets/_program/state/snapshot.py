@@ -46,7 +46,7 @@ class Snapshot:
         self._views.append(view)
         return [*view]
 
-    def add_start(self, table: dict[Any, Any]) -> list[Any]:
+    def add_growing_dict(self, table: dict[Any, Any]) -> list[Any]:
         """Record and return the values of a dict that may grow, but must keep the values it has."""
         values, unchanged = [*table.values()], object()
 

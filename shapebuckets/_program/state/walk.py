@@ -236,7 +236,9 @@ class _Walk:
         elif base is _CACHED_FUNCTION and _owner(sys.modules.get(value.__module__)) != USER:
             # The cache grows at every trace, which is no change.
             for each in gc.get_referents(value):
-                self._follow_all(self.snapshot.add_start(each) if type(each) is dict else [each])
+                self._follow_all(
+                    self.snapshot.add_growing_dict(each) if type(each) is dict else [each]
+                )
         elif base in (operator.attrgetter, operator.methodcaller):
             names = (each for each in value.__reduce__()[1] if type(each) is str)
             self.has_new_names |= self._reads.add_names(".".join(names).split("."))

@@ -49,7 +49,7 @@ def most_general_trace(
             outcome = describe(error)
             may_retry = not (session.refusal or isinstance(error, NeedsConcreteSize))
         finally:
-            is_kept = leaks.take_back(subject.function, session)
+            is_kept = leaks.replace_kept_symbols(subject.function, session)
         if is_kept:  # the function's state has changed, so no earlier trace may serve
             return Refusal(idioms.fallback("kept size", ""), ())
         if not may_retry:

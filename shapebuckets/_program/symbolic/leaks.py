@@ -30,7 +30,7 @@ def in_a_callback(jaxpr: _jax.Jaxpr) -> bool:
     return holds_a_symbol([each[name] for each in every for name in _CALLBACK_PARAMETERS & {*each}])
 
 
-def take_back(function: object, session: Session) -> bool:
+def replace_kept_symbols(function: object, session: Session) -> bool:
     """Whether the function kept a symbol of this trace. Each is swapped for its number.
 
     This is the library's only write to the user's objects. A symbol in any other kind of place

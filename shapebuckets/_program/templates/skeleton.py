@@ -113,8 +113,10 @@ class Skeleton(NamedTuple):
 class Parts:
     """A concrete trace, taken apart."""
 
-    def __init__(self, trace: Trace, sizes: Mapping[str, int], plain: WithoutClosures) -> None:
-        self._without_closures = plain
+    def __init__(
+        self, trace: Trace, sizes: Mapping[str, int], without_closures: WithoutClosures
+    ) -> None:
+        self._without_closures = without_closures
         self.numbers: list[int] = []
         self.constants: list[Any] = []
         self.passable: list[int] = []
@@ -351,9 +353,9 @@ class Filler:
         return self._terms[value.position] if type(value) is _Number else value
 
 
-def are_identical(a: Trace, b: Trace, plain: WithoutClosures) -> bool:
+def are_identical(a: Trace, b: Trace, without_closures: WithoutClosures) -> bool:
     """Whether two traces are one program, under the same guards."""
-    one, other = Parts(a, {}, plain), Parts(b, {}, plain)
+    one, other = Parts(a, {}, without_closures), Parts(b, {}, without_closures)
     outlines = [(x.skeleton, x.numbers, x.out_tree) for x in (one, other)]
     is_alike = {*a.guards} == {*b.guards} and outlines[0] == outlines[1]
     return is_alike and all(map(is_same, one.constants, other.constants))
