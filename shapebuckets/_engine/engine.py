@@ -58,8 +58,8 @@ class FailedRun:
     """Returned for a run that gave no valid result. The call may still succeed in another way."""
 
     wrong_guess: WrongGuess | None = None
-    nan: FloatingPointError | None = None
-    """As `jax.debug_nans` reports it. If this and `wrong_guess` are None, memory ran out."""
+    nan: str = ""
+    """The message of `jax.debug_nans`. With neither this nor a `wrong_guess`, memory ran out."""
     may_be_a_guess: bool = False
     """Whether the NaN may have come from a run on a wrong guess of a size."""
 
@@ -86,7 +86,8 @@ class Engine:
         self._background = Background(self.tally)
         self.tuner = Tuner(router, self.compiler, self._background)
         self.plain = PlainFunction(router)
-        self._is_timed = bool(definition.ladders.budget)
+        # The tuner adds rungs for a function's own traces, and the mode's engine has none.
+        self._is_timed = bool(definition.ladders.budget and definition.methods)
         self._transfers = Transfers(
             definition.returns,
             self.tally,
@@ -158,7 +159,9 @@ class Engine:
         except WrongGuess as error:
             return FailedRun(error.with_traceback(None))  # a traceback would keep the results alive
         except DebugNansError as error:
-            return FailedRun(nan=as_public_error(error), may_be_a_guess=bool(executable.reported))
+            return FailedRun(
+                nan=str(as_public_error(error)), may_be_a_guess=bool(executable.reported)
+            )
         except (MemoryError, jax.errors.JaxRuntimeError) as error:
             may_retry = is_out_of_memory(error) and not any(
                 map(is_deleted, jax.tree.leaves(leaves))
@@ -279,9 +282,7 @@ class Engine:
             return self._call_route(again, leaves, is_hit=is_hit)
         return self._run_eagerly(route, failed.fallback, leaves)
 
-    def _find_nan(
-        self, route: Route, error: FloatingPointError, may_be_a_guess: bool, leaves: list[Any]
-    ) -> Any:
+    def _find_nan(self, route: Route, message: str, may_be_a_guess: bool, leaves: list[Any]) -> Any:
         """Run eagerly, as `jit` does after a NaN, so that the error names the line that made it."""
         may_compile = self.definition.policy.on_miss != "raise"  # as each operation would
         if not route.variant.method.shows_padding and (may_compile or may_be_a_guess):
@@ -289,7 +290,7 @@ class Engine:
             if may_be_a_guess:
                 self.count_unbucketed(route.sizes, None)
                 return self._finish(route, result, leaves)
-        raise error
+        raise FloatingPointError(message)
 
     def _run_eagerly(self, route: Route, fallback: Fallback | None, leaves: Sequence[Any]) -> Any:
         assert fallback is not None

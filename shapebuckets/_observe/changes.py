@@ -175,7 +175,9 @@ def _trees(trees: Mapping[str, Any]) -> Iterator[tuple[Topic, Value]]:
 
 
 def _digest(tree: Any) -> int:
-    return hash((_spelled(tree.node_data()), *map(_digest, tree.children())))
+    # The text tells apart objects with no hash, and the hash those whose text is only their class.
+    data = tree.node_data()
+    return hash((_spelled(data), _value(data).digest, *map(_digest, tree.children())))
 
 
 def _jaxprs(parameter: Any) -> list[_jax.Jaxpr]:

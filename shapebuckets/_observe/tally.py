@@ -113,15 +113,15 @@ class Tally:
         return self.rows.setdefault(name, Row(() if isinstance(bucket, str) else bucket))
 
     def size_counts(self, sizes: Mapping[str, int]) -> list[Count]:
-        counts = []
+        counts: list[Count] = []
         for name, size in sizes.items():
+            if len(counts) == _MOST_DIMENSIONS:
+                break
             if size >> _HISTOGRAM_BITS:
                 size += -size % (1 << size.bit_length() - _HISTOGRAM_BITS)
             try:
                 counts.append(self.sizes[name][size])
             except KeyError:
-                if len(counts) == _MOST_DIMENSIONS:
-                    break
                 counts.append(self.sizes.setdefault(name, {}).setdefault(size, Count()))
         return counts
 

@@ -1,5 +1,6 @@
 """What a bucketed function must never do to the program around it."""
 
+import fractions
 import gc
 import os
 import queue
@@ -348,6 +349,17 @@ def test_a_profile_has_each_operations_line_and_named_scope():
     text = masked(score).lower(ramp(9)).as_text(debug_info=True)
     assert "mine/sin" in text
     assert f'test_soundness.py":{score.__code__.co_firstlineno + 2}:' in text
+
+
+def test_a_forbidden_compile_names_a_tree_whose_static_part_has_its_own_hash():
+    @jax.tree_util.register_static
+    class Fraction(fractions.Fraction):
+        pass
+
+    f = masked(lambda x, share: x * float(share), on_miss="raise")
+    f.warmup(ramp(3), Fraction(1, 2), max_sizes={"n": 8})
+    with pytest.raises(sb.CompileForbiddenError, match="share: the static part changed"):
+        f(ramp(3), Fraction(1, 3))
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,14 @@ class Member(NamedTuple):
 
     signature: Signature
     sizes: Mapping[str, int]
-    instance: Instance
+    variant: Variant
+
+    def bound(self, parts: Parts) -> Instance:
+        """Only once the call has a bucket, since this copies the arrays that it closes over."""
+        constants = [*map(_own, self.variant.template.arguments(parts))]
+        return Instance(
+            self.variant, constants=constants, out_tree=parts.out_tree, callbacks=parts.handles
+        )
 
 
 def parts_of(jaxpr: _jax.Jaxpr) -> Parts:
@@ -182,12 +189,7 @@ class Family:
         return [variant]
 
     def _member(self, variant: Variant, parts: Parts) -> Member:
-        template: Template = variant.template
-        constants = [*map(_own, template.arguments(parts))]
-        instance = Instance(
-            variant, constants=constants, out_tree=parts.out_tree, callbacks=parts.handles
-        )
-        return Member(self._signatures[variant], template.free_sizes(parts), instance)
+        return Member(self._signatures[variant], variant.template.free_sizes(parts), variant)
 
 
 def already_traced(*_arguments: Any) -> None:

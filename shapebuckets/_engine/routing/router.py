@@ -81,7 +81,7 @@ class Router:
             return family, members
         if not members:
             return family, None
-        found = [self._place_member(member, family) for member in members]
+        found = [self._place_member(member, family, call) for member in members]
         routes = (each for each in found if isinstance(each, Route))
         chosen = next((route for route in routes if self._store._get(route.key)), found[0])
         if isinstance(chosen, Route):
@@ -156,7 +156,9 @@ class Router:
         definition.policy.check_may_fall_back(
             definition.tally.name, definition.with_line(OUT_OF_MEMORY)
         )
-        signature.too_large.add(signature.rungs(self.ladders, route.sizes))
+        # A family's bucket may leave a small length exact, so it can differ from the rungs.
+        rungs = signature.rungs(self.ladders, route.sizes)
+        signature.too_large.add(route.rungs if signature.is_of_a_family else rungs)
         self.forget_routes()
         return True
 
@@ -262,15 +264,15 @@ class Router:
         bucket = self.with_capacities(signature, variant, binding, bucket)
         return Route(signature, sizes, variant, bucket, refusals, binding)
 
-    def _place_member(self, member: Member, family: Family) -> Route | Fallback:
-        (signature, sizes, instance), variant = member, member.instance.variant
+    def _place_member(self, member: Member, family: Family, call: TracedCall) -> Route | Fallback:
+        signature, sizes, variant = member
         bucket = buckets.if_it_pays(signature, self.ladders, variant, sizes, family.compile_seconds)
         if isinstance(bucket, Fallback):
             return bucket
-        if self._is_too_large(signature, sizes):
+        if bucket.rungs in signature.too_large:
             return OUT_OF_MEMORY
-        route = Route(signature, sizes, variant, bucket, binding=instance)
-        return signature.unmaskable.get((variant, bucket), route)
+        fallback = signature.unmaskable.get((variant, bucket))
+        return fallback or Route(signature, sizes, variant, bucket, (), member.bound(call.parts))
 
     # Sizes that the arguments do not show
 

@@ -111,7 +111,9 @@ class Signatures:
         elif warm:
             now = facts(signature.description)
             others = (in_words(differences(facts(each.description), now)) for each in warm)
-            fewest = min(others, key=len)[:_MOST_DIFFERENCES_NAMED] or ["other axes vary"]
+            fewest = min(others, key=len)[:_MOST_DIFFERENCES_NAMED] or [
+                "an argument is of another kind, or other axes vary"
+            ]
             cause = f"unlike in the warm calls, {'; '.join(fewest)}; call .warmup() with this kind "
             cause += "of call too"
         else:

@@ -18,7 +18,7 @@ from ..._engine.engine import FailedRun
 from ..._engine.routing.family import Family, Options, TracedCall, parts_of
 from ..._engine.traced import Bug, Planned, WarmProgram
 from ..._engine.transfers.moves import copied
-from ..._errors import Fallback
+from ..._errors import CannotMask, Fallback
 from ..._jax import dispatching, transforms
 from ..._jax.caches import OnClear, bound_traces
 from ..._jax.compiling import defined_at
@@ -88,8 +88,6 @@ class Mode:
             if (executable := warm.entry.use()) and vote.all_agree_on(warm.plan.route):
                 return warm, executable, True
         bound_traces(also_the_users=True)
-        if fallback := obstacle(miss):
-            return fallback
         describe, owner = functools.partial(_describe, miss), functools.partial(self._owner, miss)
         found = traced.plan_call(
             self._engine, describe, [*miss.arguments], owner, vote.all_agree_on
@@ -129,6 +127,8 @@ def _key(miss: Miss) -> Hashable:
 
 
 def _describe(miss: Miss) -> TracedCall:
+    if fallback := obstacle(miss):
+        raise CannotMask(fallback)
     given = zip(map(placement, miss.arguments), miss.in_shardings, strict=True)
     options = Options(
         settings=_jax.jit_key(),

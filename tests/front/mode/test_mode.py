@@ -164,6 +164,24 @@ def test_a_shape_keeps_the_constants_of_its_first_call(make, spoil, installed, m
     assert [scaled(np.ones(57)).tolist() for _ in range(2)] == [[57] * 3] * 2
 
 
+def test_a_call_that_is_left_to_jax_gets_no_copy_of_what_it_closes_over():
+    table = jnp.ones(1234)
+    scaled = jax.jit(lambda x: x.sum() * table.sum())
+    with sb.install([8, 16]):
+        for n in EARLY:
+            scaled(np.ones(n)).block_until_ready()
+        alike = (each for each in jax.live_arrays() if each.shape == table.shape)
+        assert {each.unsafe_buffer_pointer() for each in alike} == {table.unsafe_buffer_pointer()}
+
+
+def test_an_adaptive_ladder_starts_no_thread(monkeypatch):
+    started, total = [], jax.jit(lambda x: x.sum())
+    monkeypatch.setattr(threading.Thread, "start", started.append)
+    with sb.install(sb.Adaptive()):
+        assert [total(np.ones(n)) for n in EARLY * 9] == [*EARLY * 9]
+    assert started == []
+
+
 def test_one_shape_compiles_as_in_plain_jax(installed, compiles):
     step = jax.jit(lambda x: x * 2)
     step(normal(5))
