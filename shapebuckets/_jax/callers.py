@@ -266,7 +266,8 @@ def _is_comparing(frame: FrameType) -> bool:
     """Whether the frame has written `==`, and is not calling a cache that compares its keys.
 
     JAX's caches are in C++ and have no frame, so only the caller's instruction tells. No one answer
-    suits both: JAX's `==` must hear the truth, and a cache must not mix up two traces' symbols.
+    suits both. `linspace` must hear that its `num == 1`, even from a symbol that has outlived its
+    trace, which no check of programs covers. A cache must not take that symbol for the int 1.
     """
     return _instruction(frame) == "COMPARE_OP"
 

@@ -205,6 +205,12 @@ def test_a_symbol_that_has_outlived_its_trace_is_an_int_to_the_patches(n):
     assert (shape, type(shape[0])) == ((11,), int)
 
 
+def test_jaxs_own_comparison_hears_the_truth_from_a_symbol_that_has_outlived_its_trace():
+    one = SymbolicInt(Var("n"), session := Session({"n": 1}, Specialization.NONE, ()))
+    session.close()
+    assert jnp.linspace(2, 3, one).tolist() == [2]
+
+
 def test_a_patch_leaves_alone_the_module_that_it_borrows_from():
     for name in patches.FOR_SYMBOLS:
         patched = pkgutil.resolve_name(name)

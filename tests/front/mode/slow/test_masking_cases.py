@@ -1,5 +1,7 @@
 """The programs of the masking tests, jitted and eager, with no decorator."""
 
+import contextlib
+
 import jax
 import pytest
 from cases import CASES, prepared
@@ -11,8 +13,10 @@ import shapebuckets as sb
 # No rung is among these, so every call that a bucket serves has padding.
 SIZES = (11, 12, 10, 14)
 LEFT_TO_JAX = {
-    "svd",  # a template lets both sides of the matrix vary, and its vectors cannot be masked then
-    "pool whole axis",  # it joins the family of "pool", whose window would then have to vary
+    # A template lets both sides of the matrix vary, and its vectors cannot be masked then.
+    *(("svd", "jit"), ("svd", "eager")),
+    # It joins the family of "pool", whose window would then have to vary.
+    ("pool whole axis", "eager"),
 }
 
 
@@ -21,15 +25,17 @@ def padding_so_far():
     return sum(each.value for each in samples if each.name == "shapebuckets_padded_elements_total")
 
 
-@pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
+@pytest.mark.parametrize("way", ["jit", "eager"])
 @pytest.mark.parametrize("name", CASES)
-def test_a_padded_call_gives_what_plain_jax_does(name, wrap, process_wide):
+def test_a_padded_call_gives_what_plain_jax_does(name, way, process_wide):
     function, _, calls = prepared(name, SIZES)
-    calls, run, padded = jax.device_put(calls[::-1]), wrap(function), []
-    for call in calls:
-        before, result = padding_so_far(), run(*call)
-        padded += [(call, result)] * (padding_so_far() > before)
-    assert padded or name in LEFT_TO_JAX, f"no bucket served it:\n{sb.compile_report()}"
+    run, padded = jax.jit(function) if way == "jit" else function, []
+    # A jitted case has a mode to itself, or it could join the family of a case like it.
+    with sb.install() if way == "jit" else contextlib.nullcontext():
+        for call in jax.device_put(calls[::-1]):
+            before, result = padding_so_far(), run(*call)
+            padded += [(call, result)] * (padding_so_far() > before)
+    assert padded or (name, way) in LEFT_TO_JAX, "no bucket served it"
     with sb.paused():
         for call, result in padded[-1:]:
             assert_same(result, run(*call), 2e-4)
@@ -37,7 +43,7 @@ def test_a_padded_call_gives_what_plain_jax_does(name, wrap, process_wide):
 
 @pytest.fixture(scope="module")
 def process_wide():
-    """One for all cases, so that eager operations meet templates that other programs fitted."""
+    """One for all eager cases, so that each meets templates that other programs have fitted."""
     with sb.install():
         yield
 
