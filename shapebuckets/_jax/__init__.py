@@ -113,9 +113,9 @@ def jit_key() -> tuple[Any, ...]:
 
 
 def named_settings(key: tuple[Any, ...]) -> dict[str, Any]:
-    """The settings in a `jit_key`."""
-    names = *config.trace_context_names(), "mesh", *(each.name for each in _settings[1:])
-    return dict(zip(names, (*key[0], *key[1:]), strict=True))
+    """The settings in a `jit_key`. An old key lacks those that Pallas has added since."""
+    beside = zip(["mesh", *(each.name for each in _settings[1:])], key[1:], strict=True)
+    return dict(zip(config.trace_context_names(), key[0], strict=False)) | dict(beside)
 
 
 def outside_any_trace() -> bool:

@@ -94,12 +94,17 @@ def has_zero(dtype: Any) -> bool:
     return not jnp.issubdtype(dtype, np.floating) or bool(np.asarray(0.0).astype(dtype) == 0)
 
 
+def has_sign(dtype: Any) -> bool:
+    """The float8 types whose names end in `fnu` have no sign bit."""
+    return not jnp.issubdtype(dtype, np.floating) or float(jnp.finfo(dtype).min) < 0
+
+
 def lowest(dtype: Any) -> Any:
     if dtype == np.bool_:
         return False
     if jnp.issubdtype(dtype, np.integer):
         return jnp.iinfo(dtype).min
-    return -highest(dtype) if has_zero(dtype) else float(jnp.finfo(dtype).min)
+    return -highest(dtype) if has_sign(dtype) else float(jnp.finfo(dtype).min)
 
 
 def highest(dtype: Any) -> Any:

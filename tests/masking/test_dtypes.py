@@ -65,7 +65,7 @@ def vectors(dtype):
 
 def runs(operation, x):
     try:
-        jax.jit(operation).lower(x).compile()
+        jax.block_until_ready(jax.jit(operation)(x))
     except (TypeError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
         return False
     return True
@@ -93,7 +93,8 @@ def assert_equal_to_jit(f, names, xs):
 def test_padding_is_neutral_in_every_dtype(dtype):
     with jax.enable_x64(dtype.itemsize >= 8):
         xs = vectors(dtype)
-        names = {name for name, operation in OPERATIONS.items() if runs(operation, xs[0])}
+        aborts = {"convolution", "pad"} if "complex32" in dtype.name else set()  # in XLA itself
+        names = {name for name in OPERATIONS.keys() - aborts if runs(OPERATIONS[name], xs[0])}
         if "int2" in dtype.name or dtype.name[-4:] == "int1":  # XLA's own sort scrambles these
             names -= {"sort", "argsort"}
         f = sb.bucketed({"x": "n"}, static_argnums=0)(everything)

@@ -22,13 +22,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen as nn
-from flax import nnx
 from helpers import assert_same, masked, normal
 from jax.experimental import sparse
 
 import shapebuckets as sb
-import shapebuckets.nnx
 
 SCALE = 1.0
 SETTINGS = types.SimpleNamespace()
@@ -448,7 +445,13 @@ def test_a_change_that_leaves_the_program_alone_costs_two_traces_and_no_compile(
     assert f.stats().compiles == 1
 
 
+def flax(*names):
+    """Flax may not have caught up with the newest JAX."""
+    return [pytest.importorskip(name, exc_type=ImportError) for name in names]
+
+
 def test_models_of_flax_and_equinox_cost_no_trace():
+    nn, nnx, ours = flax("flax.linen", "flax.nnx", "shapebuckets.nnx")
     linen = nn.Sequential([nn.Dense(3), nn.LayerNorm(), nn.Dropout(0.5, deterministic=True)])
     weights, dims = linen.init(jax.random.key(0), normal(2, 4)), {"x": "n, _"}
     mlp = eqx.nn.MLP(4, 2, 3, 1, key=jax.random.key(0))
@@ -456,12 +459,13 @@ def test_models_of_flax_and_equinox_cost_no_trace():
     for f, model in (
         (masked(lambda weights, x: linen.apply(weights, x), dims), weights),
         (sb.filter_bucketed(dims)(lambda model, x: jax.vmap(model)(x)), mlp),
-        (shapebuckets.nnx.bucketed(dims)(lambda model, x: model(x)), norm),
+        (ours.bucketed(dims)(lambda model, x: model(x)), norm),
     ):
         assert traces_at_new_sizes(functools.partial(f, model), f.stats) == 0
 
 
 def test_two_functions_that_use_flax_do_not_disturb_each_other():
+    (nn,) = flax("flax.linen")
     dense = nn.Sequential([nn.Dense(3)])
     weights = dense.init(jax.random.key(0), normal(2, 4))
     f, g = (masked(lambda x: dense.apply(weights, x), {"x": "n, _"}) for _ in "fg")

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from ..moves import aligned
-from ..operand import Operand, has_zero, highest, lowest
+from ..operand import Operand, has_sign, highest, lowest
 from ..size import capacity, varies
 from ..step import Step, require_fixed
 from ..table import rule
@@ -26,7 +26,7 @@ def _nan_sorts_last(dtype: Any) -> bool:
     nan = np.array(np.nan).astype(dtype)
     # The `fnuz` types spell NaN as -0, which comes before every number.
     has_negative_zero = np.signbit(np.array(-0.0).astype(dtype).astype(float))
-    return bool(np.isnan(nan) and (has_negative_zero or not has_zero(dtype)))
+    return bool(np.isnan(nan) and (has_negative_zero or not has_sign(dtype)))
 
 
 @rule("sort")
@@ -48,7 +48,7 @@ def _ranks_lowest(x: Operand, axis: int) -> Any:
     if (
         not jnp.issubdtype(x.dtype, np.floating)
         or jnp.finfo(x.dtype).bits < 8
-        or not has_zero(x.dtype)
+        or not has_sign(x.dtype)
     ):
         return lowest(x.dtype)
     # As unsigned integers, negative floats grow as they fall, and NaN comes after infinity.

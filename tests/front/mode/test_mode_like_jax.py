@@ -30,6 +30,10 @@ def wrap(request):
 
 @pytest.mark.parametrize("view", [np.asarray, jax.device_get, np.from_dlpack])
 def test_a_donated_array_that_numpy_is_viewing_is_kept(view):
+    viewed = view(x := jnp.ones(3) + 1)
+    jax.jit(lambda x: 3 * x, donate_argnums=0)(x)
+    if x.is_deleted():
+        pytest.skip("this JAX deletes it too")
     step = jax.jit(lambda x: 2 * x, donate_argnums=0)
     with sb.install():
         for n in (*SIZES, 64):
@@ -129,6 +133,7 @@ def test_every_live_array_may_be_deleted(wrapper):
         import jax, numpy as np, shapebuckets as sb
         table = np.full(5000, 2, np.float32)
         f = ({wrapper})(lambda x: x.sum() * table)
+        f(np.ones(9, np.float32)), f(np.ones(14, np.float32))  # the mode leaves two to JAX
         for n in (10, 11, 12, 13, 12, 20):
             for _ in range(25):
                 assert np.asarray(f(np.ones(n, np.float32)))[0] == 2 * n

@@ -10,6 +10,7 @@ import os
 import pkgutil
 import sys
 import tempfile
+import types
 import warnings
 
 import jax
@@ -29,11 +30,15 @@ def import_without(name):
         (owner, last) if isinstance(owner, type) else (sys.modules[module], path.split(".")[0])
     )
     saved = vars(owner)[last]
-    delattr(owner, last)
+    if last.endswith("_lowerings"):  # JAX itself uses these while the library is imported
+        owner.__class__ = type("Hiding", (types.ModuleType,), {last: property()})
+    else:
+        delattr(owner, last)
     try:
         import shapebuckets
     finally:
-        setattr(owner, last, saved)
+        if last not in vars(owner):
+            setattr(owner, last, saved)
     return shapebuckets
 
 
