@@ -67,7 +67,9 @@ def call(
     """
     route = examples[0].batched(batch)
     # An earlier batch may have changed the capacities, and they must hold every example.
-    for binding in {each.binding for each in examples}:
+    for binding in (
+        {each.binding for each in examples} if route.is_for_one_size else [route.binding]
+    ):
         route.bucket = engine.router.with_capacities(
             route.signature, route.variant, binding, route.bucket
         )

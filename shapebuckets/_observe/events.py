@@ -84,7 +84,7 @@ class Run:
         self._counts: list[Count] = []
         for call in calls:
             self._elements += call.elements
-            self._counts += call.counts(tally)
+            self._counts += call._counts or call.counts(tally)
         self._padding = padded_size - self._elements
 
     def record(self, is_hit: bool) -> None:
