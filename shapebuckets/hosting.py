@@ -3,7 +3,6 @@
 The worker is released with the library, and imports nothing else from inside it.
 """
 
-import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -106,7 +105,7 @@ class Inspector:
             signature.rungs(self._router.ladders, {name: max_sizes[name] for name in sizes})
         )
         return sum(
-            math.prod(each.shape_at(lengths)) * each.dtype.itemsize
+            each.bytes_at(lengths)
             for i, each in enumerate(signature.inputs)
             if type(call.leaves[i]) is Padded or i in signature.donated
         )

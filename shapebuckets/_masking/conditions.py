@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from .. import _jax
 from .._errors import Fallback
 from .._jax.source import user_line
-from .._program.jaxprs import CALLS, parameter_leaves
+from .._program.jaxprs import INLINED, parameter_leaves
 from .._sizes.expr import Var
 from .._sizes.region import Guard
 from . import table
@@ -55,11 +55,10 @@ def assumed(jaxpr: _jax.Jaxpr) -> dict[str, Guard]:
 
 def in_loops(jaxpr: _jax.Jaxpr) -> set[str]:
     """The names of the conditions in bodies that are not inlined, such as loops and branches."""
-    inlined = {*CALLS.split(), "remat2"}
     return {
         condition.name
         for condition, (_, *around) in _uses(jaxpr)
-        if any(each.primitive.name not in inlined for each in around)
+        if any(each.primitive.name not in INLINED for each in around)
     }
 
 

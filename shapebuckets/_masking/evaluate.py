@@ -15,7 +15,7 @@ from .._errors import CannotMask, Fallback
 from .._jax.source import user_line
 from .._program.data.datasize import define_size_p
 from .._program.data.scopes import is_effect
-from .._program.jaxprs import CALLS, map_parameters, nested, parameter_leaves
+from .._program.jaxprs import INLINED, map_parameters, nested, parameter_leaves
 from .._program.symbolic.session import NeedsConcreteSize
 from .._program.symbolic.symbols import SymbolicInt, is_symbol, size_value_p, term_of
 from . import conditions, constants, folding, table, uncertainty
@@ -28,7 +28,6 @@ from .rules.unsupported import advice
 from .size import Shape, Size, Sizes, Unmaskable, capacities
 from .step import Step
 
-_INLINED = frozenset([*CALLS.split(), "remat2"])
 # XLA moves a constant operand of these into their bodies.
 _SEE_CONSTANTS = ("cond", "scan", "while")
 
@@ -130,7 +129,7 @@ class Evaluator:
 
     def _is_inlined(self, equation: _jax.Equation, operands: Sequence[Operand]) -> bool:
         """XLA sees through a call, so we must too, even where no size is in it."""
-        is_call = equation.primitive.name in _INLINED and table.family(equation.primitive)
+        is_call = equation.primitive.name in INLINED and table.family(equation.primitive)
         return bool(is_call) and (
             self._involves_sizes(equation) or any(x.origin is not UNKNOWN for x in operands)
         )

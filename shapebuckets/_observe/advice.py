@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import math
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -177,7 +176,7 @@ def _list_of(path: str) -> str | None:
 
 
 def _bytes(arrays: Iterable[ArrayType], lengths: Mapping[str, int]) -> int:
-    return sum(math.prod(x.shape_at(lengths)) * x.dtype.itemsize for x in arrays)
+    return sum(x.bytes_at(lengths) for x in arrays)
 
 
 def _is_from_nnx(node: Any) -> bool:

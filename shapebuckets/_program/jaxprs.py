@@ -13,6 +13,8 @@ from .symbolic.symbols import term_of
 
 CALLS = "call closed_call composite custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr jit"
 """The primitives that only run their body. Their derivative rules are not needed after a trace."""
+INLINED = frozenset([*CALLS.split(), "remat2"])
+"""The primitives whose body masking evaluates in line, unlike that of a loop or a branch."""
 ONLY_FOR_DERIVATIVES = frozenset(["bwd", "fwd_jaxpr_thunk", "jvp_jaxpr_fun", "out_trees", "policy"])
 _PLAIN = frozenset([type(None), bool, int, str])
 

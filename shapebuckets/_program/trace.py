@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -52,6 +53,9 @@ class ArrayType:
 
     def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple([n if type(n) is int else evaluate(n, sizes) for n in self.shape])
+
+    def bytes_at(self, sizes: Mapping[str, int]) -> int:
+        return math.prod(self.shape_at(sizes)) * int(self.dtype.itemsize)
 
     def struct_at(self, sizes: Mapping[str, int], sharding: Any = None) -> jax.ShapeDtypeStruct:
         sharding = sharding or self.sharding

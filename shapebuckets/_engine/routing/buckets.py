@@ -1,7 +1,6 @@
 """The two cases where a call's bucket is not simply each size's rung."""
 
 import functools
-import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
@@ -72,7 +71,7 @@ def if_it_pays(
 
 
 def _bytes(arrays: Iterable[ArrayType], lengths: Mapping[str, int]) -> int:
-    return sum(abs(math.prod(x.shape_at(lengths))) * x.dtype.itemsize for x in arrays)
+    return sum(abs(x.bytes_at(lengths)) for x in arrays)
 
 
 @functools.lru_cache(maxsize=256)

@@ -156,9 +156,10 @@ class Router:
         definition.policy.check_may_fall_back(
             definition.tally.name, definition.with_line(OUT_OF_MEMORY)
         )
-        # A family's bucket may leave a small length exact, so it can differ from the rungs.
-        rungs = signature.rungs(self.ladders, route.sizes)
-        signature.too_large.add(route.rungs if signature.is_of_a_family else rungs)
+        if signature.is_of_a_family:  # it has one variant, and no other method to try
+            signature.unmaskable[route.variant, route.bucket] = OUT_OF_MEMORY
+        else:
+            signature.too_large.add(signature.rungs(self.ladders, route.sizes))
         self.forget_routes()
         return True
 
@@ -269,8 +270,6 @@ class Router:
         bucket = buckets.if_it_pays(signature, self.ladders, variant, sizes, family.compile_seconds)
         if isinstance(bucket, Fallback):
             return bucket
-        if bucket.rungs in signature.too_large:
-            return OUT_OF_MEMORY
         fallback = signature.unmaskable.get((variant, bucket))
         return fallback or Route(signature, sizes, variant, bucket, (), member.bound(call.parts))
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -144,7 +143,7 @@ def _pays(
 
 def _bytes(route: Route, positions: Iterable[int]) -> int:
     lengths, inputs = dict(route.bucket.rungs), map(route.signature.inputs.__getitem__, positions)
-    return sum(math.prod(x.shape_at(lengths)) * x.dtype.itemsize for x in inputs)
+    return sum(x.bytes_at(lengths) for x in inputs)
 
 
 class _Piece:
