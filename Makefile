@@ -10,7 +10,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: $(VENV)/service.installed
 	$(BIN)/shapebuckets demo
 	$(BIN)/python -m shapebuckets --watch examples/unmodified/search.py
-	$(BIN)/python -m shapebuckets --report examples/unmodified/search.py
+	$(BIN)/python -m shapebuckets --no-cache --report examples/unmodified/search.py
 
 test: $(VENV)/test.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --ignore=tests/service

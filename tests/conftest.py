@@ -1,5 +1,7 @@
+import itertools
 import logging
 import os
+from pathlib import Path
 
 # Before JAX starts: several devices for the tests of placement, and compiles twice as quick.
 _FLAGS = "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
@@ -14,6 +16,7 @@ collect_ignore = [
     *("jax/slow", "observe/dashboard", "gpu", "libraries", "weights"),
 ]
 
+_caches = itertools.count()
 _COMPILES = []
 jax.monitoring.register_event_duration_secs_listener(
     lambda event, _seconds, **details: (
@@ -40,6 +43,18 @@ def bugs():
     yield records
     logging.getLogger("shapebuckets").removeHandler(handler)
     assert not records, records[0].getMessage()
+
+
+@pytest.fixture(autouse=True)
+def user_cache(tmp_path_factory, monkeypatch):
+    """An empty cache folder for each test, in place of the user's. Downloaded models stay put."""
+    users = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    for name, folder in ("HF_HOME", "huggingface"), ("PLAYWRIGHT_BROWSERS_PATH", "ms-playwright"):
+        monkeypatch.setenv(name, os.environ.get(name, str(users / folder)))
+    monkeypatch.delenv("SHAPEBUCKETS_CACHE_DIR", raising=False)
+    path = tmp_path_factory.getbasetemp() / f"cache{next(_caches)}"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(path))
+    return path
 
 
 @pytest.fixture(scope="module")

@@ -18,9 +18,9 @@ effect, its own primitives, and listeners for compile events. It bounds two cach
 empties (`caches.py`): JAX's own functions are evicted from `partial_eval.trace_to_jaxpr`, and empty
 records from JAX 0.10's `pjit._seen_qdds`.
 
-The disk cache becomes the store of JAX's persistent cache, and sets `jax_compilation_cache_dir` and
-that cache's other settings. It diverts `compilation_cache.get_cache_key`, to leave our executables'
-names out of their keys (`stored.py`).
+The disk cache becomes the store of JAX's persistent cache, by diverting `_get_cache` and
+`get_cache_key` in `compilation_cache`, and `compiler._cache_write` (`stored.py`).
+`sb.enable_disk_cache` also sets `jax_compilation_cache_dir` and that cache's other settings.
 
 While one of our light programs is compiled or loaded, `compiler.backend_compile_and_load` and
 `compilation_cache.get_executable_and_time` are diverted in that thread (`inline.py`).

@@ -1,41 +1,44 @@
 """Keeps JAX's caches and ours in step."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from jax._src import pjit, util
-from jax._src.interpreters import partial_eval
+import jax
+from jax._src import pjit, util, xla_bridge
+from jax._src.interpreters import mlir, partial_eval
 
 from . import versions
 
 _TRACES_BETWEEN_SWEEPS = 1024
 _MOST_TRACES_OF_A_FUNCTION = 64
+# A trace leaves an entry for each of JAX's functions that it calls at a new shape.
+_EQUATIONS_PER_ENTRY, _MOST_ENTRIES = 8, 64
 
-_traces_after_sweep = 0
+_traces_since_sweep = 0
 
 
-def bound_traces(also_the_users: bool = False) -> None:
+def bound_traces(equations: int, also_the_users: bool = False) -> None:
     """JAX keeps a trace of each jitted function, such as `jnp.sum`, at each shape, for ever.
 
     Beside an executable that is little, but we trace sizes that we never compile. A trace that is
     dropped is made again when it is needed. For a function of the user's, that runs their Python.
+
+    Call it after each trace. Entries are estimated from its `equations`, and not counted, since a
+    warm disk cache would change the count, and with it how often the user's Python runs.
     """
-    global _traces_after_sweep
-    if not versions.BOUNDED_TRACES.is_on():
+    global _traces_since_sweep
+    _traces_since_sweep += min(1 + equations // _EQUATIONS_PER_ENTRY, _MOST_ENTRIES)
+    if _traces_since_sweep < _TRACES_BETWEEN_SWEEPS or not versions.BOUNDED_TRACES.is_on():
         return
+    _traces_since_sweep = 0
     traces: Any = partial_eval.trace_to_jaxpr
-    count = traces.cache_info().currsize
-    _traces_after_sweep = min(_traces_after_sweep, count)
-    if count < _traces_after_sweep + _TRACES_BETWEEN_SWEEPS:
-        return
     functions = [each for key in traces.cache_keys() if (each := key[0]()) is not None]
     counts = Counter(map(id, functions))
     for function in {id(each): each for each in functions}.values():
         is_jaxs = str(getattr(function, "__module__", "")).startswith("jax.")
         if is_jaxs or (also_the_users and counts[id(function)] > _MOST_TRACES_OF_A_FUNCTION):
             traces.evict_weakref(function)
-    _traces_after_sweep = traces.cache_info().currsize
     forget_input_types()
 
 
@@ -47,6 +50,41 @@ def forget_input_types() -> None:
         for types, records in by_types.copy().items():
             if records in ([], [[]]):
                 by_types.pop(types, None)
+
+
+class Toolchain:
+    """What an executable depends on, beyond the keys of JAX's caches.
+
+    People call `jax.clear_caches()` after they change one of these: a backend, a lowering rule or a
+    setting. More often they call it only to free memory, and then our buckets are still right.
+    """
+
+    def __init__(self) -> None:
+        self._parts: dict[Hashable, Any] = {}
+        self._may_differ = False
+
+    def note(self) -> None:
+        """Call it at each compile."""
+        now = _toolchain()
+        changed = (part != now.get(name) for name, part in self._parts.items())
+        self._may_differ = self._may_differ or any(changed) or bool(versions.LOWERINGS.lacks)
+        self._parts = now
+
+    def has_changed(self) -> bool:
+        """Whether anything has changed since the last time that this was asked."""
+        self.note()
+        has_changed, self._may_differ = self._may_differ, False
+        return has_changed
+
+
+def _toolchain() -> dict[Hashable, Any]:
+    settings = jax.config.values.items()  # we ourselves set the transfer guards as we compile
+    parts: dict[Any, Any] = {name: value for name, value in settings if "_guard" not in name}
+    parts |= xla_bridge._backends
+    if not versions.LOWERINGS.lacks:
+        tables = {"": mlir._lowerings, **mlir._platform_specific_lowerings}
+        parts |= {(name, key): rule for name, each in tables.items() for key, rule in each.items()}
+    return parts
 
 
 class OnClear:

@@ -10,6 +10,7 @@ import functools
 import gc
 import io
 import pickle
+import re
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,14 +32,59 @@ UnspecifiedValue = type(sharding_impls.UNSPECIFIED)  # type: ignore[attr-defined
 _OWN_MODULES = ("jax.", "jaxlib.", "builtins.", "_operator.", "functools.", "numpy.")
 _DEEPEST_RULE = 4
 _NAME_IN_KEYS = "jit_run"  # stored entries depend on it
+_WITHHELD = " withheld"
+_ARRAY_CONSTANT = re.compile(r'constant dense(?:_resource<|<(?=["\[]))([^>]*)')
+_THREEFRYS_ROTATIONS = {"[13, 15, 26, 6]", "[17, 29, 16, 24]"}
 
 
-def use_executable_store(store: Any) -> None:
-    """Back JAX's persistent cache with an object that has `get`, `put` and `_path`."""
+def use_executable_store(current: Callable[[], Any], is_ours: Callable[[], bool]) -> None:
+    """Back JAX's persistent cache with `current()`, whenever that is not None. Call it once.
+
+    A store has `get`, `put` and `keeps_arrays`. `is_ours()` says whether this thread is compiling
+    one of our executables.
+    """
+
+    def get_key(original: Callable[..., str], module: Any, *args: Any, **kwargs: Any) -> str:
+        with _unnamed(module) if is_ours() else contextlib.nullcontext():
+            key = original(module, *args, **kwargs)
+        return key if current().keeps_arrays or not _has_arrays(module) else key + _WITHHELD
+
+    def write(original: Callable[..., None], key: str, seconds: float, *args: Any) -> None:
+        if not is_withheld(key):  # JAX would skip a quick compile, but a program has hundreds
+            least = jax.config.values["jax_persistent_cache_min_compile_time_secs"]
+            original(key, max(seconds, least), *args)
+
+    hooks = {versions.STORE: lambda *_: current(), versions.KEY: get_key, versions.WRITE: write}
+    for name, hook in hooks.items():
+        patches.divert(name, hook, lambda *_: current())
+
+
+def look_for_a_store_again() -> None:
+    """JAX remembers whether its persistent cache was on at the first compile."""
     compilation_cache.reset_cache()
-    compilation_cache._cache = store
-    compilation_cache._cache_initialized = True
-    jax.config.update("jax_compilation_cache_dir", str(store._path))
+
+
+def is_withheld(key: str) -> bool:
+    """Whether the executable for one of JAX's keys is kept off the disk."""
+    return key.endswith(_WITHHELD)
+
+
+def _has_arrays(module: Any) -> bool:
+    """Whether a program has an array built in, other than one number repeated."""
+    text = module.operation.get_asm(large_elements_limit=4, enable_debug_info=False)
+    return not {*_ARRAY_CONSTANT.findall(text)} <= _THREEFRYS_ROTATIONS
+
+
+@contextlib.contextmanager
+def _unnamed(module: Any) -> Iterator[None]:
+    """JAX's key includes a program's name. Renaming a function should not lose its entries."""
+    attributes = module.operation.attributes
+    name = attributes["sym_name"]
+    attributes["sym_name"] = ir.StringAttr.get(_NAME_IN_KEYS, module.context)
+    try:
+        yield
+    finally:
+        attributes["sym_name"] = name
 
 
 def environment() -> str:
@@ -79,27 +125,11 @@ def _functions_in(rule: Any, depth: int) -> Iterator[str]:
 
 @functools.cache
 def _machine(platform: str) -> str:
-    """JAX's key for an empty program covers jaxlib, XLA's flags and the kind of device."""
+    """JAX's key for an empty program covers jaxlib, XLA's flags and the processor's features."""
     devices = jax.local_devices(backend=platform)
     module: Any = jax.jit(lambda: None).lower().compiler_ir()
     options = xla_client.CompileOptions()
     return compilation_cache.get_cache_key(module, np.array(devices), options, devices[0].client)
-
-
-@functools.cache
-def ignore_names_in_keys(is_ours: Callable[[], bool]) -> None:
-    """JAX's key includes a program's name. Renaming a function should not lose its entries."""
-
-    def get_key(original: Callable[..., str], module: Any, *args: Any, **kwargs: Any) -> str:
-        attributes = module.operation.attributes
-        name = attributes["sym_name"]
-        attributes["sym_name"] = ir.StringAttr.get(_NAME_IN_KEYS, module.context)
-        try:
-            return original(module, *args, **kwargs)
-        finally:
-            attributes["sym_name"] = name
-
-    patches.divert("jax._src.compilation_cache:get_cache_key", get_key, lambda *_: is_ours())
 
 
 def wrapping(lowered: jax.stages.Lowered, compiled: Any, key: str) -> bytes | None:

@@ -136,7 +136,7 @@ CORE = Feature(
         """,
         "jax._src.traceback_util": "register_exclusion",
         "jax._src.util": "register_cache",
-        "jax._src.xla_bridge": "backends canonicalize_platform",
+        "jax._src.xla_bridge": "_backends backends canonicalize_platform",
         "jaxlib.xla_client": "ArrayImpl batched_device_put",
     },
     attributes={
@@ -215,12 +215,13 @@ LOWERINGS = Feature(
     names={"jax._src.interpreters.mlir": "_lowerings _platform_specific_lowerings"},
     attributes={"jax._src.interpreters.mlir:LoweringRuleEntry": "rule"},
 )
+STORE = "jax._src.compilation_cache:_get_cache"
+KEY = "jax._src.compilation_cache:get_cache_key"
+WRITE = "jax._src.compiler:_cache_write"
 DISK_CACHE = Feature(
     "the disk cache is off",
     names={
-        "jax._src.compilation_cache": """
-            _cache _cache_initialized get_cache_key get_executable_and_time reset_cache
-        """,
+        "jax._src.compilation_cache": "get_cache_key get_executable_and_time reset_cache",
         "jaxlib.xla_client": "Client CompileOptions Device DeviceList LoadedExecutable",
     },
     attributes={
@@ -228,6 +229,8 @@ DISK_CACHE = Feature(
         "jax._src.interpreters.pxla:UnloadedMeshExecutable": "device_list load",
         "jax._src.stages:CompiledCallParams": "const_args",
     },
+    helpers=[STORE, KEY, WRITE],
+    parameters={WRITE: "cache_key compile_time_secs"},
 )
 COMPILE = "jax._src.compiler:backend_compile_and_load"
 LOAD = "jax._src.compilation_cache:get_executable_and_time"

@@ -218,10 +218,10 @@ class MaskedProgram(Program):
         )
 
     def work(self) -> float:
-        if (shapes := self._trace.shapes_touched) is None or self._trace.has_effects:
+        workload = self._trace.workload
+        if workload.has_a_while or self._trace.has_effects:
             return math.inf
-        room = {n: bounds(n, self._region.ranges)[1] for shape in shapes for n in shape}
-        return sum(count * math.prod([room[n] for n in shape]) for shape, count in shapes.items())
+        return workload.elements.at(lambda length: bounds(length, self._region.ranges)[1])
 
     def padded_type(self, array: ArrayType) -> jax.ShapeDtypeStruct:
         shape = [max(int(self._region.extent(length)[1]), 0) for length in array.shape]

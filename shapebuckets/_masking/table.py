@@ -108,6 +108,11 @@ def add_guards(jaxpr: _jax.Jaxpr) -> None:
             GUARDS[equation.primitive.name](equation)
 
 
+def has_foreign_primitives(jaxpr: _jax.Jaxpr) -> bool:
+    primitives = {equation.primitive for each in nested(jaxpr) for equation in each.eqns}
+    return not primitives <= {*_jax.own_primitives(), size_value_p, *SCAN_PRIMITIVES}
+
+
 def can_batch(jaxpr: _jax.Jaxpr) -> bool:
     """Whether `vmap` gives what a loop would.
 

@@ -1,6 +1,5 @@
 """Walks over a traced program."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy as np
 
 from .. import _jax
 from .._jax import host_arrays
-from .symbolic.symbols import term_of
 
 CALLS = "call closed_call composite custom_jvp_call custom_vjp_call custom_vmap_call eval_jaxpr jit"
 """The primitives that only run their body. Their derivative rules are not needed after a trace."""
@@ -43,25 +41,6 @@ def nested(jaxpr: _jax.Jaxpr, seen: set[int] | None = None) -> Iterator[_jax.Jax
         for equation in jaxpr.eqns:
             for inner in filter(_jax.is_jaxpr, parameter_leaves(equation.params)):
                 yield from nested(inner, seen)
-
-
-def shapes_touched(jaxpr: _jax.Jaxpr) -> Counter[tuple[Any, ...]] | None:
-    """How often a run reads or writes each shape. None if it has a loop of unknown length.
-
-    A shape within a scan starts with the scan's length.
-    """
-    found: Counter[tuple[Any, ...]] = Counter()
-    for equation in _jax.open_jaxpr(jaxpr)[0].eqns:
-        name, params = equation.primitive.name, equation.params
-        bodies = [*filter(_jax.is_jaxpr, parameter_leaves(params))]
-        for inner in map(shapes_touched, bodies):
-            if inner is None or name == "while":
-                return None
-            steps = (term_of(params["length"]),) if name == "scan" else ()
-            found.update({(*steps, *shape): count for shape, count in inner.items()})
-        for atom in () if bodies else (*equation.invars, *equation.outvars):
-            found[tuple(map(term_of, getattr(atom.aval, "shape", ())))] += 1
-    return found
 
 
 def map_parameters(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:

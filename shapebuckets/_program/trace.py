@@ -21,11 +21,12 @@ from . import idioms
 from .data import scopes
 from .data.datasize import DataSizes, Guesses, MisplacedSize
 from .data.natural import HOOKS
-from .jaxprs import OwnConstants, nested, shapes_touched
+from .jaxprs import OwnConstants, nested
 from .scans.staging import SCANS
 from .symbolic.session import Session
 from .symbolic.symbols import term_of, wrap
 from .symbolic.values import guard_values
+from .workload import Workload
 
 
 @dataclass(frozen=True)
@@ -148,8 +149,8 @@ class Trace:
         return {id(c): c for each in nested(self.jaxpr) for c in _jax.open_jaxpr(each)[1]}
 
     @functools.cached_property
-    def shapes_touched(self) -> Mapping[tuple[Term, ...], int] | None:
-        return shapes_touched(self.jaxpr)
+    def workload(self) -> Workload:
+        return Workload(self.jaxpr)
 
     @functools.cached_property
     def has_effects(self) -> bool:
@@ -211,7 +212,7 @@ def run_trace(
         session.close()
         if session.sizes:  # otherwise JAX's caches would keep this trace's symbols
             forget_input_types()
-        bound_traces()
+    bound_traces(len(jaxpr.eqns))
     return Trace(
         jaxpr,
         jax.tree.structure(result),

@@ -5,12 +5,15 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from .expr import Term, Var
+from .expr import Term, Var, evaluate
 
 Samples = tuple[int, ...]
 
 SMALLEST_DISTINCTIVE_SIZE = 5
 """A size below this is easily mistaken for a stride or an axis, and often traces differently."""
+
+# Formulas use only the first few variables, so that the search takes the same time for any number.
+_MOST_COMBINED, _MOST_SCALED = 8, 32
 
 
 class Formulas:
@@ -27,6 +30,7 @@ class Formulas:
         self.free: dict[str, Samples] = {}
         self._variables = {Var(name): each for name, each in dimensions.items() if _varies(each)}
         self._known: dict[Samples, Term] = {}
+        self._combinations = [*self._combined()]
 
     def of(self, samples: Samples) -> Term:
         """The formula for `samples`. Equal samples share one, so matching axes share a size."""
@@ -39,14 +43,15 @@ class Formulas:
     def _new(self, samples: Samples) -> Var:
         name = f"{self._stem}{len(self.free)}"
         self.free[name] = self._variables[Var(name)] = samples
+        if len(self._variables) <= _MOST_COMBINED:
+            self._combinations = [*self._combined()]
         return Var(name)
 
     def _fitting(self, samples: Samples) -> Iterator[Term]:
         """Formulas that give these samples, the simplest first."""
-        for term, values in self._simple_terms():
-            if values == samples:
-                yield term
-        for term, values in self._simple_terms():
+        simple = [*itertools.islice(self._variables.items(), _MOST_SCALED), *self._combinations]
+        yield from (term for term, values in simple if values == samples)
+        for term, values in simple:
             if _varies(values):
                 other = next(i for i, value in enumerate(values) if value != values[0])
                 scale = (samples[other] - samples[0]) // (values[other] - values[0])
@@ -56,8 +61,8 @@ class Formulas:
                 if len(offsets) == 1 and is_likely:
                     yield term * scale + offsets.pop()
 
-    def _simple_terms(self) -> Iterator[tuple[Term, Samples]]:
-        yield from (variables := self._variables.items())
+    def _combined(self) -> Iterator[tuple[Term, Samples]]:
+        variables = [*itertools.islice(self._variables.items(), _MOST_COMBINED)]
         for (a, xs), (b, ys) in itertools.combinations(variables, 2):
             yield a + b, _each(sum, xs, ys)
             yield a - b, _each(sum, xs, [-y for y in ys])
@@ -66,6 +71,32 @@ class Formulas:
                 names, columns = zip(*factors, strict=True)
                 if sum(name.text in self.free for name in names) < 2:
                     yield math.prod(names), _each(math.prod, *columns)
+
+
+class Fit:
+    """A formula for each number in a row, fitted to a few rows."""
+
+    def __init__(self, rows: Sequence[Sequence[int]], formulas: Formulas) -> None:
+        columns = [*zip(*rows, strict=True)]
+        self.terms = [*map(formulas.of, columns)]
+        self.distinct = set(self.terms)
+        first = {column: i for i, column in reversed([*enumerate(columns)])}
+        self._free = {name: first[values] for name, values in formulas.free.items()}
+        """The variables that `formulas` made up, each with its position in a row."""
+
+    def free_sizes(self, row: Sequence[int]) -> dict[str, int]:
+        return {name: row[place] for name, place in self._free.items()}
+
+    def gives(self, row: Sequence[int], sizes: Mapping[str, int]) -> bool:
+        """Whether the formulas give this row. `sizes` includes the row's `free_sizes`."""
+        values = {term: evaluate(term, sizes) for term in self.distinct}
+        is_equal = [*map(values.__getitem__, self.terms)] == [*row]
+        return is_equal and min(sizes.values(), default=0) >= 0
+
+
+def count_varying(rows: Sequence[Sequence[int]]) -> int:
+    """How many of the numbers in a row vary apart."""
+    return len({*filter(_varies, zip(*rows, strict=True))})
 
 
 def _guesses_from_one_sample(

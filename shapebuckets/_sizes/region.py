@@ -46,11 +46,14 @@ class Bucket:
     """The padded length of each size that no formula bounds, such as `int(0.8 * n)`."""
     is_tight: bool = False
     """Whether it serves only the sizes that equal its rungs, and so needs no masks."""
+    pinned: tuple[str, ...] = ()
+    """The dimensions that must equal their rungs, though the others need not."""
 
     @property
     def guards(self) -> tuple[Guard, ...]:
         """The guards that a call's sizes must pass, besides fitting the rungs."""
-        return between({name: (n, n) for name, n in self.rungs}) if self.is_tight else self.growth
+        exact = {name: (n, n) for name, n in self.rungs if self.is_tight or name in self.pinned}
+        return between(exact) or self.growth
 
     @property
     def lengths(self) -> tuple[tuple[str, int], ...]:

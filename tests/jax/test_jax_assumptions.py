@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import operator
 import pkgutil
+import platform
 import re
 import threading
 
@@ -320,7 +321,7 @@ def test_traces_of_jaxs_own_functions_are_bounded_and_the_users_are_kept(monkeyp
     def traces_after(also_the_users):
         for n in (1, 2, 3):
             jax.make_jaxpr(lambda x: helper(x))(normal(n))
-        caches.bound_traces(also_the_users)
+        caches.bound_traces(1, also_the_users)
         return {key[0]() for key in caches.partial_eval.trace_to_jaxpr.cache_keys()}
 
     assert {helper.__wrapped__, jnp.cos.__wrapped__} & traces_after(False) == {helper.__wrapped__}
@@ -582,28 +583,62 @@ def test_the_stack_tells_what_is_being_traced_and_compiled():
     ]
 
 
-@relies_on("_cache _cache_initialized reset_cache get_cache_key get_executable_and_time")
+@relies_on("reset_cache get_cache_key get_executable_and_time")
 @relies_on("_unloaded_executable device_list load const_args")
 @relies_on("Client CompileOptions Device DeviceList LoadedExecutable")
-def test_an_executable_comes_back_from_our_store_with_no_lowering(tmp_path):
-    said = run_python(f"""
-        import pathlib, jax
+def test_an_executable_comes_back_from_our_store_with_no_lowering():
+    said = run_python("""
+        import jax
         from shapebuckets._jax import stored
 
         class Store(dict):
-            _path = pathlib.Path({str(tmp_path)!r})
+            keeps_arrays = True
             put = dict.__setitem__
 
         stored.environment()
-        stored.use_executable_store(store := Store())
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        stored.ignore_names_in_keys(lambda: True)
+        store = Store(unused=b"")
+        stored.look_for_a_store_again()
+        stored.use_executable_store(lambda: store, lambda: True)
         lowered = jax.jit(lambda x: x + 1).lower(1)
         compiled = lowered.compile()
-        (key,) = store
+        _, key = store
         print(key.split("-")[0], stored.unwrapped(stored.wrapping(lowered, compiled, key))(2))
     """)
     assert said.stdout == "jit_run 3\n"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flag names an x86 instruction set")
+def test_jaxs_key_tells_processors_apart():
+    """Otherwise a folder that two machines share could give one of them code that it cannot run."""
+    program = """
+        import os
+        os.environ["XLA_FLAGS"] = {!r}
+        import jax
+        from jaxlib import xla_client
+        print(xla_client.get_topology_for_devices(jax.devices()).fingerprint())
+    """
+    own, older = (run_python(program.format(x)).stdout for x in ("", "--xla_cpu_max_isa=SSE4_2"))
+    assert own != older
+
+
+@relies_on("_backends")
+def test_a_new_backend_or_lowering_rule_changes_the_toolchain():
+    said = run_python("""
+        import jax, jax.extend
+        from jax.interpreters import mlir
+        from shapebuckets._jax.caches import Toolchain
+
+        toolchain = Toolchain()
+        for change in (
+            lambda: None,
+            jax.extend.backend.clear_backends,
+            lambda: mlir.register_lowering(jax.lax.sin_p, lambda _context, x, **_: [x]),
+            lambda: jax.config.update("jax_disable_most_optimizations", True),
+        ):
+            jax.devices(), toolchain.note(), change()
+            print(toolchain.has_changed())
+    """)
+    assert said.stdout.split() == ["False", "True", "True", "True"]
 
 
 def ones():
@@ -639,7 +674,8 @@ REACHED_BY = {
     versions.REDUCE_JVP: lambda: jax.grad(jnp.prod)(ones()),
     dispatching._NAME: lambda: jax.jit(lambda: 1)(),
     versions.COMPILE: lambda: jax.jit(lambda: 1)(),
-    versions.LOAD: None,  # only a persistent cache reaches it, as in the test of our store
+    # Only a persistent cache reaches these, as in the test of our store.
+    **dict.fromkeys([versions.LOAD, versions.STORE, versions.KEY, versions.WRITE]),
 }
 
 

@@ -290,7 +290,8 @@ CASES = {
         lax.top_k(odd, 9),
         lax.top_k(jnp.minimum(i, 0) * 2**27, 9),
         lax.top_k(i, y.shape[0]),
-        lax.top_k(odd.astype(jnp.bfloat16), 9)[1],
+        # The upper halves of the floats, since a GPU's `astype` may or may not keep a NaN's sign.
+        lax.top_k(lax.bitcast_convert_type(odd, jnp.bfloat16)[:, 1], 9)[1],
     ),
     "approximate top k": lambda a: lax.approx_max_k(a, 2),
     # indexing

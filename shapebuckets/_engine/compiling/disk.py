@@ -22,6 +22,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import platformdirs
 
 from ..._jax import stored, versions
 from ..._masking.spelling import Unspellable
@@ -36,6 +37,10 @@ _HEADER = b"shapebuckets executable %d\n" % FORMAT_VERSION
 _SUFFIX = ".executable"
 _UNFINISHED = ".unfinished"
 _ABANDONED_AFTER_SECONDS = 3600
+_DEFAULT_MAX_BYTES = 2**30
+# Measuring the directory reads every file's size. So a full one is cut by this share, and a process
+# measures again once it has written as much, since other processes may be writing too.
+_SLACK = 1 / 16
 
 _store: "Store | None" = None
 
@@ -53,22 +58,43 @@ def enable_disk_cache(path: str | os.PathLike[str], max_bytes: int = 2**31) -> N
     every program once after an upgrade of this library, and whenever one of JAX's lowering rules
     has been replaced.
     """
-    global _store
     store = Store(Path(path).expanduser().absolute(), positive("max_bytes", max_bytes))
-    with contextlib.suppress(OSError):  # the first write reports a disk that is full or read-only
-        store.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if store.path.exists():
-        _require_private_directory(store.path)
+    store.open()
     if not versions.DISK_CACHE.is_on():
         return
     jax.config.update("jax_enable_compilation_cache", True)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_compilation_cache_dir", str(store.path))
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
     # XLA's own caches put the directory's name into each key, and ignore the size limit.
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-    stored.ignore_names_in_keys(compiles.is_building)
-    stored.use_executable_store(_store := store)
-    checks.use_record(_Statements(store))
+    stored.look_for_a_store_again()
+    _use(store)
+
+
+def enable_default_cache() -> None:
+    """The cache of `python -m shapebuckets`. Nobody asked for it, so it must never be in the way.
+
+    It changes none of JAX's settings, and stands aside if the program names a cache of its own.
+    """
+    with contextlib.suppress(OSError, RuntimeError):  # the latter for a user with no home
+        path = platformdirs.user_cache_path("shapebuckets", appauthor=False) / "executables"
+        if path.is_absolute() and not versions.DISK_CACHE.lacks:
+            (store := Store(path, _DEFAULT_MAX_BYTES, is_default=True)).open()
+            _use(store)
+
+
+def _use(store: "Store") -> None:
+    global _store
+    if _store is None:
+        stored.use_executable_store(_current, compiles.is_building)
+        checks.use_record(_Statements())
+    _store = store
+
+
+def _current() -> "Store | None":
+    if _store is None or not jax.config.jax_enable_compilation_cache:  # type: ignore[attr-defined]
+        return None
+    return None if _store.is_default and jax.config.jax_compilation_cache_dir else _store  # type: ignore[attr-defined]
 
 
 def _require_private_directory(path: Path) -> None:
@@ -92,7 +118,7 @@ def fetch(
     spelled: Callable[[], str], lower: Callable[[], jax.stages.Lowered]
 ) -> jax.stages.Compiled:
     """`lower().compile()`, skipping both if the disk has an entry for the text `spelled()`."""
-    if (store := _store) is None or not _is_on():
+    if (store := _current()) is None:
         return lower().compile()
     if (lowerings := stored.lowering_rules()) is None:
         return lower().compile()
@@ -107,7 +133,8 @@ def fetch(
             return compiled
     lowered, store.asked.key = lower(), None
     compiled = lowered.compile()
-    if store.asked.key and (saved := stored.wrapping(lowered, compiled, store.asked.key)):
+    is_stored = store.asked.key and not stored.is_withheld(store.asked.key)
+    if is_stored and (saved := stored.wrapping(lowered, compiled, store.asked.key)):
         store.put(key, saved)
     return compiled
 
@@ -122,12 +149,22 @@ def _library_digest() -> str:
 class Store:
     """A file is a header, a SHA-256 of the rest, and an entry. Any other file is a miss."""
 
-    def __init__(self, path: Path, max_bytes: int) -> None:
-        self.path = self._path = path
+    def __init__(self, path: Path, max_bytes: int, is_default: bool = False) -> None:
+        self.path, self.is_default = path, is_default
+        self.keeps_arrays = not is_default
+        """Whether it takes an executable with an array built in, which may be the user's data."""
         self._max_bytes = max_bytes
-        self._has_warned = False
+        self._room = 0
+        """The bytes that may be written before the directory is measured again."""
+        self._has_warned = is_default
         self.asked = threading.local()
         """`asked.key` is the last key that this thread looked up."""
+
+    def open(self) -> None:
+        with contextlib.suppress(OSError):  # the first write reports a full or read-only disk
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.path.exists():
+            _require_private_directory(self.path)
 
     def get(self, key: str) -> bytes | None:
         self.asked.key = key
@@ -153,7 +190,9 @@ class Store:
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(self._file(key), sealed)
-            self._shrink()
+            self._room -= len(sealed)
+            if self._room < 0:
+                self._shrink()
         except OSError as error:
             if not self._has_warned:
                 _log.warning("cannot write to the disk cache, so restarts will compile: %s", error)
@@ -172,32 +211,26 @@ class Store:
                     entries.append((status.st_mtime_ns, status.st_size, file))
                 elif file.suffix == _UNFINISHED and status.st_mtime < abandoned_before:
                     file.unlink()
-        kept = 0
-        for _, size, file in sorted(entries, reverse=True):
-            kept += size
-            if kept > self._max_bytes:
+        total, slack = sum(size for _, size, _ in entries), int(_SLACK * self._max_bytes)
+        for _, size, file in sorted(entries) if total > self._max_bytes else ():
+            if total > self._max_bytes - slack:
                 file.unlink(missing_ok=True)
+                total -= size
+        self._room = min(self._max_bytes - total, slack)
 
 
 class _Statements:
     """The `checks.Record` on disk: an empty entry for each statement, keyed by library versions."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
     def __contains__(self, statement: str) -> bool:
-        return _is_on() and self._store.get(self._key(statement)) is not None
+        return (store := _current()) is not None and store.get(self._key(statement)) is not None
 
     def add(self, statement: str) -> None:
-        if _is_on():
-            self._store.put(self._key(statement), b"")
+        if store := _current():
+            store.put(self._key(statement), b"")
 
     def _key(self, statement: str) -> str:
         return f"statement {_library_digest()} {jax.__version__} {np.__version__} {statement}"
-
-
-def _is_on() -> bool:
-    return bool(jax.config.values["jax_enable_compilation_cache"])
 
 
 def _sealed(value: bytes) -> bytes:

@@ -24,14 +24,17 @@ from ... import _jax
 from ..._errors import Fallback
 from ..._jax import resident
 from ..._masking.closures import without_closures
-from ..._masking.table import add_guards, prepare
+from ..._masking.table import add_guards, has_foreign_primitives, prepare
 from ..._program.jaxprs import OwnConstants
 from ..._program.templates.skeleton import Parts
 from ..._program.templates.template import Template
 from ..._program.trace import ArrayType, Subject, Trace
-from ..methods import Instance, Variant
+from ..._sizes.ladders import Ladders
+from ..methods import Instance, Method, Variant
 from ..methods.symbolic import masked
 from ..methods.template import Templates, serves
+from ..tuning.tiers import Traffic
+from .chooser import TOO_VARIED, Chooser
 from .signature import Signature
 from .signatures import Executables
 
@@ -40,20 +43,12 @@ _METHOD = Templates()
 _EXACT_CALLS = 2
 _MOST_TEMPLATES = 16
 _MOST_LENGTHS = 32
-_FEWEST_BUCKETS_TO_JUDGE = 32
-_LEAST_COMPILE_SECONDS = 0.01
 _MOST_FAMILIES = 4096
 # A family takes one more place in the cache for each this many bytes of constants. So all families
 # together keep at most 256 MiB.
 _BYTES_PER_FAMILY = 2**16
 
 _copies: dict[int, jax.Array] = {}
-
-TOO_VARIED = Fallback(
-    "too many lengths",
-    "its lengths vary in so many ways that nearly every call would need a bucket of its own; "
-    "pad the inputs to a few shapes, or give the function `sb.bucketed` with its dimensions",
-)
 
 
 class Options(NamedTuple):
@@ -79,18 +74,26 @@ class TracedCall:
     """Whether the function has run in another family, as happens when JAX unrolls a scan."""
 
 
-class Member(NamedTuple):
-    """A call's signature, sizes and instance under one of its family's templates."""
+class Branch(NamedTuple):
+    """One of a family's variants, with its own signature and its own buckets."""
 
     signature: Signature
-    sizes: Mapping[str, int]
     variant: Variant
+    chooser: Chooser
+
+
+class Member(NamedTuple):
+    """A call's sizes in one of its family's branches."""
+
+    branch: Branch
+    sizes: Mapping[str, int]
 
     def bound(self, parts: Parts) -> Instance:
         """Only once the call has a bucket, since this copies the arrays that it closes over."""
-        constants = [*map(_own, self.variant.template.arguments(parts))]
+        variant = self.branch.variant
+        constants = [*map(_own, variant.template.arguments(parts))]
         return Instance(
-            self.variant, constants=constants, out_tree=parts.out_tree, callbacks=parts.handles
+            variant, constants=constants, out_tree=parts.out_tree, callbacks=parts.handles
         )
 
 
@@ -102,8 +105,8 @@ def parts_of(jaxpr: _jax.Jaxpr) -> Parts:
 class Families:
     """All the families. The least recently used is dropped first, along with its executables."""
 
-    def __init__(self, store: Executables) -> None:
-        self._store = store
+    def __init__(self, store: Executables, ladders: Ladders | None) -> None:
+        self._store, self._ladders = store, ladders
         self._lock = threading.Lock()
         self._all: cachetools.LRUCache[Hashable, Family]
         self._all = cachetools.LRUCache(_MOST_FAMILIES, _weight)
@@ -112,48 +115,61 @@ class Families:
         key = _Key((call.parts.skeleton, call.options))
         with self._lock:
             known = self._all.get(key)
-        family = known or Family(call.options, self._store, int(call.has_run_before()))
-        members = family.members(call.parts)
+        family = known or Family(self._store, self._ladders, int(call.has_run_before()))
+        members = family.members(call)
         if not known and _weight(family) <= _MOST_FAMILIES:
             with self._lock:
                 self._all.setdefault(key, family)
         return family, members
 
+    def of_pieces(self, equation: _jax.Equation) -> "Family":
+        """The family of a cut or a join, whatever the number of its pieces; see `pieces.py`."""
+        with self._lock:
+            return self._all.setdefault(equation.primitive, Family(self._store, None, 0))
+
     def clear(self) -> None:
-        self._all.clear()
+        with self._lock:
+            self._all.clear()
+
+    def drop_foreign(self) -> None:
+        """Forget the programs that use another library's primitive, whose rules we cannot watch."""
+        with self._lock:
+            for key in [key for key, family in self._all.items() if family.is_foreign]:
+                del self._all[key]
 
 
 class Family:
     """Programs with one skeleton. Each length that differs is a dimension, or a formula of them."""
 
-    def __init__(self, options: Options, store: Executables, calls: int) -> None:
-        self.compile_seconds = _LEAST_COMPILE_SECONDS
-        """The longest that JAX has taken to compile one of its programs."""
+    def __init__(self, store: Executables, ladders: Ladders | None, calls: int) -> None:
+        self.traffic = Traffic()
         self.quickest_compile_seconds = 0.0
+        """How long JAX took to compile one of its programs. It is for the report alone."""
         self.nbytes = 0
         """The bytes of the NumPy constants that its template keeps."""
-        self.buckets: set[Hashable] = set()
-        """The keys of the executables that its calls have been routed to."""
-        self._options, self._store, self._calls = options, store, calls
+        self.is_foreign = False
+        self._store, self._ladders, self._calls = store, ladders, calls
         self._lock = threading.Lock()
         self._template: Template | None = None
-        self._signatures: dict[Variant, Signature] = {}
+        self._branches: list[Branch] = []
 
-    def members(self, parts: Parts) -> list[Member] | Fallback:
+    def is_new(self) -> bool:
+        """Count a call, and say whether it is one of the first few, which JAX compiles exactly."""
+        self._calls += 1
+        return self._calls <= _EXACT_CALLS
+
+    def members(self, call: TracedCall) -> list[Member] | Fallback:
         """A member for each template that fits a call, newest first. Empty for a new family."""
+        parts = call.parts
         with self._lock:
-            self._calls += 1
-            if self._calls <= _EXACT_CALLS:
+            if self.is_new():
                 self._fit(parts)
                 return []
-            if len(self.buckets) > max(self._calls / 2, _FEWEST_BUCKETS_TO_JUDGE):
-                return TOO_VARIED
-            variants = [each for each in reversed(self._signatures) if serves(each, {}, parts)]
-            variants = variants or self._new_variant(parts)
-            return [self._member(variant, parts) for variant in variants] or TOO_VARIED
+            branches = [each for each in self._branches[::-1] if serves(each.variant, {}, parts)]
+            branches = branches or self._new_template(call)
+        return [Member(x, x.variant.template.free_sizes(parts)) for x in branches] or TOO_VARIED
 
     def note_exact_compile(self, seconds: float) -> None:
-        self.compile_seconds = max(self.compile_seconds, seconds)
         self.quickest_compile_seconds = min(self.quickest_compile_seconds or seconds, seconds)
 
     def _fit(self, parts: Parts) -> Template:
@@ -163,16 +179,22 @@ class Family:
         self.nbytes = self._template.nbytes
         return self._template
 
-    def _new_variant(self, parts: Parts) -> list[Variant]:
+    def _new_template(self, call: TracedCall) -> list[Branch]:
         assert self._template
-        if len(self._signatures) >= _MOST_TEMPLATES or self._template.width(parts) > _MOST_LENGTHS:
+        parts = call.parts
+        if len(self._branches) >= _MOST_TEMPLATES or self._template.width(parts) > _MOST_LENGTHS:
             return []
-        template, options = self._fit(parts), self._options
+        template = self._fit(parts)
         if not template.agrees_with({}, parts):  # a length with no formula is negative
             return []
         traced = template.symbolic_trace({}, parts, add_guards)
+        self._branches.append(self.branch(_METHOD, traced, call.options, template=template))
+        return self._branches[-1:]
+
+    def branch(self, method: Method, traced: Trace, options: Options, **fields: Any) -> Branch:
+        """A branch for a symbolic trace. `fields` are for its `Variant`."""
         traced = dataclasses.replace(traced, may_be_one_eager_step=True, zero_inputs=options.zeros)
-        variant = dataclasses.replace(masked(_METHOD, traced, set()), template=template)
+        variant = dataclasses.replace(masked(method, traced, set()), **fields)
         inputs: Sequence[ArrayType] = [*map(ArrayType.of, traced.jaxpr.in_avals)]
         signature = Signature(
             Subject(already_traced, inputs, (), prepare),
@@ -184,12 +206,9 @@ class Family:
             is_of_a_family=True,
         )
         signature.round_rungs_for(variant)
-        self._signatures[variant] = signature
         weakref.finalize(signature, self._store._forget, signature.serial).atexit = False
-        return [variant]
-
-    def _member(self, variant: Variant, parts: Parts) -> Member:
-        return Member(self._signatures[variant], variant.template.free_sizes(parts), variant)
+        self.is_foreign |= has_foreign_primitives(traced.jaxpr)
+        return Branch(signature, variant, Chooser(signature, variant, self._ladders, self.traffic))
 
 
 def already_traced(*_arguments: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from ..._errors import OUT_OF_MEMORY, CannotMask, Fallback
+from ..._errors import OUT_OF_MEMORY, CannotMask
 from ..._jax.guards import own_transfers
 from ..._masking.data_sizes import Limit
 from ..._observe import compiles
@@ -23,7 +23,6 @@ from ..methods import NOTHING_BOUND, Binding, Instance, Method, Request, Variant
 from . import buckets
 from .capacities import WrongGuess, resized
 from .definition import Definition
-from .family import Families, Family, Member, TracedCall
 from .freshness import Freshness
 from .route import Route
 from .signature import Found, Signature
@@ -38,13 +37,12 @@ class Router:
     """Chooses the method and the bucket of every call. It compiles nothing.
 
     A function's call goes through `admit`, which runs its Python if no earlier trace is true for
-    it. A call that JAX has traced already goes through `admit_traced`.
+    it. A call that JAX has traced already gets its variant from its family; see `family.py`.
     """
 
     def __init__(self, definition: Definition, store: Executables) -> None:
         self.definition = definition
         self.signatures = Signatures(definition, store)
-        self.families = Families(store)
         self.ladders = definition.ladders
         self.is_warmed = False
         self._store = store
@@ -69,24 +67,6 @@ class Router:
         signature.latest_sizes = sizes
         # Where a compile is forbidden, so is the stall of a trace that could only lead to one.
         return self.route(signature, sizes, call.leaves, may_trace=policy.on_miss != "raise")
-
-    def admit_traced(self, call: TracedCall) -> tuple[Family, Route | Fallback | None]:
-        """Route a call that JAX has traced.
-
-        A `Fallback` says why the call must run at its exact shape. None means that it runs at its
-        exact shape because its family is new.
-        """
-        family, members = self.families.identify(call)
-        if isinstance(members, Fallback):
-            return family, members
-        if not members:
-            return family, None
-        found = [self._place_member(member, family, call) for member in members]
-        routes = (each for each in found if isinstance(each, Route))
-        chosen = next((route for route in routes if self._store._get(route.key)), found[0])
-        if isinstance(chosen, Route):
-            family.buckets.add(chosen.key)
-        return family, chosen
 
     def route_of(self, call: Call) -> Route:
         return self.route(*self.signatures.identify(call), call.leaves)
@@ -264,14 +244,6 @@ class Router:
             signature.served[signature.rungs(self.ladders, sizes)].add(variant)
         bucket = self.with_capacities(signature, variant, binding, bucket)
         return Route(signature, sizes, variant, bucket, refusals, binding)
-
-    def _place_member(self, member: Member, family: Family, call: TracedCall) -> Route | Fallback:
-        signature, sizes, variant = member
-        bucket = buckets.if_it_pays(signature, self.ladders, variant, sizes, family.compile_seconds)
-        if isinstance(bucket, Fallback):
-            return bucket
-        fallback = signature.unmaskable.get((variant, bucket))
-        return fallback or Route(signature, sizes, variant, bucket, (), member.bound(call.parts))
 
     # Sizes that the arguments do not show
 

@@ -40,6 +40,7 @@ class Transfers:
     tally: Tally
     may_compile: Callable[[], bool]
     state_in: Callable[[Any], Collection[int]] = lambda _tree: ()
+    is_thrifty: bool = False
 
     def for_each_output(self, tree: Any) -> Iterator["Transfers"]:
         """An output that becomes an object's state stays a JAX array, whatever `returns` says."""

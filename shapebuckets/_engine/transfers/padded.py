@@ -25,6 +25,8 @@ _deleted: dict[Any, jax.Array] = {}
 class _Account:
     """The `resizing.Account` for making and unpadding a `Padded`, outside any bucketed call."""
 
+    is_thrifty = False
+
     def may_compile(self) -> bool:
         return _jax.outside_any_trace()
 

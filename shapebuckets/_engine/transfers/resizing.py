@@ -23,9 +23,12 @@ from ..._jax.devices import own_layout
 from ..._jax.host_arrays import Move
 from ..._jax.meshes import Shape, fitted, is_spread, mesh_axes, shard_count
 from ..._masking.ring import regroup
+from ..tuning import prices
 from . import shards
 
 _programs: cachetools.LRUCache[Hashable, Any] = cachetools.LRUCache(4096)
+_lost: cachetools.LRUCache[Hashable, float] = cachetools.LRUCache(4096)
+"""The seconds that round trips have cost, for each program that is not compiled."""
 _lock = threading.Lock()
 
 
@@ -34,6 +37,10 @@ class Account(Protocol):
 
     @property
     def may_compile(self) -> Callable[[], bool]: ...
+    @property
+    def is_thrifty(self) -> bool:
+        """Whether a shape goes through the host until its trips have cost a compile."""
+
     def compiling(self) -> AbstractContextManager[None]: ...
     def note_round_trip(self) -> None: ...
 
@@ -56,10 +63,11 @@ def _on_device_if_possible(
     if not host_arrays.is_on_accelerator(like) or like.sharding.memory_kind == "pinned_host":
         return on_host
     key, sharding = _key(like, job), sharding if like.committed else None
+    nbytes = like.size * like.dtype.itemsize
 
     def move(array: jax.Array) -> Any:
         program = _known(key)
-        if program is None and account.may_compile():
+        if program is None and account.may_compile() and _has_earned(key, account, nbytes):
             with contextlib.suppress(CompileForbiddenError):
                 program = _program(key, account, on_device, sharding, array)
         if program is not None:
@@ -68,6 +76,15 @@ def _on_device_if_possible(
         return on_host(array)
 
     return move
+
+
+def _has_earned(key: Hashable, account: Account, nbytes: int) -> bool:
+    """Note one more trip that a program would save, and say whether to compile that program."""
+    if not account.is_thrifty:
+        return True
+    with _lock:
+        lost = _lost[key] = _lost.get(key, 0) + prices.copy_seconds(nbytes, is_on_accelerator=True)
+    return lost > prices.RESIZING_COMPILE
 
 
 def _fit(array: jax.Array, shape: Shape) -> Any:

@@ -6,9 +6,10 @@
 import math
 
 from ..routing.route import Route
+from .prices import COST_OF_MASKS
 
-# Masks slow a program by about this much, even with no padding.
-_COST_OF_MASKS = 0.1
+EARLY = 1 / 8
+"""The share of a compile that a shape must lose, where waiting any longer is unlikely to help."""
 
 
 def padding(route: Route) -> float:
@@ -18,9 +19,63 @@ def padding(route: Route) -> float:
 
 def loss_per_call(route: Route, seconds: float) -> float:
     """How much of a call's time in its bucket an executable of its own would save."""
-    return seconds * max(padding(route), _COST_OF_MASKS)
+    return seconds * max(padding(route), COST_OF_MASKS)
 
 
 def is_hot(lost_seconds: float, compile_seconds: float) -> bool:
     """Compiling once the loss equals a compile costs at most twice the best possible."""
     return lost_seconds > compile_seconds
+
+
+class Traffic:
+    """How the shapes of one family come and go."""
+
+    def __init__(self) -> None:
+        self.calls = self.shapes = self.proved_hot = 0
+        self._calls_at_newest_shape = 0
+
+    def note_new_shape(self) -> None:
+        self.shapes += 1
+        self._calls_at_newest_shape = self.calls + 1
+
+    @property
+    def favours_exact_shapes(self) -> bool:
+        """Whether a shape that has come back will probably keep coming, so it is promoted early.
+
+        That is so once no new shape has come for long, as with the layers of a model. It is also so
+        if many shapes have turned out to be hot, as when a solver takes one problem after another.
+        """
+        only_repeats = self.calls > 5 * self._calls_at_newest_shape
+        return only_repeats or self.proved_hot > EARLY * self.shapes
+
+
+class Standing:
+    """What the calls of one shape have lost by having no executable of their own."""
+
+    __slots__ = ("_compile", "_traffic", "calls", "loss", "lost")
+
+    def __init__(self, traffic: Traffic, compile_seconds: float, loss: float = 0.0) -> None:
+        self._traffic, self._compile = traffic, compile_seconds
+        self.calls, self.lost = 0, 0.0
+        self.loss = loss
+        """The seconds that each call loses."""
+        traffic.note_new_shape()
+
+    def note_call(self) -> None:
+        self._traffic.calls += 1
+        self.calls += 1
+        self.lost += self.loss
+
+    @property
+    def is_hot(self) -> bool:
+        if self.lost < EARLY * self._compile:
+            return False
+        return is_hot(self.lost, self._compile) or self._traffic.favours_exact_shapes
+
+    def note_promotion(self) -> None:
+        """The shape may still come back, from another function or a new closure.
+
+        An executable for one of those may never run again, so each promotion doubles the wait.
+        """
+        self._traffic.proved_hot += is_hot(self.lost, self._compile)
+        self.lost, self._compile = 0.0, 2 * self._compile

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from ... import _jax
+from ..._engine import pieces
 from ..._engine.arguments.leaves import is_host_memory, placement
 from ..._errors import Fallback
 from ..._jax import host_arrays
+from ..._jax.devices import current_mesh
 from ..._jax.dispatching import Miss
+from ..._jax.guards import transfers_are_guarded
 from ..._program.jaxprs import nested
 
 _PLACED = Fallback(
@@ -19,9 +22,7 @@ _PLACED = Fallback(
     "it asks for a layout, uses pinned host memory, or closes over a committed array",
 )
 _EMPTY = Fallback("empty array", "an empty array takes paths of its own through JAX")
-_NOT_AN_ARRAY = Fallback(
-    "not an array", "it takes or returns a `Ref`, a token or the gradient of an integer"
-)
+_NOT_AN_ARRAY = Fallback("not an array", "it takes or returns a `Ref` or a token")
 
 
 def obstacle(miss: Miss) -> Fallback | None:
@@ -37,6 +38,15 @@ def obstacle(miss: Miss) -> Fallback | None:
     if is_placed or any(map(_is_misplaced, miss.arguments, miss.in_shardings)):
         return _PLACED
     return None
+
+
+def is_only_pieces(miss: Miss) -> bool:
+    """Whether the call only cuts or joins arrays, and asks nothing that NumPy cannot give."""
+    if not pieces.operation_of(miss.jaxpr, miss.arguments):
+        return False
+    is_placed = any(miss.in_shardings + miss.out_shardings) or miss.names_a_layout or current_mesh()
+    is_placed = is_placed or any(is_host_memory(placement(each)) for each in miss.arguments)
+    return not (is_placed or any(miss.donated) or transfers_are_guarded())
 
 
 def donations(miss: Miss) -> tuple[int, ...]:
@@ -74,7 +84,7 @@ def has_float_iota(miss: Miss) -> bool:
 
 
 def _is_an_array(aval: _jax.Aval) -> bool:
-    if type(aval) is not _jax.ShapedArray or aval.dtype == jax.dtypes.float0:
+    if type(aval) is not _jax.ShapedArray:
         return False
     return not host_arrays.is_key(aval.dtype) or jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
 

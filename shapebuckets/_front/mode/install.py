@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._engine.compiling.cache import Cache
 from ..._jax import dispatching
-from ..._sizes.ladders import DEFAULT, Ladders, OneLadder
+from ..._sizes.ladders import Ladders, OneLadder
 from .mode import Mode
 from .scans import Scans
 
@@ -27,7 +27,7 @@ _patch = contextlib.ExitStack()
 
 
 def install(
-    buckets: OneLadder = DEFAULT, cache: Cache | None = None, *, check: bool = False
+    buckets: OneLadder | None = None, cache: Cache | None = None, *, check: bool = False
 ) -> contextlib.AbstractContextManager[object]:
     """Bucket every `jit` call and eager operation in the process, with no decorator.
 
@@ -37,7 +37,8 @@ def install(
             model.fit(batches)
 
     Args:
-        buckets: The ladder of every length that varies. A longer length is compiled exactly.
+        buckets: The ladder of every length that varies. A longer length is compiled exactly. By
+            default, each program gets the rungs that suit its cost.
         cache: The `Cache` for its executables. By default it has one of its own.
         check: Also run each bucketed call exactly, and raise `AssertionError` on a difference.
     """
@@ -45,8 +46,9 @@ def install(
     if not isinstance(cache, Cache | None):
         raise TypeError(f"cache must be an sb.Cache, not {cache!r}")
     cache = Cache(_DEFAULT_CACHE_SIZE) if cache is None else cache
+    ladders = None if buckets is None else Ladders(buckets, ())
     undo = contextlib.ExitStack()
-    undo.callback(_use, _use(Mode(Ladders(buckets, ()), cache, check)))
+    undo.callback(_use, _use(Mode(ladders, cache, check)))
     return undo
 
 
@@ -115,7 +117,7 @@ def _fallbacks_mode() -> Mode | None:
         dispatching.require_a_known_jax()
     except ImportError:
         return None
-    return Mode(Ladders(DEFAULT, ()), Cache(_DEFAULT_CACHE_SIZE))
+    return Mode(None, Cache(_DEFAULT_CACHE_SIZE))
 
 
 def _current() -> Mode | None:

@@ -73,6 +73,7 @@ def scatter(
     *,
     dimension_numbers: Any,
     mode: Any,
+    unique_indices: bool,
     **_: Any,
 ) -> Any:
     numbers, indexed = dimension_numbers, dimension_numbers.scatter_dims_to_operand_dims
@@ -98,7 +99,12 @@ def scatter(
     rows = set(indices.varying_axes()) - set(dimension_numbers.scatter_indices_batching_dims)
     if rows and not last_starts:
         raise Unmaskable("a varying number of updates needs at least one indexed axis")
-    starts = where(jnp.broadcast_to(active[..., None], starts.shape), starts, -1)
+    # Unique indices spare an accelerator its atomic updates. Clipping could make two of them equal.
+    is_unique = unique_indices and mode != Mode.CLIP
+    dropped: Any = -1
+    if is_unique:
+        dropped -= lax.iota(np.int32, active.size).reshape(*active.shape, 1)
+    starts = where(jnp.broadcast_to(active[..., None], starts.shape), starts, dropped)
     room = [
         max(capacity(dim), 0 if varies(size) else capacity(size))
         for dim, size in zip(x.shape, window, strict=True)
@@ -109,7 +115,8 @@ def scatter(
         updates.array,
         dimension_numbers=numbers,
         mode=Mode.FILL_OR_DROP,
-        **_UNORDERED,
+        indices_are_sorted=False,
+        unique_indices=is_unique,
     )
 
 

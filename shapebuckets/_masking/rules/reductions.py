@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ... import _jax
 from ..._program.symbolic.symbols import is_symbol
 from .. import conditions
 from ..moves import aligned
@@ -34,9 +35,20 @@ def neutral(step: Step, dtype: Any) -> Any:
     return NEUTRAL[max(filter(step.primitive.name.endswith, NEUTRAL), key=len)](dtype)
 
 
-@rule("argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor")
+@rule("argmax argmin")
+def position_of_extreme(step: Step, x: Operand, *, axes: Any, **_: Any) -> Any:
+    """It takes the first of equals, so data that ties with the padding wins."""
+    array = x.filled(neutral(step, x.dtype), axes)
+    found = step.bind(array)
+    if _jax.default_platform() == "cpu" or not jnp.issubdtype(x.dtype, np.floating):
+        return found
+    # Of several NaNs, an accelerator may pick any, by how it splits the padded axis among threads.
+    is_nan = jnp.isnan(array)
+    return lax.select(is_nan.any(axes), lax.argmax(is_nan, *axes, found.dtype), found)
+
+
+@rule("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor")
 def reduction(step: Step, x: Operand, *, axes: Any, **_: Any) -> Any:
-    """An `argmax` takes the first of equals, so data that ties with the padding wins."""
     if step.primitive is lax.reduce_prod_p and jnp.issubdtype(x.dtype, np.complexfloating):
         # (1 + 0j) * inf has a NaN part, so even 1 is not neutral.
         return _skipping_padding([x], [jnp.ones((), x.dtype)], axes, lambda a, b: [a * b])

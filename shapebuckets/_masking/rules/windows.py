@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from ... import _jax
+from ..._jax import host_arrays
 from .. import conditions
 from ..moves import aligned, fit, padded, shifted
 from ..operand import Operand, highest, lowest, scalar
@@ -150,6 +151,8 @@ def _sparing_non_finite(
         signal if in_kernel is None else lax.select(non_finite_signal, sign(signal), signal),
         kernel if in_signal is None else lax.select(non_finite_kernel, sign(kernel), kernel),
     )
+    if jax.default_backend() not in host_arrays.HOST_PLATFORMS:  # a branch would wait for the host
+        return corrected()
     pairs = (non_finite_signal, in_kernel), (non_finite_kernel, in_signal)
     is_needed = jnp.stack([odd.any() for odd, mask in pairs if mask is not None]).any()
     final: jax.Array = lax.cond(is_needed, corrected, lambda: result)

@@ -6,6 +6,7 @@ is masked like any other.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -15,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ... import _jax
-from ..._sizes.expr import Var, evaluate
-from ..._sizes.formulas import Formulas
+from ..._sizes.expr import Var
+from ..._sizes.formulas import Fit, Formulas, count_varying
 from ..data.datasize import LARGE_GUESS
 from ..symbolic.session import Session, Specialization
 from ..trace import Trace
@@ -46,13 +47,8 @@ class Template:
         self.skeleton: Skeleton = parts.skeleton
         self.sizes: list[Sizes] = [*(earlier.sizes if earlier else ()), sizes]
         self._numbers: list[list[int]] = [*(earlier._numbers if earlier else ()), parts.numbers]
-        formulas = Formulas({n: tuple(each[n] for each in self.sizes) for n in sizes}, fixed)
-        columns = [*zip(*self._numbers, strict=True)]
-        self._terms = [*map(formulas.of, columns)]
-        self._distinct = set(self._terms)
-        self._free = {name: columns.index(values) for name, values in formulas.free.items()}
-        """The lengths that have no formula, each with an index into `Parts.numbers`."""
-        constants = earlier._fixed if earlier else _likely_fixed(parts, sizes, formulas)
+        self._formulas = Formulas({n: tuple(each[n] for each in self.sizes) for n in sizes}, fixed)
+        constants = earlier._fixed if earlier else _likely_fixed(parts, sizes, self._formulas)
         passed = {*passed}
         self._fixed: dict[int, Any] = {
             i: value
@@ -60,26 +56,26 @@ class Template:
             if i not in passed and is_same(value, parts.constants[i])
         }
 
+    @functools.cached_property
+    def _fit(self) -> Fit:
+        """Made only when it is needed, since most families never get past their first template."""
+        return Fit(self._numbers, self._formulas)
+
     @property
     def nbytes(self) -> int:
         return sum(getattr(each, "nbytes", 0) for each in self._fixed.values())
 
     def width(self, parts: Parts) -> int:
         """How many distinct varying lengths the template would have if it fitted this trace too."""
-        columns = zip(*self._numbers, parts.numbers, strict=True)
-        return len({column for column in columns if len({*column}) > 1})
+        return count_varying([*self._numbers, parts.numbers])
 
     def free_sizes(self, parts: Parts) -> dict[str, int]:
-        return {name: parts.numbers[place] for name, place in self._free.items()}
+        return self._fit.free_sizes(parts.numbers)
 
     def agrees_with(self, sizes: Sizes, parts: Parts) -> bool:
-        if parts.skeleton != self.skeleton:
-            return False
-        known = {**sizes, **self.free_sizes(parts)}
-        values = {term: evaluate(term, known) for term in self._distinct}
         return (
-            min(known.values(), default=0) >= 0
-            and [*map(values.__getitem__, self._terms)] == parts.numbers
+            parts.skeleton == self.skeleton
+            and self._fit.gives(parts.numbers, {**sizes, **self.free_sizes(parts)})
             and all(is_same(value, parts.constants[i]) for i, value in self._fixed.items())
         )
 
@@ -92,7 +88,7 @@ class Template:
         """`add_guards` makes the comparisons of sizes that the masking rules depend on."""
         session = Session({**sizes, **self.free_sizes(parts)}, Specialization.EQUALITY, ())
         session.guards.clear()
-        filler = Filler(self._terms, self._fixed, session)
+        filler = Filler(self._fit.terms, self._fixed, session)
         ceilings = filler.ceilings(self.skeleton)
         for name, ceiling in ceilings.items():
             session.new_data_size(name, ceiling, LARGE_GUESS)
@@ -106,7 +102,7 @@ class Template:
             session.guards_on_arguments,
             ceilings,
             filler.assumptions(self.skeleton),
-            has_fixed_sizes=not {*map(Var, sizes)} <= self._distinct,
+            has_fixed_sizes=not {*map(Var, sizes)} <= self._fit.distinct,
             arguments=tuple(value for _, value in sorted(filler.arguments.items())),
         )
 

@@ -31,6 +31,12 @@ def installed():
         yield
 
 
+@pytest.fixture
+def in_powers_of_two():
+    with sb.install(sb.PowersOfTwo()):
+        yield
+
+
 def flat(step, compiles):
     """Check that the late sizes compile nothing, and that all give plain JAX's results."""
     got = [jax.block_until_ready(step(n)) for n in EARLY]
@@ -89,7 +95,7 @@ def test_python_and_effects_run_as_often_as_in_plain_jax(installed, compiles):
     assert (called, len(compiles)) == ([(n,) for n in sizes], 3)
 
 
-def test_a_donated_array_goes_only_where_jax_would_take_it(installed):
+def test_a_donated_array_goes_only_where_jax_would_take_it(in_powers_of_two):
     step = jax.jit(lambda state, x, unused: state + x.sum(), donate_argnums=(0, 1, 2))
     for n in (*EARLY, *LATE):
         state, x, unused = arguments = jax.device_put([normal(n), integers(0, 1, 3), normal(n)])
@@ -142,7 +148,7 @@ def test_a_hot_shape_returns_to_jaxs_fast_path(installed, compiles, monkeypatch)
     total = jax.jit(lambda x: x.sum())
     for n in EARLY:
         total(normal(n))
-    monkeypatch.setattr(WarmProgram, "is_hot", property(lambda self: self.calls >= 3))
+    monkeypatch.setattr(WarmProgram, "is_hot", property(lambda self: self.choice.calls >= 3))
     compiles.clear()
     with sb.no_compiles():
         assert {float(total(np.ones(45, np.float32))) for _ in range(5)} == {45}
@@ -192,8 +198,8 @@ def test_one_shape_compiles_as_in_plain_jax(installed, compiles):
 
 def test_large_arrays_and_lengths_past_the_ladder_are_left_to_jax(compiles):
     double = jax.jit(lambda x: x * 2)
-    with sb.install(buckets=[64, 4096]):
-        for lengths in ((3, 5), (4, 6), (5, 7), (5000, 7), (65, 65)):
+    with sb.install(buckets=[64, 8192]):
+        for lengths in ((3, 5), (4, 6), (5, 7), (9000, 7), (65, 65)):
             assert (np.asarray(double(np.ones(lengths))) == 2).all()
     assert [name.count("[") for name in compiles] == [0, 0, 1, 0, 0]
 
@@ -253,7 +259,7 @@ def test_it_keeps_no_array_that_the_program_has_dropped(installed):
     assert [each() for each in references] == [None] * 4
 
 
-def test_calls_are_counted_by_function(installed):
+def test_calls_are_counted_by_function(in_powers_of_two):
     @jax.jit
     def counted_by_name(x):
         return x.sum()
@@ -275,7 +281,7 @@ def test_checking_finds_a_rule_that_is_wrong():
     with sb.install(check=True):
         assert [float(jnp.sum(np.ones(n))) for n in EARLY] == [*EARLY]
         count(normal(9)), count(normal(10))
-        with pytest.raises(AssertionError, match="in the bucket n0=16 differs"):
+        with pytest.raises(AssertionError, match=r"in the bucket n0=\d+ differs"):
             count(normal(11))
 
 

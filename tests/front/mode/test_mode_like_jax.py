@@ -177,7 +177,7 @@ OUT_OF_MEMORY = """
 
 @pytest.mark.parametrize(
     ("wrapped", "warnings"),
-    [("sb.install() and jax.jit(likeliest)", 0), ("sb.bucketed({'x': 'n'})(likeliest)", 1)],
+    [("sb.install([8]) and jax.jit(likeliest)", 0), ("sb.bucketed({'x': 'n'})(likeliest)", 1)],
 )
 def test_a_call_whose_padding_is_out_of_memory_runs_exactly(wrapped, warnings):
     results, said = run_python(OUT_OF_MEMORY.format(wrapped)).stdout.split("\n", 1)

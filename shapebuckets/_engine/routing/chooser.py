@@ -1,0 +1,274 @@
+"""`Chooser`: the bucket of each call under the process-wide mode, by the prices in `prices.py`.
+
+    x + 1            at 40       4096    padding costs microseconds, so few, wide buckets serve
+    a small model    at 130       256    a power of two
+    a large model    at 130       144    a finer rung, since 256 would lose too much
+    attention        at 4,200    none    one run takes far longer than a compile, so JAX compiles it
+
+A larger bucket that is warm serves a call if it loses little. Once such calls have lost as much as
+a tighter bucket takes to compile, that bucket is compiled. A user's own ladder is simply obeyed.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..._errors import Fallback
+from ..._observe.forbidding import compiles_are_forbidden
+from ..._sizes.expr import variables
+from ..._sizes.ladders import DEFAULT, Ladders, PowersOfTwo
+from ..._sizes.region import Bucket
+from ..._tables import remember
+from ..methods import Variant
+from ..tuning import tiers
+from ..tuning.prices import Prices, Quote
+from ..tuning.tiers import Standing, Traffic
+from .signature import Signature
+
+Sizes = Mapping[str, int]
+
+_FINER = (DEFAULT, *(PowersOfTwo(1, steps=steps) for steps in (1, 2, 4, 8, 16)))
+# If a run takes this many compiles, a bucket could save little, and would risk memory.
+_LONGEST_RUN = 4
+# A call may take this share longer, or this share more memory, or else `_SPARE_BYTES` more.
+_TOLERANCE = 1 / 4
+_SPARE_BYTES = 2**25
+# What widening a bucket may cost each call, as a share of a compile. Once a call has outgrown the
+# first bucket, sizes are known to range widely, and later buckets get the larger allowance.
+_FIRST_ALLOWANCE, _LATER_ALLOWANCE = 1 / 512, 1 / 64
+_WIDEST_RUNG = 2**16
+# A bucket takes this many times as long as an exact compile, since it is masked first.
+_BUCKET_COMPILE = 1.5
+_FEWEST_BUCKETS_TO_JUDGE = 8
+_MOST_SHAPES = 1024
+
+TOO_LARGE = Fallback(
+    "large arrays",
+    "padding would cost more time than a compile, or too much memory, so there is nothing to fix",
+)
+TOO_VARIED = Fallback(
+    "too many lengths",
+    "its lengths vary in so many ways that nearly every call would need a bucket of its own; "
+    "pad the inputs to a few shapes, or give the function `sb.bucketed` with its dimensions",
+)
+PAST_THE_LADDER = Fallback("ladder", "a length is past the last bucket; extend `buckets`")
+
+
+class _Offer(NamedTuple):
+    bucket: Bucket
+    quote: Quote
+
+    def holds(self, sizes: Sizes) -> bool:
+        for name, rung in self.bucket.rungs:
+            size = sizes[name]  # 0 has a bucket of its own
+            if size != rung and (not 0 < size < rung or name in self.bucket.pinned):
+                return False
+        return True
+
+
+@dataclass(slots=True)
+class _Warm:
+    offer: _Offer
+    unreviewed_loss: float = 0.0
+    """The seconds that its calls have lost since a tighter bucket was last considered."""
+
+
+class Choice(Standing):
+    """The bucket of one shape, until the `Chooser` has a reason to think again."""
+
+    __slots__ = ("_chooser", "bucket", "exact", "pinned", "review", "sizes", "warm")
+
+    def __init__(self, chooser: "Chooser", sizes: Sizes) -> None:
+        super().__init__(chooser.traffic, chooser.prices.compile)
+        self._chooser, self.sizes, self.exact = chooser, sizes, chooser.prices.exactly(sizes)
+        self.pinned: tuple[str, ...] = ()
+        """The dimensions that a new bucket for this shape would leave unpadded."""
+        self.bucket: Bucket | Fallback = TOO_LARGE
+        self.warm: _Warm | None = None
+        self.review = -1
+        """The value of `Chooser.reviews` for which the bucket was chosen."""
+
+    def note_call(self) -> None:
+        super().note_call()
+        if self.warm:
+            self.warm.unreviewed_loss += self.loss
+
+    def update(self) -> None:
+        """Choose the bucket again if another has been compiled, or if one may have been earned."""
+        chooser, warm = self._chooser, self.warm
+        is_due = warm and warm.unreviewed_loss + self.loss > chooser.review_step
+        if is_due or self.review != chooser.reviews:
+            chooser.review(self)
+
+
+class Chooser:
+    """Chooses the buckets of one variant. With no `ladders`, it chooses the rungs too."""
+
+    def __init__(
+        self, signature: Signature, variant: Variant, ladders: Ladders | None, traffic: Traffic
+    ) -> None:
+        assert variant.trace
+        arrays = [*signature.inputs, *variant.trace.arguments, *variant.trace.outputs]
+        self.prices = Prices(variant.trace.workload, arrays, signature.platform)
+        self.traffic = traffic
+        self.reviews = 0
+        """It grows with each new bucket, so that the shapes in other buckets may move there."""
+        self.review_step = tiers.EARLY * self.prices.compile
+        """A tighter bucket is considered each time that a bucket has lost this many seconds."""
+        self._signature, self._ladders = signature, ladders
+        self._lock = threading.Lock()
+        self._warm: list[_Warm] = []
+        """The cheapest comes first."""
+        self._offers: dict[Hashable, _Offer] = {}
+        self._choices: dict[tuple[int, ...], Choice] = {}
+        self._savings: defaultdict[Bucket, float] = defaultdict(float)
+        """What each bucket that is not compiled would have saved so far."""
+        self._heavy_shapes: dict[tuple[int, ...], None] = {}
+
+    def has_a_bucket_for(self, sizes: Sizes) -> bool:
+        return any(warm.offer.holds(sizes) for warm in self._warm)
+
+    def choose(self, sizes: Sizes) -> Choice:
+        if (choice := self._choices.get(key := (*sizes.values(),))) is None:
+            remember(self._choices, key, choice := Choice(self, sizes), _MOST_SHAPES)
+            choice.pinned = self._of_a_repeated_heavy_argument(choice)
+        if compiles_are_forbidden():  # its bucket may be one that is yet to be compiled
+            choice.review = -1
+        choice.update()
+        return choice
+
+    def review(self, choice: Choice) -> None:
+        with self._lock:
+            choice.warm, found = None, self._best(choice)
+            if isinstance(found, _Warm):
+                choice.warm, found = found, found.offer
+            if isinstance(found, Fallback):
+                choice.bucket, choice.review = found, -1
+            else:
+                choice.bucket, choice.review = found.bucket, self.reviews
+                choice.loss = found.quote.loss(choice.exact)
+
+    def note_compiled(self, bucket: Bucket) -> None:
+        with self._lock:
+            if all(warm.offer.bucket != bucket for warm in self._warm):
+                warm = [*self._warm, _Warm(_Offer(bucket, self.prices.padded(bucket)))]
+                self._warm = sorted(warm, key=lambda x: x.offer.quote.run + x.offer.quote.copying)
+                self._savings.clear()
+                self.reviews += 1
+
+    def _of_a_repeated_heavy_argument(self, choice: Choice) -> tuple[str, ...]:
+        """The dimensions of an argument that is most of the copying, if its shape has come before.
+
+        Such an argument is a table or a weight. It has dimensions only since one operation is used
+        on several such arrays.
+        """
+        if choice.exact.copying < _LATER_ALLOWANCE * self.prices.compile:
+            return ()
+        for each in self._signature.inputs:
+            if each.varies and 2 * each.bytes_at(choice.sizes) > choice.exact.copied_bytes:
+                has_come = (shape := each.shape_at(choice.sizes)) in self._heavy_shapes
+                remember(self._heavy_shapes, shape, None, _MOST_SHAPES)
+                names = {name for length in each.shape for name in variables(length)}
+                return tuple(sorted(names)) if has_come else ()
+        return ()
+
+    def _best(self, choice: Choice) -> _Warm | _Offer | Fallback:
+        exact, prices = choice.exact, self.prices
+        if self._ladders:
+            return self._on_the_ladder(self._ladders, choice.sizes)
+        warm = next((each for each in self._warm if each.offer.holds(choice.sizes)), None)
+        if warm and compiles_are_forbidden():
+            return warm
+        if exact.run > _LONGEST_RUN * prices.compile and not prices.has_a_while:
+            return TOO_LARGE
+        if (
+            warm
+            and self._is_tolerable(warm.offer, exact)
+            and not _pads_a_weight(warm.offer, choice)
+        ):
+            return self._earned(choice, warm) or warm
+        if len(self._warm) > max(self.traffic.shapes / 2, _FEWEST_BUCKETS_TO_JUDGE):
+            return TOO_VARIED
+        offers = self._candidates(choice, _LATER_ALLOWANCE if self._warm else _FIRST_ALLOWANCE)
+        return next((offer for offer in offers if self._is_tolerable(offer, exact)), TOO_LARGE)
+
+    def _on_the_ladder(self, ladders: Ladders, sizes: Sizes) -> _Offer | Fallback:
+        if not all(ladders.holds(name, size) for name, size in sizes.items()):
+            return PAST_THE_LADDER
+        offer = self._offer({name: ladders.rung(name, size) for name, size in sizes.items()})
+        copying_pays = offer.quote.copying < self.prices.compile
+        return offer if copying_pays or compiles_are_forbidden() else TOO_LARGE
+
+    def _earned(self, choice: Choice, warm: _Warm) -> _Offer | None:
+        """A tighter bucket that has earned its compile.
+
+        To save time, only the call that completes a `review_step` is priced in the other buckets.
+        It stands for the calls before it.
+        """
+        loss = warm.offer.quote.loss(choice.exact)
+        if (lost := warm.unreviewed_loss + loss) <= self.review_step:
+            return None
+        warm.unreviewed_loss = -loss  # the call is yet to be counted
+        offers = dict.fromkeys(self._candidates(choice, _FIRST_ALLOWANCE))
+        shares = {offer: 1 - offer.quote.loss(choice.exact) / loss for offer in offers}
+        # A wider bucket serves more sizes, so it is preferred if it saves at least half as much.
+        most = max(shares.values())
+        best = next(offer for offer, share in shares.items() if share >= most - abs(most) / 2)
+        self._savings[best.bucket] += lost * max(shares[best], 0)
+        is_earned = tiers.is_hot(self._savings[best.bucket], _BUCKET_COMPILE * self.prices.compile)
+        return best if is_earned else None
+
+    def _candidates(self, choice: Choice, allowance: float) -> Iterator[_Offer]:
+        """The buckets that might be compiled for a call, from the widest to the tightest."""
+        for ladder in _FINER:
+            rungs = {
+                name: ladder.rung(size) if size and name not in choice.pinned else size
+                for name, size in choice.sizes.items()
+            }
+            if ladder is _FINER[0]:
+                yield self._widened(rungs, choice, allowance)
+            yield self._offer(rungs, choice.pinned)
+
+    def _widened(self, rungs: dict[str, int], choice: Choice, allowance: float) -> _Offer:
+        """Double the shortest rung for as long as that costs next to nothing."""
+        exact, pinned = choice.exact, choice.pinned
+        widest = self._offer(rungs, pinned)
+        most = widest.quote.loss(exact) + allowance * self.prices.compile
+        growing = [n for n, rung in rungs.items() if 0 < rung < _WIDEST_RUNG and n not in pinned]
+        while growing:
+            name = min(growing, key=rungs.__getitem__)
+            wider = self._offer(doubled := rungs | {name: 2 * rungs[name]}, pinned)
+            is_cheap = wider.quote.loss(exact) <= most
+            if wider.quote == widest.quote:  # an offset, which is of no use past the longest axis
+                is_cheap = rungs[name] < max(self.prices.longest_fixed_axis, *rungs.values())
+            if can_grow := is_cheap and self._is_tolerable(wider, exact):
+                widest, rungs = wider, doubled
+            if not can_grow or rungs[name] >= _WIDEST_RUNG:
+                growing.remove(name)
+        return widest
+
+    def _is_tolerable(self, offer: _Offer, exact: Quote) -> bool:
+        """Whether the call is never much worse off in this bucket than under plain JAX."""
+        padded, spared = offer.quote, self.prices.compile
+        # The true arguments and results are alive beside their padded copies.
+        more_memory = padded.memory - exact.memory + min(padded.copied_bytes, exact.copied_bytes)
+        return (
+            padded.loss(exact) <= min(spared / 2 + _TOLERANCE * exact.run, spared)
+            and more_memory <= max(_TOLERANCE * exact.memory, _SPARE_BYTES)
+            and (padded.run <= (1 + _TOLERANCE) * exact.run or not self.prices.has_a_while)
+        )
+
+    def _offer(self, rungs: Sizes, pinned: tuple[str, ...] = ()) -> _Offer:
+        if (offer := self._offers.get(key := (pinned, *rungs.values()))) is None:
+            whole = tuple([(n, self._signature.divisible(n, rung)) for n, rung in rungs.items()])
+            bucket = Bucket(whole, pinned=pinned)
+            offer = _Offer(bucket, self.prices.padded(bucket))
+            remember(self._offers, key, offer, _MOST_SHAPES)
+        return offer
+
+
+def _pads_a_weight(offer: _Offer, choice: Choice) -> bool:
+    """A weight keeps coming, so a bucket that leaves it as it is will soon have paid."""
+    return any(rung != choice.sizes[n] for n, rung in offer.bucket.rungs if n in choice.pinned)
