@@ -12,7 +12,7 @@ import numpy as np
 
 import shapebuckets as sb
 from shapebuckets._engine.compiling import background
-from shapebuckets._jax import ShapedArray, array_maker
+from shapebuckets._jax import array_makers
 
 from . import workloads
 from .harness import OURS, Comparison, scaled, warm_seconds
@@ -45,7 +45,7 @@ def wrapper(masked: Callable[..., Any]) -> Callable[..., np.ndarray]:
 
 def with_jax_arrays(call: Callable[..., np.ndarray], like: jax.Array) -> Callable[..., jax.Array]:
     """It makes its result as the library does, which is several times faster than `device_put`."""
-    maker = functools.cache(lambda shape: array_maker(ShapedArray(shape, like.dtype), like))
+    maker = functools.cache(array_makers(like, like.dtype, weak_type=False))
 
     def on_device(weights: Any, x: jax.Array) -> jax.Array:
         result = call(weights, np.asarray(x))

@@ -38,7 +38,7 @@ from .compiling.compiler import Build, Compiler, build_whole
 from .compiling.executable import Executable, Outline
 from .methods.exact import run_eagerly
 from .plain import PlainFunction
-from .plan import Plan, invalidate
+from .plan import Plan, invalidate, plan_for
 from .routing.capacities import WrongGuess
 from .routing.definition import Definition
 from .routing.description import Description, facts
@@ -260,7 +260,7 @@ class Engine:
         if len(route.rungs) > 1:
             advisor.pads([*route.signature.inputs, *executable.outputs], route.sizes, route.rungs)
         self.router.keep_guesses(route)
-        plan = Plan(route, executable, leaves, self.transfers)
+        plan = plan_for(route, executable, leaves, self.transfers)
         if key and (entry := compiler.cache._entry(route.key)) and entry.use():
             self.router.make_room(plan.nbytes if route.is_for_one_size else 0)
             warm = WarmRoute(route, leaves, {i: i for i in range(len(leaves))}, given_sizes)

@@ -58,8 +58,8 @@ class Pieces:
         # As in JAX, the results are beside a committed argument, or else on the default device.
         like = next(filter(committed_sharding, arguments), None)
         like = jax.device_put(False) if like is None else like
-        makers = {aval: _jax.array_maker(aval, like) for aval in set(jaxpr.out_avals)}
-        self._makers = [*map(makers.__getitem__, jaxpr.out_avals)]
+        maker = _jax.array_makers(like, self._dtype, jaxpr.out_avals[0].weak_type)
+        self._makers = [maker(aval.shape) for aval in jaxpr.out_avals]
         is_on_accelerator = host_arrays.is_on_accelerator(like)
         sizes = (x.size * x.dtype.itemsize for x in (*jaxpr.in_avals, *jaxpr.out_avals))
         loss = DETOUR + sum(copy_seconds(nbytes, is_on_accelerator) for nbytes in sizes)

@@ -13,15 +13,18 @@ from .._observe.events import Run
 from .._observe.tally import Row
 from .._observe.warm_up import is_warming_up
 from .._program.trace import ArrayType
-from .arguments.leaves import is_too_wide
+from .._tables import remember
+from .arguments.leaves import is_too_wide, placement
 from .compiling.executable import Executable
+from .methods import NOTHING_BOUND
 from .routing.capacities import read_report
 from .routing.route import Route
-from .transfers.moves import Transfers
+from .transfers.moves import ResultMoves, Transfers, is_resized_on_its_device
 from .transfers.padded import Padded
 
 # Putting the true sizes on the device costs as much as passing them from the host this many times.
 _RUNS_PER_DEVICE_PUT = 20
+_MOST_PLANS = 256
 
 
 class Plan:
@@ -49,7 +52,7 @@ class Plan:
         self._has_callbacks = bool(route.binding.callbacks)
         self._true_sizes = self._plan_sizes(executable)
         is_placed = any(route.signature.placements) or route.variant.spread.devices
-        self._runs_left_on_host = -1 if is_placed else _RUNS_PER_DEVICE_PUT
+        self._runs_left_on_host = self._runs_on_host = -1 if is_placed else _RUNS_PER_DEVICE_PUT
         self._argument_moves = self._plan_arguments(executable, leaves)
         self._may_repeat_donation = bool(
             route.batch and route.batch.separate_results and route.signature.donated
@@ -57,6 +60,8 @@ class Plan:
         self._result_moves: list[tuple[int, Move]] | None = None
         self._unfinished: Sequence[tuple[int, Transfers]] | None = None
         """The outputs that may need a move, at any sizes."""
+        self._any_shape: dict[int, ResultMoves | None] = {}
+        """What gives each such output's move. Plans made by `at` share it."""
         self.events: Run | None = None
         """What each run records, once `describe_run` has worked that out."""
         self.largest: dict[str, int] = {}
@@ -112,10 +117,11 @@ class Plan:
         return self.events
 
     def at(self, examples: Sequence[Route], executable: Executable) -> "Plan":
-        """This plan for other true sizes of its `Padded` arguments."""
+        """This plan at other true sizes, if its arguments' moves take any shape."""
         plan = object.__new__(Plan)
         plan.__dict__ = self.__dict__.copy()
-        plan._result_moves, plan.events, plan._runs_left_on_host = None, None, -1
+        plan._result_moves = plan.events = None
+        plan._runs_left_on_host = self._runs_on_host
         plan.examples = examples
         if batch := self.route.batch:
             plan.route = examples[0].batched(batch)
@@ -180,17 +186,23 @@ class Plan:
             self.largest = {n: max(each.get(n, 0) for each in sizes) for n in executable.reported}
         moves, unfinished = [], []
         last, true_shapes = None, []
-        for i, transfers in self._unfinished or zip(
-            range(len(outputs)), self._transfers.for_each_output(self._trees[0]), strict=False
-        ):
+        if (candidates := self._unfinished) is None:
+            every = self._transfers.for_each_output(self._trees[0])
+            candidates = [*zip(range(len(outputs)), every, strict=False)]
+        for i, transfers in candidates:
             output, axes = outputs[i], executable.out_axes[i]
             # A decoder's cache has many leaves, mostly of one shape, so reuse the last shapes.
             if axes and (kind := executable.outputs[i]).shape != last:
                 last, true_shapes = kind.shape, _shapes(kind, sizes)
-            if batch is None:
-                finish = transfers.result_move(
-                    output, true_shapes[0] if axes else output.shape, axes
+            if batch is None and axes:
+                if i not in self._any_shape:
+                    self._any_shape[i] = transfers.result_moves(output, axes)
+                for_shape, shape = self._any_shape[i], true_shapes[0]
+                finish = (
+                    for_shape(shape) if for_shape else transfers.result_move(output, shape, axes)
                 )
+            elif batch is None:
+                finish = transfers.result_move(output, output.shape, axes)
             elif batch.separate_results:
                 shapes = true_shapes if axes else [output[0].shape] * len(sizes)
                 finish = transfers.move_out_of_slots(
@@ -208,6 +220,27 @@ class Plan:
         if not executable.reported:
             self._result_moves = moves
         return moves
+
+
+def plan_for(
+    route: Route, executable: Executable, leaves: Sequence[Any], transfers: Transfers
+) -> Plan:
+    """The plan of one call. On a CPU, the first plan in a bucket is the pattern for the others."""
+    signature = route.signature
+    if route.binding is not NOTHING_BOUND or route.is_exact:
+        return Plan(route, executable, leaves, transfers)
+    kinds = [x.aval.dtype if type(x) is ArrayImpl else type(x) for x in leaves]
+    key: Any = route.variant, route.bucket, transfers.returns, transfers.tally, *kinds
+    first: Plan | None = signature.plans.get(key)
+    if first:
+        return first.at((route,), executable)
+    plan = Plan(route, executable, leaves, transfers)
+    # A committed array may have a layout of its own, which changes its move.
+    varying = (leaves[i] for i in signature.axes)
+    is_special = (placement(x) or is_resized_on_its_device(x) for x in varying)
+    if not (Padded in map(type, leaves) or any(is_special)):
+        remember(signature.plans, key, plan, _MOST_PLANS)
+    return plan
 
 
 def _size_arguments(route: Route, executable: Executable) -> list[Any]:

@@ -1,8 +1,12 @@
-"""Calls that JAX has traced, for the process-wide mode. JAX runs those that get no bucket.
+"""The engine of the process-wide mode. JAX runs the calls that get no bucket.
 
-Family -> Member -> Chooser -> Route -> Compiler -> Plan -> `Engine.serve`
+JAX's trace -> Family ---+
+                         +-> Member -> Chooser -> Route -> Compiler -> Plan -> `Engine.serve`
+no trace ---> Shortcut --+
 """
 
+import dataclasses
+import functools
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,15 +29,17 @@ from .compiling.cache import Cache, CacheEntry
 from .compiling.compiler import Owner
 from .compiling.executable import Executable
 from .engine import Engine
+from .methods import NOTHING_BOUND, Binding
 from .methods.template import serves
 from .pieces import Pieces
-from .plan import Plan
+from .plan import Plan, plan_for
 from .routing.chooser import Choice
 from .routing.definition import Definition
 from .routing.family import Families, Family, Member, TracedCall, already_traced
 from .routing.inferred import InferredDims
 from .routing.policy import Policy
 from .routing.route import Route
+from .routing.shortcut import RealTrace
 from .transfers.moves import Transfers
 
 
@@ -50,7 +56,6 @@ class WarmProgram:
 
     plan: Plan
     entry: CacheEntry
-    family: Family
     member: Member
     choice: Choice
     owner: Owner
@@ -74,9 +79,9 @@ class WarmProgram:
 
     def executable(self) -> Executable | None:
         """None if it has been evicted, or if the shape is to move to another bucket."""
-        choice, route = self.choice, self.plan.route
+        choice, bucket = self.choice, self.plan.route.bucket
         choice.update()
-        has_moved = choice.bucket is not route.bucket and choice.bucket != route.bucket
+        has_moved = choice.bucket is not bucket and choice.bucket != bucket
         return None if has_moved and not compiles_are_forbidden() else self.entry.use()
 
 
@@ -115,39 +120,25 @@ class Programs:
         self._families = Families(cache, ladders)
         self._toolchain = Toolchain()
 
-    def plan(
-        self,
-        call: Callable[[], TracedCall] | WarmProgram,
-        leaves: list[Any],
-        owner: Callable[[], Owner],
-        is_agreed: Callable[[Route], bool],
-    ) -> Planned | Exactly | Fallback:
-        """Route, compile and plan a new call, or a warm one that needs another executable."""
-        route = None
-        try:
-            with own_transfers():
-                found = (
-                    self._route_again(call) if type(call) is WarmProgram else self._route(call())
-                )  # type: ignore[operator]
-                if not isinstance(found, _Routed):
-                    return found
-                route = found.route
-                if not is_agreed(route):
-                    return Exactly(found.family)
-                return self._compile(found, leaves, owner())
-        except (CompileForbiddenError, SizeError, TimeoutError):  # two are from other processes
-            raise
-        except CannotMask as error:
-            fallback = error.fallback
-        except Exception as error:  # the program must go on, whatever is wrong with our code
-            reraise_if_from_a_signal(error)
-            detail = f"masking it raised {type(error).__name__}"
-            bug = Bug("error", detail, trace=traceback.format_exc())
-            fallback = OUT_OF_MEMORY if is_out_of_memory(error) else bug
-        if route:  # a bug is reported only once
-            known = Fallback(fallback.reason, fallback.detail, fallback.source)
-            route.signature.unmaskable[route.variant, route.bucket] = known
-        return fallback
+    def plan(self, call: "Missed") -> Planned | Exactly | Fallback:
+        """Route, compile and plan a call that JAX has traced."""
+        found = self._guarded(lambda: self._route(call), call)
+        if call.real and isinstance(found, Fallback) and call.real.shortcut.cannot_be_masked():
+            return self.plan(call._replace(real=None))  # a template may still serve
+        return found
+
+    def plan_again(self, warm: WarmProgram, call: "Missed") -> Planned | Exactly | Fallback:
+        """Give a shape another executable. As under `jit`, it keeps its first call's constants."""
+        binding = warm.plan.route.binding
+        return self._guarded(lambda: _routed(warm.member, warm.choice, lambda: binding), call)
+
+    def plan_untraced(self, member: Member, leaves: list[Any], owner: Owner) -> Planned | None:
+        """None if the call needs a compile, which is left to `plan` once JAX has traced it."""
+        choice = member.branch.chooser.choose(member.sizes)
+        routed = _routed(member, choice, lambda: NOTHING_BOUND)
+        if isinstance(routed, Fallback) or (choice.is_hot and not compiles_are_forbidden()):
+            return None
+        return self._planned(routed, leaves, owner, is_hit=True)
 
     def in_pieces(self, jaxpr: _jax.Jaxpr, arguments: Sequence[Any]) -> Pieces | Exactly:
         """For a program that `pieces.operation_of` accepts."""
@@ -169,59 +160,111 @@ class Programs:
         warm.choice.note_call()
         return self._engine.serve(warm.plan, executable, leaves, is_hit)
 
-    def after_clearing(self) -> None:
-        """JAX has dropped its own caches. The buckets are bounded, so they stay if they can."""
-        if self._toolchain.has_changed():
+    def after_clearing(self) -> bool:
+        """JAX has dropped its own caches. Ours are bounded, so they stay if they are still right.
+
+        Return whether they were dropped.
+        """
+        if has_changed := self._toolchain.has_changed():
             self._families.clear()
         self._families.drop_foreign()
+        return has_changed
 
-    def _route(self, call: TracedCall) -> "_Routed | Exactly | Fallback":
-        family, members = self._families.identify(call)
+    def _guarded(
+        self, find: Callable[[], "_Routed | Exactly | Fallback"], call: "Missed"
+    ) -> Planned | Exactly | Fallback:
+        """Compile what `find` gives. A failure of ours leaves the call to JAX."""
+        found = None
+        try:
+            with own_transfers():
+                found = find()
+                return self._compile(found, call) if isinstance(found, _Routed) else found
+        except (CompileForbiddenError, SizeError, TimeoutError):  # two are from other processes
+            raise
+        except CannotMask as error:
+            fallback = error.fallback
+        except Exception as error:  # the program must go on, whatever is wrong with our code
+            reraise_if_from_a_signal(error)
+            detail = f"masking it raised {type(error).__name__}"
+            bug = Bug("error", detail, trace=traceback.format_exc())
+            fallback = OUT_OF_MEMORY if is_out_of_memory(error) else bug
+        if isinstance(found, _Routed):  # a bug is reported only once
+            route, known = found.route, Fallback(fallback.reason, fallback.detail, fallback.source)
+            route.signature.unmaskable[route.variant, route.bucket] = known
+        return fallback
+
+    def _route(self, call: "Missed") -> "_Routed | Exactly | Fallback":
+        if call.real and (member := call.real.shortcut.confirmed(call.real)):
+            return _chosen(member, lambda: NOTHING_BOUND)
+        traced = call.describe()
+        if call.real:
+            learn = functools.partial(call.real.shortcut.learn, call.real)
+            traced = dataclasses.replace(traced, learn=learn)
+        family, members = self._families.identify(traced)
         if isinstance(members, Fallback):
             return members
         if not members:
             return Exactly(family)
         warm = (each for each in members if each.branch.chooser.has_a_bucket_for(each.sizes))
-        member = next(warm, members[0])
-        choice = member.branch.chooser.choose(member.sizes)
-        if choice.is_hot and not compiles_are_forbidden():
-            choice.note_promotion()
-            return Exactly(family, is_hot=True)
-        return _routed(family, member, choice, lambda: member.bound(call.parts))
+        return _chosen(chosen := next(warm, members[0]), lambda: chosen.bound(traced.parts))
 
-    def _route_again(self, warm: WarmProgram) -> "_Routed | Fallback":
-        """The shape keeps the constants of its first call, as it would under `jit`."""
-        return _routed(warm.family, warm.member, warm.choice, lambda: warm.plan.route.binding)
-
-    def _compile(self, routed: "_Routed", leaves: list[Any], owner: Owner) -> Planned | Exactly:
-        compiler, route = self._engine.compiler, routed.route
+    def _compile(self, routed: "_Routed", call: "Missed") -> Planned | Exactly:
+        compiler, route, branch = self._engine.compiler, routed.route, routed.member.branch
+        if not call.is_agreed(route):
+            return Exactly(branch.family)
         if not (is_hit := compiler.is_compiled(route)):
             self._toolchain.note()
         with compiles.on_behalf(route.rungs):
-            executable = compiler.compile(route, owner)
-        routed.member.branch.chooser.note_compiled(route.bucket)
-        if not (entry := compiler.cache._entry(route.key)):
-            return Exactly(routed.family)
-        transfers = Transfers("jax", owner.tally, lambda: True, is_thrifty=True)
-        plan = Plan(route, executable, leaves, transfers)
-        warm = WarmProgram(plan, entry, routed.family, routed.member, routed.choice, owner)
-        return Planned(warm, executable, is_hit)
+            compiler.compile(route, owner := call.owner())
+        branch.chooser.note_compiled(route.bucket)
+        return self._planned(routed, call.leaves, owner, is_hit) or Exactly(branch.family)
+
+    def _planned(
+        self, routed: "_Routed", leaves: list[Any], owner: Owner, is_hit: bool
+    ) -> Planned | None:
+        member, choice, route = routed
+        entry = self._engine.compiler.cache._entry(route.key)
+        if entry is None or (executable := entry.use()) is None:
+            return None
+        transfers = Transfers("jax", owner.tally, _always, is_thrifty=True)
+        plan = plan_for(route, executable, leaves, transfers)
+        return Planned(WarmProgram(plan, entry, member, choice, owner), executable, is_hit)
+
+
+class Missed(NamedTuple):
+    """A call that JAX has traced, and has no executable for. The functions are slow to call."""
+
+    describe: Callable[[], TracedCall]
+    leaves: list[Any]
+    owner: Callable[[], Owner]
+    is_agreed: Callable[[Route], bool]
+    """Whether every process that shares the call has chosen this route."""
+    real: RealTrace | None
+    """Given if the call's function has a shortcut, or may get one."""
 
 
 class _Routed(NamedTuple):
-    family: Family
     member: Member
     choice: Choice
     route: Route
 
 
-def _routed(
-    family: Family, member: Member, choice: Choice, binding: Callable[[], Any]
-) -> _Routed | Fallback:
-    (signature, variant, _), bucket = member.branch, choice.bucket
+def _chosen(member: Member, binding: Callable[[], Binding]) -> _Routed | Exactly | Fallback:
+    choice = member.branch.chooser.choose(member.sizes)
+    if choice.is_hot and not compiles_are_forbidden():
+        choice.note_promotion()
+        return Exactly(member.branch.family, is_hot=True)
+    return _routed(member, choice, binding)
+
+
+def _routed(member: Member, choice: Choice, binding: Callable[[], Binding]) -> _Routed | Fallback:
+    signature, variant, bucket = member.branch.signature, member.branch.variant, choice.bucket
     if isinstance(bucket, Fallback):
         return bucket
-    if fallback := signature.unmaskable.get((variant, bucket)):
+    if signature.unmaskable and (fallback := signature.unmaskable.get((variant, bucket))):
         return fallback
-    route = Route(signature, member.sizes, variant, bucket, (), binding())
-    return _Routed(family, member, choice, route)
+    return _Routed(member, choice, Route(signature, member.sizes, variant, bucket, (), binding()))
+
+
+def _always() -> bool:
+    return True

@@ -42,8 +42,9 @@ During a trace with a size that depends on data, these hooks act in its thread (
 - `lax.slicing.slice_p.bind` and `lax.lax.top_k_p.bind`.
 
 The process-wide mode diverts `pjit._pjit_call_impl_python` in every thread that has not paused it,
-as the eager fallback does in its own (`dispatching.py`). It evicts the user's functions from
-`trace_to_jaxpr` too.
+as the eager fallback does in its own (`dispatching.py`). To answer with no trace it diverts
+`pjit._infer_params`, and keeps a table on each jitted function's `cache_miss` (`entering.py`). It
+evicts the user's functions from `trace_to_jaxpr` too.
 
 While a trace runs that will serve other sizes, `sys.setprofile` is set in its thread, to learn
 which Python code runs (`watching.py`).
@@ -161,22 +162,32 @@ def jit_is_disabled() -> bool:
     return bool(config.disable_jit.value)
 
 
-def array_maker(aval: Aval, like: jax.Array) -> Callable[[np.ndarray], jax.Array]:
-    """A function that puts host data on the one device of `like`, compiling nothing.
+def array_makers(
+    like: jax.Array, dtype: Any, weak_type: bool
+) -> Callable[[tuple[int, ...]], Callable[[np.ndarray], jax.Array]]:
+    """For each shape, a function that puts host data on the one device of `like`, with no compile.
 
     `jax.device_put` is several times slower and cannot make a weakly typed array.
     """
     put: Any = xla_client.batched_device_put
-    sharding, committed = like.sharding, like.committed
-    aval = aval.update(memory_space=jax.typeof(like).memory_space)
-    if not isinstance(sharding, jax.NamedSharding):
-        sharding = like.addressable_data(0).sharding
-    else:
-        if aval.ndim != like.ndim:
-            sharding = sharding.update(spec=jax.P())
-        aval = core.update_aval_with_sharding(aval, sharding)
-    devices = [*sharding.device_set]
-    return lambda data: put(aval, sharding, [data], devices, committed, enable_x64=True)
+    own, committed, ndim = like.sharding, like.committed, like.ndim
+    space, devices = jax.typeof(like).memory_space, [*own.device_set]
+    if not (is_named := isinstance(own, jax.NamedSharding)):
+        own = like.addressable_data(0).sharding
+
+    def for_shape(shape: tuple[int, ...]) -> Callable[[np.ndarray], jax.Array]:
+        aval, sharding = _array_type(shape, dtype, weak_type, space), own
+        if is_named:
+            sharding = own if len(shape) == ndim else own.update(spec=jax.P())  # type: ignore[attr-defined]
+            aval = core.update_aval_with_sharding(aval, sharding)
+        return lambda data: put(aval, sharding, [data], devices, committed, enable_x64=True)
+
+    return for_shape
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_type(shape: tuple[int, ...], dtype: Any, weak_type: bool, space: Any) -> Aval:
+    return ShapedArray(shape, dtype, weak_type, memory_space=space)
 
 
 def shards_maker(

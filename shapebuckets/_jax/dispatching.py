@@ -42,6 +42,18 @@ class _NotCached:
 
 
 @dataclass(slots=True)
+class Answered:
+    """It poses as the jaxpr of a call whose outputs we already have; see `entering.py`."""
+
+    outputs: Sequence[Any]
+    on_delivery: Callable[[], None]
+
+    is_high = False
+    consts = effects = in_avals = out_avals = ()
+    jaxpr = property(lambda self: self)
+
+
+@dataclass(slots=True)
 class Miss:
     """A call for which JAX is about to compile."""
 
@@ -114,9 +126,14 @@ def intercepting(answer: Callable[[Miss], Any], is_wanted: Callable[[], object])
     """While it is installed, `answer` gets each miss in a thread where `is_wanted()`."""
 
     def patch(original: Callable[..., Any], *arguments: Any, **params: Any) -> Any:
+        if type(answered := params["jaxpr"]) is Answered:
+            answered.on_delivery()
+            return Miss.answered(answered.outputs)
+        if not is_wanted():
+            return original(*arguments, **params)
         return answer(Miss(arguments, params, original))
 
-    return Hooks({_NAME: patch}, is_wanted)
+    return Hooks({_NAME: patch}, lambda: True)
 
 
 def require_a_known_jax() -> None:

@@ -33,18 +33,24 @@ class Hooks:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        self.retain()
+        try:
+            yield
+        finally:
+            self.release()
+
+    def retain(self) -> None:
         with self._lock:
             self._users += 1
             for name, hook in self.hooks.items() if self._users == 1 else ():
                 if versions.can_divert(name):
                     self._undo.append(patches.divert(name, hook, lambda *_: self._is_wanted()))
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                while self._undo and not self._users:
-                    self._undo.pop()()
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            while self._undo and not self._users:
+                self._undo.pop()()
 
 
 class Caller:

@@ -12,6 +12,7 @@ import numpy as np
 from .. import _jax
 
 Move = Callable[[Any], Any]
+ForAnyShape = Callable[[tuple[int, ...]], Move]
 
 HOST_PLATFORMS = frozenset(["cpu"])
 # On a CPU, XLA uses a buffer in place if it is aligned so. Any other it copies.
@@ -57,29 +58,35 @@ def stacked(arrays: Sequence[Any]) -> Any:
     return as_keys(np.array([*map(raw, arrays)]), dtype) if is_key(dtype) else np.array(arrays)
 
 
-def padder(shape: tuple[int, ...], capacity: Sequence[int], dtype: Any) -> Move:
-    """A function that copies an array of `shape` to the front of new zeros of shape `capacity`."""
-    data = front(shape)
+def padder(capacity: tuple[int, ...], dtype: Any, passes_a_full_array: bool = False) -> Move:
+    """A function that copies an array to the front of new zeros of shape `capacity`."""
 
-    def pad(array: Any) -> np.ndarray:
+    def pad(array: Any) -> Any:
+        if (shape := array.shape) == full:
+            return array
         # Always a new buffer: JAX may still be reading the last one.
         padded = np.zeros(capacity, dtype)
-        padded[data] = np.asarray(array)
+        padded[front(shape)] = np.asarray(array)
         return padded
 
-    def pad_large(array: Any) -> np.ndarray:
-        padded = _aligned_empty(capacity, dtype)
+    def pad_large(array: Any) -> Any:
+        if (shape := array.shape) == full:
+            return array
+        padded, data = _aligned_empty(capacity, dtype), front(shape)
         padded[data] = np.asarray(array)
         for axis, length in enumerate(shape):
             padded[*data[:axis], length:] = 0
         return padded
 
     def pad_keys(keys: jax.Array) -> jax.Array:
+        if keys.shape == full:
+            return keys
         bits = raw(keys)
         padded = np.zeros((*capacity, *bits.shape[len(capacity) :]), bits.dtype)
-        padded[data] = bits
+        padded[front(keys.shape)] = bits
         return as_keys(padded, dtype)
 
+    full = capacity if passes_a_full_array else None
     if is_key(dtype):
         return pad_keys
     return pad if math.prod(capacity) * dtype.itemsize < _BYTES_WORTH_ALIGNING else pad_large
@@ -99,13 +106,13 @@ def copied(array: np.ndarray) -> np.ndarray:
     return copy.view(type(array))
 
 
-def cutter(shape: tuple[int, ...], whole: Any) -> Move:
-    """A function that takes the front `shape` of an array like `whole`.
+def cutter(shape: tuple[int, ...], whole: tuple[int, ...], itemsize: int) -> Move:
+    """A function that takes the front `shape` of an array of shape `whole`.
 
     A view would keep all of that array alive, so a small part of a large one is copied.
     """
-    index = front(shape)
-    if whole.size > _MOST_KEPT_BY_A_VIEW * math.prod(shape) and whole.nbytes > BYTES_WORTH_FREEING:
+    index, size = front(shape), math.prod(whole)
+    if size > _MOST_KEPT_BY_A_VIEW * math.prod(shape) and size * itemsize > BYTES_WORTH_FREEING:
         return lambda array: array[index].copy()
     return operator.itemgetter(index)
 
@@ -118,22 +125,38 @@ def zeros_like(array: Any) -> Any:
     return as_keys(np.zeros(bits.shape, bits.dtype), aval.dtype)
 
 
-def maker(shape: Sequence[int], like: jax.Array) -> Move:
-    """A function that makes host data a JAX array of `shape`, otherwise like `like`."""
-    if not is_key(like.dtype):
-        aval = _jax.ShapedArray(tuple(shape), like.dtype, like.weak_type)
-        return _jax.array_maker(aval, like)
-    bits, dtype = jax.random.key_data(like), like.dtype
-    make_bits = maker((*shape, *bits.shape[like.ndim :]), bits)
-    return lambda data: as_keys(make_bits(data), dtype)
+def makers(like: jax.Array) -> ForAnyShape:
+    """For each shape, a function that makes host data a JAX array that is otherwise like `like`."""
+    if not is_key(dtype := like.dtype):
+        return _jax.array_makers(like, dtype, like.weak_type)
+    bits = jax.random.key_data(like)
+    of_bits, trailing = makers(bits), bits.shape[like.ndim :]
+
+    def for_keys(shape: tuple[int, ...]) -> Move:
+        make_bits = of_bits((*shape, *trailing))
+        return lambda data: as_keys(make_bits(data), dtype)
+
+    return for_keys
+
+
+def trimmer(like: jax.Array) -> ForAnyShape:
+    """For each shape, a function that cuts an array like this one. It does not keep `like`."""
+    maker, whole, itemsize = makers(like), like.shape, like.dtype.itemsize
+    read = raw if is_key(like.dtype) else np.asarray
+
+    def for_shape(shape: tuple[int, ...]) -> Move:
+        make, cut = maker(shape), cutter(shape, whole, itemsize)
+        return lambda array: make(cut(read(array)))
+
+    return for_shape
 
 
 def resizer(like: jax.Array, shape: tuple[int, ...]) -> Move:
     """A function that cuts or zero-pads the end of each axis of an array on one device."""
-    kept, make = tuple(map(min, like.shape, shape)), maker(shape, like)
+    kept = tuple(map(min, like.shape, shape))
     if kept == shape and like.shape != shape:
-        cut, read = cutter(shape, like), raw if is_key(like.dtype) else np.asarray
-        return lambda array: make(cut(read(array)))
+        return trimmer(like)(shape)
+    make = makers(like)(shape)
 
     def resize(array: jax.Array) -> Any:
         data = raw(array)

@@ -25,7 +25,7 @@ def put(data: np.ndarray) -> jax.Array:
 
 def copy(array: jax.Array) -> jax.Array:
     """A copy of an array on one device, which may then be deleted."""
-    data, make = host_arrays.copied(host_arrays.raw(array)), host_arrays.maker(array.shape, array)
+    data, make = host_arrays.copied(host_arrays.raw(array)), host_arrays.makers(array)(array.shape)
     return _made_by(lambda: make(data))
 
 

@@ -54,9 +54,9 @@ def use_executable_store(current: Callable[[], Any], is_ours: Callable[[], bool]
             least = jax.config.values["jax_persistent_cache_min_compile_time_secs"]
             original(key, max(seconds, least), *args)
 
-    hooks = {versions.STORE: lambda *_: current(), versions.KEY: get_key, versions.WRITE: write}
-    for name, hook in hooks.items():
-        patches.divert(name, hook, lambda *_: current())
+    patches.divert(versions.STORE, lambda *_: current(), lambda *_: current())
+    patches.divert(versions.KEY, get_key, lambda *_: current())
+    patches.divert(versions.WRITE, write, lambda *_: current())
 
 
 def look_for_a_store_again() -> None:

@@ -167,6 +167,20 @@ MODE = Feature(
         "jax._src.pjit": "_need_to_rebuild_with_fdo _pjit_call_impl_python",
     },
 )
+INFER = "jax._src.pjit:_infer_params"
+SHORTCUTS = Feature(
+    "the process-wide mode traces at each new size",
+    names={
+        "jax._src.config": "debug_key_reuse",
+        "jax._src.interpreters.partial_eval": "DynamicJaxprTrace",
+        "jax._src.pjit": "_cpp_pjit _infer_params_cached _run_python_pjit",
+    },
+    helpers=[INFER],
+    parameters={
+        INFER: "fun ji args kwargs",
+        "jax._src.pjit:_run_python_pjit": "p args_flat fun args kwargs",
+    },
+)
 REPORT = Feature(
     "the compile report cannot say what changed, and no warning names an outer `jit`",
     names={

@@ -4,11 +4,16 @@ import contextlib
 import cProfile
 import datetime
 import enum
+import functools
 import gc
+import io
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, ModuleType
 from typing import Any
+
+from jax._src.interpreters import partial_eval
 
 from .source import BELOW, owner_of
 
@@ -22,6 +27,10 @@ _OTHERS_THAT_LOOK_OUTSIDE = ("input", "start_joinable_thread", "start_new_thread
 
 class _Role(enum.Enum):
     IGNORED = enum.auto()
+    OUTPUT = enum.auto()
+    """Ignored too, but for the fact that watched code has called it."""
+    LISTENERS = enum.auto()
+    """It tells the listeners of `jax.monitoring` about the trace. They are no part of it."""
     HELPER = enum.auto()
     """Python's own library and NumPy, which matter only when watched code has called them.
 
@@ -30,6 +39,9 @@ class _Role(enum.Enum):
     WATCHED = enum.auto()
     REFLECTING = enum.auto()
     """Watched code that computes the name of an attribute, as `getattr(x, name)` does."""
+
+
+_UNWATCHED = (_Role.IGNORED, _Role.OUTPUT, _Role.LISTENERS)
 
 
 def is_trusted(module: object) -> bool:
@@ -49,8 +61,15 @@ class Watch:
         """The names of the modules that a function returned."""
         self.is_complete = True
         """False if the code read a clock or a file, or ran where it could not be watched."""
+        self.has_output = False
+        """Whether the code printed, wrote or logged, or whether anything gave a warning."""
         self._reflects = reflects
         self._roles: dict[int, tuple[_Role, CodeType]] = {}  # by `id`, since code is slow to hash
+
+    @property
+    def has_traced(self) -> bool:
+        """Whether JAX traced a function, and did not just find its trace in a cache."""
+        return id(partial_eval.DynamicJaxprTrace.__init__.__code__) in self._roles
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -71,13 +90,22 @@ class Watch:
 
     def _noter(self) -> Callable[[FrameType, str, Any], None]:
         roles, ignored, reflecting = self._roles, _Role.IGNORED, _Role.REFLECTING
+        warn = warnings.warn
 
         def note(frame: FrameType, event: str, argument: Any) -> None:
             """It runs at every call and return, mostly within JAX, so that case comes first."""
             known = roles.get(id(frame.f_code))
-            if known and known[0] is ignored:
+            if known and known[0] is ignored and argument is not warn:
                 return
             role = self._role(frame)
+            if event == "c_call" and _is_output(argument):
+                self.has_output |= argument is warn or self._is_needed(frame)
+            elif event == "call" and role is _Role.LISTENERS:
+                sys.setprofile(functools.partial(resume_after, frame))
+            elif event == "call" and role is _Role.OUTPUT:
+                self.has_output |= self._is_needed(frame.f_back)
+            if role in _UNWATCHED:
+                return
             if role is _Role.HELPER and event in ("call", "c_call") and self._is_needed(frame):
                 role = self._watch(frame)
             if event == "c_call" and _looks_outside(argument) and self._is_needed(frame):
@@ -90,6 +118,10 @@ class Watch:
                 if frame.f_back and self._role(frame.f_back) is reflecting:
                     self.reflected_on.add(id(argument))
 
+        def resume_after(skipped: FrameType, frame: FrameType, event: str, _argument: Any) -> None:
+            if event == "return" and frame is skipped:
+                sys.setprofile(note)
+
         return note
 
     def _role(self, frame: FrameType) -> _Role:
@@ -98,7 +130,11 @@ class Watch:
         module = frame.f_globals.get("__name__")
         is_below = owner_of(frame.f_code.co_filename) == BELOW
         is_output = is_below and str(module).startswith(_OUTPUT_MODULES)
-        if is_trusted(module) or is_output or _times_the_collector(frame.f_code):
+        if module == "jax._src.monitoring":
+            role = _Role.LISTENERS
+        elif is_output:
+            role = _Role.OUTPUT
+        elif is_trusted(module) or _times_the_collector(frame.f_code) or _makes_a_tuple(module):
             role = _Role.IGNORED
         elif is_below:
             role = _Role.HELPER
@@ -118,15 +154,24 @@ class Watch:
     def _is_needed(self, frame: FrameType | None) -> bool:
         """Whether it runs for watched code. JAX reads clocks too, and Python's caches."""
         while frame and owner_of(frame.f_code.co_filename) == BELOW:
-            if self._role(frame) is _Role.IGNORED:
+            if self._role(frame) in _UNWATCHED:
                 return False
             frame = frame.f_back
-        return frame is not None and self._role(frame) is not _Role.IGNORED
+        return frame is not None and self._role(frame) not in _UNWATCHED
+
+
+def _makes_a_tuple(module: object) -> bool:
+    """A named tuple's constructor is generated, so it has no file to say whose it is."""
+    return str(module).startswith("namedtuple_")
 
 
 def _times_the_collector(code: CodeType) -> bool:
     """Monitoring tools read a clock at each garbage collection, which any trace may set off."""
     return any(getattr(each, "__code__", None) is code for each in gc.callbacks)
+
+
+def _is_output(function: Any) -> bool:
+    return function in (print, warnings.warn) or isinstance(function.__self__, io.IOBase)
 
 
 def _looks_outside(function: Any) -> bool:

@@ -104,7 +104,8 @@ class SizeArguments:
                 elif isinstance(value, jax.Array) and value.shape == each.shape:
                     apart.append(value)
                 else:
-                    apart.append(host_arrays.padder(np.shape(value), each.shape, each.dtype)(value))
+                    array = value if isinstance(value, jax.Array) else np.asarray(value)
+                    apart.append(host_arrays.padder(each.shape, each.dtype)(array))
         return [np.array(vector, np.int32), *apart] if vector else apart
 
 

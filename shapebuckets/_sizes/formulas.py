@@ -83,6 +83,7 @@ class Fit:
         first = {column: i for i, column in reversed([*enumerate(columns)])}
         self._free = {name: first[values] for name, values in formulas.free.items()}
         """The variables that `formulas` made up, each with its position in a row."""
+        self.samples = [*map(self.free_sizes, rows)]
 
     def free_sizes(self, row: Sequence[int]) -> dict[str, int]:
         return {name: row[place] for name, place in self._free.items()}

@@ -1,12 +1,14 @@
 """One test for each private name and version difference in `shapebuckets._jax`."""
 
 import contextlib
+import gc
 import inspect
 import operator
 import pkgutil
 import platform
 import re
 import threading
+import weakref
 
 import jax
 import jax.extend.core as jex
@@ -27,6 +29,7 @@ from shapebuckets._jax import (
     data_sizes,
     devices,
     dispatching,
+    entering,
     errors,
     forwarding,
     guards,
@@ -160,7 +163,7 @@ def test_fingerprints_tell_types_and_placements_apart():
 @relies_on("ShapedArray batched_device_put")
 def test_a_weak_array_is_made_without_a_compile(compiles):
     like = jax.device_put(normal(4))
-    array = _jax.array_maker(_jax.ShapedArray((2,), np.float32, True), like)(normal(4)[::2])
+    array = _jax.array_makers(like, np.dtype(np.float32), True)((2,))(normal(4)[::2])
     assert (array.weak_type, array.committed, compiles) == (True, False, [])
     np.testing.assert_array_equal(array, normal(4)[::2])
     assert not jax.jit(lambda x: _jax.with_weak_type(x, False))(array).weak_type
@@ -641,6 +644,39 @@ def test_a_new_backend_or_lowering_rule_changes_the_toolchain():
     assert said.stdout.split() == ["False", "True", "True", "True"]
 
 
+@relies_on("_infer_params_cached debug_key_reuse")
+def test_a_jitted_call_can_be_answered_before_it_is_traced():
+    def answer(entry):
+        leaves, tree, statics = entry.split()
+        seen.append((leaves, statics, entry.caller(tree)(leaves, statics), entry.storage()))
+        return [jnp.zeros(2)], jax.tree.structure({"given": 0})
+
+    seen, f = [], jax.jit(lambda x, power, *, scale: x["a"] ** power * scale, static_argnums=1)
+    misses = dispatching.intercepting(None, lambda: False)
+    jnp.zeros(2)
+    with entering.intercepting(answer, lambda: not seen, misses).installed():
+        f.trace({"a": 1}, 3, scale=1)  # only a call is answered
+        assert f({"a": 2}, 3, scale=5)["given"].tolist() == [0, 0]
+    assert (seen[0][:3], f({"a": 2}, 3, scale=5)) == (([2, 5], ((1, 3),), 40), 40)
+    storage, generation = weakref.ref(seen.pop()[3]), entering.generation()
+    assert (storage() is not None, entering.generation() is generation) == (True, True)
+    f.clear_cache()
+    del f
+    gc.collect()
+    assert (storage(), entering.generation() is generation) == (None, False)
+
+
+def test_an_eager_primitive_shows_its_parameters_before_it_is_traced():
+    def note(entry):
+        seen.append((entry.primitive, dict(entry.split()[2])["dimensions"]))
+        return entry.trace()
+
+    seen, x = [], normal(3, 19)
+    with entering.intercepting(note, lambda: True, None).installed():
+        lax.rev(x, (1,))
+    assert seen == [(lax.rev_p, (1,))]
+
+
 def ones():
     return jnp.ones(4)
 
@@ -673,6 +709,7 @@ REACHED_BY = {
     versions.FLATTEN: lambda: lax.associative_scan(jnp.add, ones()),
     versions.REDUCE_JVP: lambda: jax.grad(jnp.prod)(ones()),
     dispatching._NAME: lambda: jax.jit(lambda: 1)(),
+    versions.INFER: lambda: jax.jit(lambda: 1)(),
     versions.COMPILE: lambda: jax.jit(lambda: 1)(),
     # Only a persistent cache reaches these, as in the test of our store.
     **dict.fromkeys([versions.LOAD, versions.STORE, versions.KEY, versions.WRITE]),

@@ -3,12 +3,12 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
 
 from ..._masking.closures import without_closures
 from ..._masking.data_sizes import learnable, reports_from_a_loop
-from ..._masking.program import MaskedProgram, hoist_constants
+from ..._masking.program import MaskedProgram, Program, hoist_constants
 from ..._masking.table import can_batch
 from ..._program import idioms
 from ..._program.comparison.patterns import Patterns
@@ -18,7 +18,7 @@ from ..._program.symbolic.general import describe, symbolic_trace
 from ..._program.templates.skeleton import are_identical
 from ..._program.trace import Refusal, Trace
 from ..._sizes.expr import Expr, Var, variables
-from ..._sizes.region import between
+from ..._sizes.region import Bucket, between
 from . import Method, Request, Variant
 from .checks import difference
 
@@ -70,10 +70,15 @@ class Symbolic(Method):
         return isinstance(again, Trace) and are_identical(again, variant.trace, without_closures)
 
 
-def masked(method: Method, traced: Trace, dimensions: Set[str]) -> Variant:
+def masked(
+    method: Method,
+    traced: Trace,
+    dimensions: Set[str],
+    program: Callable[[Bucket], Program] | None = None,
+) -> Variant:
     return Variant(
         method,
-        functools.partial(MaskedProgram, traced, hoist_constants(traced)),
+        program or functools.partial(MaskedProgram, traced, hoist_constants(traced)),
         traced,
         traced.guards,
         _growth(traced, dimensions),

@@ -9,6 +9,7 @@ A larger bucket that is warm serves a call if it loses little. Once such calls h
 a tighter bucket takes to compile, that bucket is compiled. A user's own ladder is simply obeyed.
 """
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
@@ -35,9 +36,9 @@ _LONGEST_RUN = 4
 # A call may take this share longer, or this share more memory, or else `_SPARE_BYTES` more.
 _TOLERANCE = 1 / 4
 _SPARE_BYTES = 2**25
-# What widening a bucket may cost each call, as a share of a compile. Once a call has outgrown the
-# first bucket, sizes are known to range widely, and later buckets get the larger allowance.
-_FIRST_ALLOWANCE, _LATER_ALLOWANCE = 1 / 512, 1 / 64
+# What widening a bucket may cost each call, as a share of a compile: on the mere chance of larger
+# sizes, and where the sizes so far make them likely.
+_SMALL_ALLOWANCE, _LARGE_ALLOWANCE = 1 / 4096, 1 / 64
 _WIDEST_RUNG = 2**16
 # A bucket takes this many times as long as an exact compile, since it is masked first.
 _BUCKET_COMPILE = 1.5
@@ -126,6 +127,7 @@ class Chooser:
         self._savings: defaultdict[Bucket, float] = defaultdict(float)
         """What each bucket that is not compiled would have saved so far."""
         self._heavy_shapes: dict[tuple[int, ...], None] = {}
+        self._ranges: dict[str, tuple[float, float]] = {}
 
     def has_a_bucket_for(self, sizes: Sizes) -> bool:
         return any(warm.offer.holds(sizes) for warm in self._warm)
@@ -133,11 +135,18 @@ class Chooser:
     def choose(self, sizes: Sizes) -> Choice:
         if (choice := self._choices.get(key := (*sizes.values(),))) is None:
             remember(self._choices, key, choice := Choice(self, sizes), _MOST_SHAPES)
+            self.note_sizes(sizes)
             choice.pinned = self._of_a_repeated_heavy_argument(choice)
         if compiles_are_forbidden():  # its bucket may be one that is yet to be compiled
             choice.review = -1
         choice.update()
         return choice
+
+    def note_sizes(self, sizes: Sizes) -> None:
+        for name, size in sizes.items():
+            low, high = self._ranges.get(name, (math.inf, 0))
+            if size and not low <= size <= high:
+                self._ranges[name] = min(low, size), max(high, size)
 
     def review(self, choice: Choice) -> None:
         with self._lock:
@@ -164,7 +173,7 @@ class Chooser:
         Such an argument is a table or a weight. It has dimensions only since one operation is used
         on several such arrays.
         """
-        if choice.exact.copying < _LATER_ALLOWANCE * self.prices.compile:
+        if choice.exact.copying < _LARGE_ALLOWANCE * self.prices.compile:
             return ()
         for each in self._signature.inputs:
             if each.varies and 2 * each.bytes_at(choice.sizes) > choice.exact.copied_bytes:
@@ -191,7 +200,9 @@ class Chooser:
             return self._earned(choice, warm) or warm
         if len(self._warm) > max(self.traffic.shapes / 2, _FEWEST_BUCKETS_TO_JUDGE):
             return TOO_VARIED
-        offers = self._candidates(choice, _LATER_ALLOWANCE if self._warm else _FIRST_ALLOWANCE)
+        # Sizes that have ranged over a factor of 10 may well go 10 times further.
+        likely = {name: high * high / low for name, (low, high) in self._ranges.copy().items()}
+        offers = self._candidates(choice, likely)
         return next((offer for offer in offers if self._is_tolerable(offer, exact)), TOO_LARGE)
 
     def _on_the_ladder(self, ladders: Ladders, sizes: Sizes) -> _Offer | Fallback:
@@ -211,7 +222,7 @@ class Chooser:
         if (lost := warm.unreviewed_loss + loss) <= self.review_step:
             return None
         warm.unreviewed_loss = -loss  # the call is yet to be counted
-        offers = dict.fromkeys(self._candidates(choice, _FIRST_ALLOWANCE))
+        offers = dict.fromkeys(self._candidates(choice, {}))
         shares = {offer: 1 - offer.quote.loss(choice.exact) / loss for offer in offers}
         # A wider bucket serves more sizes, so it is preferred if it saves at least half as much.
         most = max(shares.values())
@@ -220,7 +231,7 @@ class Chooser:
         is_earned = tiers.is_hot(self._savings[best.bucket], _BUCKET_COMPILE * self.prices.compile)
         return best if is_earned else None
 
-    def _candidates(self, choice: Choice, allowance: float) -> Iterator[_Offer]:
+    def _candidates(self, choice: Choice, likely: Mapping[str, float]) -> Iterator[_Offer]:
         """The buckets that might be compiled for a call, from the widest to the tightest."""
         for ladder in _FINER:
             rungs = {
@@ -228,19 +239,22 @@ class Chooser:
                 for name, size in choice.sizes.items()
             }
             if ladder is _FINER[0]:
-                yield self._widened(rungs, choice, allowance)
+                yield self._widened(rungs, choice, likely)
             yield self._offer(rungs, choice.pinned)
 
-    def _widened(self, rungs: dict[str, int], choice: Choice, allowance: float) -> _Offer:
+    def _widened(
+        self, rungs: dict[str, int], choice: Choice, likely: Mapping[str, float]
+    ) -> _Offer:
         """Double the shortest rung for as long as that costs next to nothing."""
         exact, pinned = choice.exact, choice.pinned
         widest = self._offer(rungs, pinned)
-        most = widest.quote.loss(exact) + allowance * self.prices.compile
+        least_loss = widest.quote.loss(exact)
         growing = [n for n, rung in rungs.items() if 0 < rung < _WIDEST_RUNG and n not in pinned]
         while growing:
             name = min(growing, key=rungs.__getitem__)
             wider = self._offer(doubled := rungs | {name: 2 * rungs[name]}, pinned)
-            is_cheap = wider.quote.loss(exact) <= most
+            allowance = _LARGE_ALLOWANCE if rungs[name] < likely.get(name, 0) else _SMALL_ALLOWANCE
+            is_cheap = wider.quote.loss(exact) - least_loss <= allowance * self.prices.compile
             if wider.quote == widest.quote:  # an offset, which is of no use past the longest axis
                 is_cheap = rungs[name] < max(self.prices.longest_fixed_axis, *rungs.values())
             if can_grow := is_cheap and self._is_tolerable(wider, exact):

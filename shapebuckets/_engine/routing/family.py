@@ -11,6 +11,7 @@ This does for the process-wide mode what `signatures.py` does for a decorated fu
 """
 
 import dataclasses
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -24,13 +25,15 @@ from ... import _jax
 from ..._errors import Fallback
 from ..._jax import resident
 from ..._masking.closures import without_closures
+from ..._masking.program import Program
 from ..._masking.table import add_guards, has_foreign_primitives, prepare
-from ..._program.jaxprs import OwnConstants
+from ..._program.jaxprs import OwnConstants, Rewriter
 from ..._program.templates.skeleton import Parts
 from ..._program.templates.template import Template
 from ..._program.trace import ArrayType, Subject, Trace
 from ..._sizes.ladders import Ladders
-from ..methods import Instance, Method, Variant
+from ..._sizes.region import Bucket
+from ..methods import NOTHING_BOUND, Binding, Instance, Method, Variant
 from ..methods.symbolic import masked
 from ..methods.template import Templates, serves
 from ..tuning.tiers import Traffic
@@ -42,7 +45,7 @@ _METHOD = Templates()
 # Most programs see one shape, or two with a short last batch. Padding must not slow those.
 _EXACT_CALLS = 2
 _MOST_TEMPLATES = 16
-_MOST_LENGTHS = 32
+MOST_LENGTHS = 32
 _MOST_FAMILIES = 4096
 # A family takes one more place in the cache for each this many bytes of constants. So all families
 # together keep at most 256 MiB.
@@ -72,6 +75,8 @@ class TracedCall:
     options: Options
     has_run_before: Callable[[], bool]
     """Whether the function has run in another family, as happens when JAX unrolls a scan."""
+    learn: Callable[["Family", Options, bool], "Member | None"] | None = None
+    """Tries the symbolic method, given whether a template serves the call; see `shortcut.py`."""
 
 
 class Branch(NamedTuple):
@@ -80,6 +85,9 @@ class Branch(NamedTuple):
     signature: Signature
     variant: Variant
     chooser: Chooser
+    family: "Family"
+    out_tree: Any
+    """That of the function's results. The variant's own are flat."""
 
 
 class Member(NamedTuple):
@@ -88,9 +96,10 @@ class Member(NamedTuple):
     branch: Branch
     sizes: Mapping[str, int]
 
-    def bound(self, parts: Parts) -> Instance:
+    def bound(self, parts: Parts) -> Binding:
         """Only once the call has a bucket, since this copies the arrays that it closes over."""
-        variant = self.branch.variant
+        if (variant := self.branch.variant).template is None:
+            return NOTHING_BOUND
         constants = [*map(_own, variant.template.arguments(parts))]
         return Instance(
             variant, constants=constants, out_tree=parts.out_tree, callbacks=parts.handles
@@ -98,8 +107,12 @@ class Member(NamedTuple):
 
 
 def parts_of(jaxpr: _jax.Jaxpr) -> Parts:
-    own = OwnConstants().jaxpr(prepare(_jax.to_base_primitives(jaxpr)))
-    return Parts(Trace(own, jax.tree.structure([0] * len(own.out_avals))), {}, without_closures)
+    flat = jax.tree.structure([0] * len(jaxpr.out_avals))
+    return Parts(real_trace(jaxpr, flat), {}, without_closures)
+
+
+def real_trace(jaxpr: _jax.Jaxpr, out_tree: Any) -> Trace:
+    return Trace(OwnConstants().jaxpr(prepare(_jax.to_base_primitives(jaxpr))), out_tree)
 
 
 class Families:
@@ -166,6 +179,10 @@ class Family:
                 self._fit(parts)
                 return []
             branches = [each for each in self._branches[::-1] if serves(each.variant, {}, parts)]
+        # Not under the lock, since this runs the function's Python.
+        if call.learn and (member := call.learn(self, call.options, bool(branches))):
+            return [member]
+        with self._lock:
             branches = branches or self._new_template(call)
         return [Member(x, x.variant.template.free_sizes(parts)) for x in branches] or TOO_VARIED
 
@@ -182,19 +199,35 @@ class Family:
     def _new_template(self, call: TracedCall) -> list[Branch]:
         assert self._template
         parts = call.parts
-        if len(self._branches) >= _MOST_TEMPLATES or self._template.width(parts) > _MOST_LENGTHS:
+        if len(self._branches) >= _MOST_TEMPLATES or self._template.width(parts) > MOST_LENGTHS:
             return []
         template = self._fit(parts)
         if not template.agrees_with({}, parts):  # a length with no formula is negative
             return []
         traced = template.symbolic_trace({}, parts, add_guards)
-        self._branches.append(self.branch(_METHOD, traced, call.options, template=template))
+        self._branches.append(
+            self.branch(_METHOD, traced, call.options, template.samples, template)
+        )
         return self._branches[-1:]
 
-    def branch(self, method: Method, traced: Trace, options: Options, **fields: Any) -> Branch:
-        """A branch for a symbolic trace. `fields` are for its `Variant`."""
-        traced = dataclasses.replace(traced, may_be_one_eager_step=True, zero_inputs=options.zeros)
-        variant = dataclasses.replace(masked(method, traced, set()), **fields)
+    def branch(
+        self,
+        method: Method,
+        traced: Trace,
+        options: Options,
+        samples: Sequence[Mapping[str, int]],
+        template: Template | None = None,
+    ) -> Branch:
+        """A branch for a symbolic trace. `samples` has the sizes of the calls so far."""
+        out_tree = traced.out_tree
+        traced = dataclasses.replace(
+            traced,
+            out_tree=jax.tree.structure([0] * len(traced.outputs)),
+            may_be_one_eager_step=True,
+            zero_inputs=options.zeros,
+        )
+        program = _with_own_arrays(method, traced)
+        variant = dataclasses.replace(masked(method, traced, set(), program), template=template)
         inputs: Sequence[ArrayType] = [*map(ArrayType.of, traced.jaxpr.in_avals)]
         signature = Signature(
             Subject(already_traced, inputs, (), prepare),
@@ -208,7 +241,10 @@ class Family:
         signature.round_rungs_for(variant)
         weakref.finalize(signature, self._store._forget, signature.serial).atexit = False
         self.is_foreign |= has_foreign_primitives(traced.jaxpr)
-        return Branch(signature, variant, Chooser(signature, variant, self._ladders, self.traffic))
+        chooser = Chooser(signature, variant, self._ladders, self.traffic)
+        for sizes in samples:
+            chooser.note_sizes(sizes)
+        return Branch(signature, variant, chooser, self, out_tree)
 
 
 def already_traced(*_arguments: Any) -> None:
@@ -232,6 +268,22 @@ class _Key:
 
 def _weight(family: Family) -> int:
     return 1 + family.nbytes // _BYTES_PER_FAMILY
+
+
+def _with_own_arrays(method: Method, traced: Trace) -> Callable[[Bucket], Program]:
+    """A variant's `program`. The closed-over device arrays are copied when it is first called."""
+
+    @functools.cache
+    def variant() -> Variant:
+        jaxpr = _OwnDeviceArrays().jaxpr(traced.jaxpr)
+        return masked(method, dataclasses.replace(traced, jaxpr=jaxpr), set())
+
+    return lambda bucket: variant().program(bucket)
+
+
+class _OwnDeviceArrays(Rewriter):
+    def constant(self, value: Any) -> Any:
+        return _own(value)
 
 
 def _own(constant: Any) -> Any:

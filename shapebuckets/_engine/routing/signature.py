@@ -101,6 +101,8 @@ class Signature:
         self.served: defaultdict[Rungs, set[Variant]] = defaultdict(set)
         """The variants that calls in each bucket have taken."""
         self.unmaskable: dict[tuple[Variant, Bucket], Fallback] = {}
+        self.plans: dict[Hashable, Any] = {}
+        """The first `Plan` in each bucket; see `plan_for`."""
         self.too_large: set[Rungs] = set()
         """The buckets that have run out of memory."""
         self.capacities = Capacities()

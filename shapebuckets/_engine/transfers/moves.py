@@ -28,6 +28,7 @@ from . import resizing
 from .padded import Padded, held_array, host_data
 
 Shape: TypeAlias = tuple[int, ...]
+ResultMoves: TypeAlias = Callable[[Shape], Move | None]
 
 LABEL = "pad-or-trim"
 
@@ -53,32 +54,43 @@ class Transfers:
         if type(leaf) is jax.ShapeDtypeStruct:  # it stands for an argument that arrives late
             return None
         if is_too_wide(leaf):
-            return host_arrays.padder(
-                leaf.shape, capacity, jax.dtypes.canonicalize_dtype(leaf.dtype)
-            )
+            return host_arrays.padder(capacity, jax.dtypes.canonicalize_dtype(leaf.dtype))
         if isinstance(leaf, Padded):
             if leaf.capacity == capacity:
                 return held_array
             move = resizing.resizer(leaf._buffer, capacity, self)
             return lambda padded: move(padded._buffer)
-        if leaf.shape == capacity and own_layout(leaf) is None:
-            return None
-        if is_spread(leaf) or host_arrays.is_on_accelerator(leaf):
-            return resizing.resizer(leaf, capacity, self)
-        return host_arrays.padder(
-            leaf.shape, capacity, jax.dtypes.canonicalize_dtype(leaf.dtype, True)
-        )
+        is_plain = own_layout(leaf) is None
+        if not is_resized_on_its_device(leaf):
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, True)
+            return host_arrays.padder(capacity, dtype, passes_a_full_array=is_plain)
+        is_ready = leaf.shape == capacity and is_plain
+        return None if is_ready else resizing.resizer(leaf, capacity, self)
 
     def result_move(self, like: Any, shape: Shape, axes: tuple[int, ...]) -> Move | None:
         """What turns an output like this one into a result, if it is not one already."""
+        if self.returns == "jax" and like.shape == shape:
+            return None
+        if for_shape := self.result_moves(like, axes):
+            return for_shape(shape)
+        return None if like.shape == shape else resizing.resizer(like, shape, self)
+
+    def result_moves(self, like: Any, axes: tuple[int, ...]) -> ResultMoves | None:
+        """`result_move` for any shape, unless the output is trimmed on its own devices."""
+        whole, itemsize = like.shape, like.dtype.itemsize
         if self.returns == "padded" and not isinstance(like, np.ndarray):
-            return (lambda output: Padded._of(output, shape, axes)) if axes else None
-        if like.shape == shape:
-            return np.asarray if self._ends_on_host(like) else None
+            return lambda shape: (lambda output: Padded._of(output, shape, axes)) if axes else None
         if self._ends_on_host(like):
-            cut = host_arrays.cutter(shape, like)
-            return lambda output: cut(np.asarray(output))
-        return resizing.resizer(like, shape, self)
+
+            def to_numpy(shape: Shape) -> Move:
+                cut = host_arrays.cutter(shape, whole, itemsize)
+                return np.asarray if shape == whole else lambda output: cut(np.asarray(output))
+
+            return to_numpy
+        if is_resized_on_its_device(like):
+            return None
+        trimmer = host_arrays.trimmer(like)
+        return lambda shape: None if shape == whole else trimmer(shape)
 
     def stacking_move(self, slots: int, capacity: Shape, dtype: Any) -> Move:
         """What turns one leaf of each example into the argument of a batch."""
@@ -159,8 +171,8 @@ class Transfers:
                 rows = [row.copy() for row in rows]
             if self._ends_on_host(output):
                 return rows
-            makers = {shape: host_arrays.maker(shape, output) for shape in set(shapes)}
-            return [makers[shape](row) for shape, row in zip(shapes, rows, strict=True)]
+            maker = host_arrays.makers(output)
+            return [maker(shape)(row) for shape, row in zip(shapes, rows, strict=True)]
 
         return unstack
 
@@ -175,6 +187,11 @@ class Transfers:
 
     def note_round_trip(self) -> None:
         self.tally.host_round_trips += 1
+
+
+def is_resized_on_its_device(leaf: Any) -> bool:
+    """If so, its move is for one shape. The host's moves take an array of any shape."""
+    return is_spread(leaf) or host_arrays.is_on_accelerator(leaf)
 
 
 def copied(leaf: Any) -> Any:

@@ -143,7 +143,7 @@ class Padded:
 def _resized(source: Any, shape: tuple[int, ...]) -> jax.Array:
     """A new device array: `source`, cut or zero-padded at the end of each axis."""
     if not isinstance(source, jax.Array):
-        padded = host_arrays.padder(source.shape, shape, source.dtype)(source)
+        padded = host_arrays.padder(shape, source.dtype)(source)
         return cast(jax.Array, jax.device_put(padded))
     if source.shape == shape and _jax.outside_any_trace():
         return cast(jax.Array, jax.device_put(source, may_alias=False))

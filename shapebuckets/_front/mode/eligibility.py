@@ -1,6 +1,7 @@
 """Which of JAX's calls the mode may take over, and which of their arguments are donated."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,13 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from ... import _jax
-from ..._engine import pieces
+from ..._engine import pieces, processes
 from ..._engine.arguments.leaves import is_host_memory, placement
 from ..._errors import Fallback
 from ..._jax import host_arrays
 from ..._jax.devices import current_mesh
 from ..._jax.dispatching import Miss
 from ..._jax.guards import transfers_are_guarded
+from ..._jax.meshes import is_spread
 from ..._program.jaxprs import nested
 
 _PLACED = Fallback(
@@ -62,12 +64,18 @@ def donations(miss: Miss) -> tuple[int, ...]:
     return tuple(found)
 
 
-def repeats_a_donation(miss: Miss) -> bool:
+def may_take_a_shortcut(miss: Miss) -> bool:
+    """Whether the call runs on one device, and asks for no sharding."""
+    is_placed = any(miss.in_shardings + miss.out_shardings) or current_mesh()
+    return not (is_placed or any(map(is_spread, miss.arguments)) or processes.are_several())
+
+
+def repeats_a_donation(arguments: Sequence[Any], flags: Sequence[bool]) -> bool:
     """Whether a donated array is passed twice. JAX raises for that, but padded copies would not."""
-    if not any(miss.donated):
+    if not any(flags):
         return False
-    donated = [x for x, is_donated in zip(miss.arguments, miss.donated, strict=True) if is_donated]
-    uses = Counter(map(id, miss.arguments))
+    donated = [x for x, is_donated in zip(arguments, flags, strict=True) if is_donated]
+    uses = Counter(map(id, arguments))
     return any(isinstance(x, jax.Array) and uses[id(x)] > 1 for x in donated)
 
 

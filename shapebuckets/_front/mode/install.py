@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..._engine.compiling.cache import Cache
-from ..._jax import dispatching
+from ..._jax import dispatching, entering
 from ..._sizes.ladders import Ladders, OneLadder
 from .mode import Mode
 from .scans import Scans
@@ -83,7 +83,7 @@ def in_this_thread() -> Iterator[None]:
     """Turn the mode on in this thread, for a bucketed function that falls back to eager code."""
     outer, _thread.is_falling_back = _thread.is_falling_back, True
     try:
-        with _HOOKS.installed() if _fallbacks_mode() else contextlib.nullcontext():
+        with _intercepting() if _fallbacks_mode() else contextlib.nullcontext():
             yield
     finally:
         _thread.is_falling_back = outer
@@ -105,7 +105,7 @@ def _use(mode: Mode | None) -> Mode | None:
         before, _installed = _installed, mode
         _patch.close()
         if mode:
-            _patch.enter_context(_HOOKS.installed())
+            _patch.enter_context(_intercepting())
             _patch.enter_context(_SCANS.installed())
     return before
 
@@ -131,6 +131,18 @@ def _answer(miss: dispatching.Miss) -> Any:
     return mode.answer(miss, _StandingAside) if mode else miss.left_to_jax()
 
 
-_HOOKS = dispatching.intercepting(_answer, _current)
+def _enter(entry: entering.Entry) -> Any:
+    mode = _current()
+    return mode.enter(entry, _StandingAside) if mode else entry.trace()
+
+
+@contextlib.contextmanager
+def _intercepting() -> Iterator[None]:
+    with _MISSES.installed(), _ENTRIES.installed():
+        yield
+
+
+_MISSES = dispatching.intercepting(_answer, _current)
+_ENTRIES = entering.intercepting(_enter, _current, _MISSES)
 _SCANS = Scans(_current)
 dispatching.hide_from_tracebacks(__file__)

@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from ... import _jax
 from ..._engine.arguments.leaves import own_layouts, placement
@@ -16,7 +16,8 @@ from ..._engine.compiling.compiler import Owner
 from ..._engine.engine import FailedRun
 from ..._engine.pieces import Pieces
 from ..._engine.routing.family import Options, TracedCall, parts_of
-from ..._engine.traced import Bug, Exactly, Planned, Programs, WarmProgram
+from ..._engine.routing.shortcut import Numbers, RealTrace, Shortcut
+from ..._engine.traced import Bug, Exactly, Missed, Planned, Programs, WarmProgram
 from ..._engine.transfers.moves import copied
 from ..._errors import CannotMask, Fallback
 from ..._jax import dispatching, transforms
@@ -24,46 +25,117 @@ from ..._jax.caches import OnClear, bound_traces
 from ..._jax.compiling import defined_at
 from ..._jax.devices import own_layout
 from ..._jax.dispatching import Miss
+from ..._jax.entering import Entry, Traced
 from ..._jax.guards import results_are_checked
 from ..._jax.source import BELOW, owner_of
 from ..._observe import compiles, totals
 from ..._observe.tally import OTHER, Tally, label, new_tally
 from ..._sizes.ladders import Ladders
+from ..._tables import remember
 from ..compare import assert_agree
 from .eligibility import (
     donations,
     has_float_iota,
     is_only_pieces,
+    may_take_a_shortcut,
     obstacle,
     repeats_a_donation,
     zeros,
 )
 from .peers import Vote, with_vote
 from .scans import has_staged_scan
+from .shortcuts import Shortcuts, Sighting, is_as_given
 
 _log = logging.getLogger("shapebuckets")
 
 EAGER = "eager operations"
 _MOST_NAMES = 64
+_MOST_SHAPES = 1024
 
 Paused = Callable[[], AbstractContextManager[None]]
 
 
+class _Caller(NamedTuple):
+    """What every call of one shortcut has in common with the last one that JAX traced."""
+
+    name: str
+    is_eager: bool
+    donated: tuple[bool, ...]
+
+
+class _JustTraced(NamedTuple):
+    """It tells `answer` whose trace a jaxpr is. JAX may never bring that jaxpr, so it is weak."""
+
+    jaxpr: weakref.ref[Any]
+    shortcut: weakref.ref[Shortcut]
+    numbers: Numbers
+    key: Hashable
+    out_tree: Any
+
+
 class Mode:
     def __init__(self, ladders: Ladders | None, cache: Cache, check: bool = False) -> None:
-        self._programs = Programs(EAGER, ladders, cache)
+        self._programs, self._shortcuts = Programs(EAGER, ladders, cache), Shortcuts()
         self._cache, self._check = cache, check
-        self._lock = threading.Lock()
+        self._lock, self._thread = threading.Lock(), threading.local()
         self._known: weakref.WeakKeyDictionary[Any, dict[Hashable, WarmProgram | Pieces | None]]
         self._known = weakref.WeakKeyDictionary()
         """Keyed weakly by jaxpr, so entries go with JAX's trace. None marks a call left to JAX."""
         self._tallies: dict[str, Tally] = {}
-        self._on_clear = OnClear(self._after_clearing)
+        tables = self._known, self._programs, self._shortcuts
+        self._on_clear = OnClear(functools.partial(_after_clearing, *tables))
+
+    # Before JAX traces
+
+    def enter(self, entry: Entry, paused: Paused) -> Traced | tuple[list[Any], Any]:
+        """The call's outputs and their tree if its shortcut can serve it, or else JAX's trace."""
+        is_debugged = results_are_checked() or dispatching.is_being_inspected()
+        if is_debugged or not (sighting := self._shortcuts.find(entry)):
+            return entry.trace()
+        if planned := self._plan_untraced(sighting):
+            with paused():
+                outputs = self._serve(planned, sighting.leaves, entry.run_exactly)
+            if type(outputs) is not FailedRun:
+                return outputs, planned.warm.member.branch.out_tree
+        return self._trace(entry, sighting)
+
+    def _plan_untraced(self, sighting: Sighting) -> Planned | None:
+        shortcut, numbers, leaves = sighting
+        if not (caller := shortcut.caller) or repeats_a_donation(leaves, caller.donated):
+            return None
+        if warm := shortcut.warm.get(key := sighting.key):
+            if not warm.is_hot and (executable := warm.executable()):
+                return Planned(warm, executable, True)
+            # A trace would see the state as it is now, where JAX would have kept its first trace.
+            executable = None if shortcut.is_current() else warm.entry.use()
+            return executable and Planned(warm, executable, True)
+        if key in shortcut.warm or not (member := shortcut.member(numbers)):
+            return None
+        if planned := self._programs.plan_untraced(member, leaves, self._owner(caller)):
+            remember(shortcut.warm, key, planned.warm, _MOST_SHAPES)
+            _note_served(planned)
+        return planned
+
+    def _trace(self, entry: Entry, sighting: Sighting) -> Traced:
+        shortcut, numbers, leaves = sighting
+        has_a_trace = shortcut.warm.get(key := sighting.key, False) is None
+        is_hopeless = shortcut.is_closed or has_a_trace
+        traced = entry.trace() if is_hopeless else shortcut.observe(numbers, entry.trace)
+        if not shortcut.is_closed or key in shortcut.warm:
+            remember(shortcut.warm, key, None, _MOST_SHAPES)
+        if not shortcut.is_closed and is_as_given(traced, leaves):
+            references = weakref.ref(_jax.to_base_primitives(traced.jaxpr)), weakref.ref(shortcut)
+            self._thread.traced = _JustTraced(*references, numbers, key, traced.out_tree)
+        return traced
+
+    # After JAX has traced
 
     def answer(self, miss: Miss, paused: Paused) -> Any:
         """`paused` keeps the operations that we make ourselves from coming back here."""
+        just = vars(self._thread).pop("traced", None)
         miss, vote = with_vote(miss)
-        if results_are_checked() or dispatching.is_being_inspected() or repeats_a_donation(miss):
+        is_debugged = results_are_checked() or dispatching.is_being_inspected()
+        if is_debugged or repeats_a_donation(miss.arguments, miss.donated):
             return miss.left_to_jax()
         key = _key(miss)
         known = self._known.get(miss.jaxpr) or self._known.setdefault(miss.jaxpr, {})
@@ -71,10 +143,15 @@ class Mode:
         if warm is None and key in known:  # JAX sends a program with effects here at every call
             return miss.left_to_jax()
         with paused(), transforms.untransformed():
-            found = self._plan(miss, vote) if warm is None else self._plan_again(miss, warm, vote)
-            if isinstance(found, Planned | Pieces):
-                known[key] = found.warm if isinstance(found, Planned) else found
-                outputs = self._serve(found, miss)
+            found = self._plan_again(miss, vote, warm) if warm else self._plan(miss, vote, just)
+            if isinstance(found, Pieces):
+                known[key] = found
+                return miss.answered(found.run(miss.arguments))
+            if isinstance(found, Planned):
+                if found.warm.plan.route.variant.template:
+                    known[key] = found.warm
+                exactly = functools.partial(_on_copies, miss)
+                outputs = self._serve(found, [*miss.arguments], exactly)
                 if type(outputs) is not FailedRun:
                     return miss.answered(outputs)
                 if outputs.wrong_guess:  # only this call's data is at fault, so keep the bucket
@@ -84,55 +161,88 @@ class Mode:
         known[key] = None
         return answer
 
-    def _plan(self, miss: Miss, vote: Vote) -> Planned | Pieces | Exactly | Fallback:
+    def _plan(
+        self, miss: Miss, vote: Vote, just: _JustTraced | None
+    ) -> Planned | Pieces | Exactly | Fallback:
         bound_traces(len(miss.jaxpr.eqns), also_the_users=True)
         if is_only_pieces(miss):
             return self._programs.in_pieces(miss.jaxpr, miss.arguments)
-        describe, owner = functools.partial(_describe, miss), functools.partial(self._owner, miss)
-        found = self._programs.plan(describe, [*miss.arguments], owner, vote.all_agree_on)
-        if isinstance(found, Planned) and not compiles.is_falling_back():
-            totals.note_served(found.warm.owner.tally, found.warm.family.quickest_compile_seconds)
+        real = None
+        if just and just.jaxpr() is miss.jaxpr and (shortcut := just.shortcut()):
+            real = RealTrace(shortcut, just.numbers, miss.jaxpr, just.out_tree)
+        if real and not may_take_a_shortcut(miss):
+            real.shortcut.close()
+            real = None
+        found = self._programs.plan(self._missed(miss, vote, real))
+        if isinstance(found, Planned):
+            _note_served(found)
+            if just and real and not found.warm.plan.route.variant.template:
+                real.shortcut.caller, real.shortcut.warm[just.key] = _caller(miss), found.warm
         return found
 
     def _plan_again(
-        self, miss: Miss, warm: WarmProgram | Pieces, vote: Vote
+        self, miss: Miss, vote: Vote, warm: WarmProgram | Pieces
     ) -> Planned | Pieces | Exactly | Fallback:
         if isinstance(warm, Pieces):
             return self._programs.promoted(warm) or warm
+        promotion = Exactly(warm.member.branch.family, is_hot=True)
         if warm.is_hot and warm.still_has_its_constants(parts_of(miss.placed_jaxpr())):
             warm.choice.note_promotion()
-            return Exactly(warm.family, is_hot=True)
+            return promotion
         if executable := warm.executable():
             is_agreed = vote.all_agree_on(warm.plan.route)
-            return Planned(warm, executable, True) if is_agreed else Exactly(warm.family, True)
-        return self._programs.plan(warm, [*miss.arguments], lambda: warm.owner, vote.all_agree_on)
+            return Planned(warm, executable, True) if is_agreed else promotion
+        return self._programs.plan_again(warm, self._missed(miss, vote))
 
-    def _serve(self, found: Planned | Pieces, miss: Miss) -> Any:
-        if isinstance(found, Pieces):
-            return found.run(miss.arguments)
-        route = found.warm.plan.route
+    def _missed(self, miss: Miss, vote: Vote, real: RealTrace | None = None) -> Missed:
+        describe, owner = functools.partial(_describe, miss), lambda: self._owner(_caller(miss))
+        return Missed(describe, [*miss.arguments], owner, vote.all_agree_on, real)
+
+    # For both
+
+    def _serve(self, planned: Planned, leaves: list[Any], exactly: Callable[[Any], Any]) -> Any:
+        """`exactly` gives plain JAX's outputs, given a function that copies an argument."""
+        route = planned.warm.plan.route
         is_checked = self._check and not (route.variant.trace and route.variant.trace.has_effects)
-        expected = is_checked and miss.left_to_jax([*map(copied, miss.arguments)])[0]
-        outputs = self._programs.serve(found, [*miss.arguments])
+        expected = is_checked and exactly(copied)
+        outputs = self._programs.serve(planned, leaves)
         if expected and type(outputs) is not FailedRun:
-            assert_agree(outputs, expected, f"{miss.name} in the bucket {label(route.rungs)}")
+            what = f"{planned.warm.owner.name} in the bucket {label(route.rungs)}"
+            assert_agree(outputs, expected, what)
         return outputs
 
-    def _after_clearing(self) -> None:
-        self._known.clear()
-        self._programs.after_clearing()
-
-    def _owner(self, miss: Miss) -> Owner:
+    def _owner(self, caller: _Caller) -> Owner:
         """Jitted functions are counted by name, and JAX's own operations all together."""
         if compiles.is_falling_back():  # the bucketed function counts the call, and its compiles
-            return Owner(miss.name, self._programs.tally)
-        file = defined_at(_jax.open_jaxpr(miss.jaxpr)[0]).file
-        name = EAGER if file and owner_of(file) == BELOW else miss.name
+            return Owner(caller.name, self._programs.tally)
+        name = EAGER if caller.is_eager else caller.name
         with self._lock:
             name = name if name in self._tallies or len(self._tallies) < _MOST_NAMES else OTHER
             if name not in self._tallies:
                 self._tallies[name] = new_tally(name, self._cache._occupancy)
-            return Owner(miss.name, self._tallies[name])
+            return Owner(caller.name, self._tallies[name])
+
+
+def _after_clearing(known: Any, programs: Programs, shortcuts: Shortcuts) -> None:
+    """Not a method, since a cycle would keep an uninstalled mode's executables for longer."""
+    known.clear()
+    if programs.after_clearing():
+        shortcuts.clear()
+
+
+def _caller(miss: Miss) -> _Caller:
+    file = defined_at(_jax.open_jaxpr(miss.jaxpr)[0]).file
+    return _Caller(miss.name, bool(file) and owner_of(file) == BELOW, miss.donated)
+
+
+def _note_served(planned: Planned) -> None:
+    if not compiles.is_falling_back():
+        family = planned.warm.member.branch.family
+        totals.note_served(planned.warm.owner.tally, family.quickest_compile_seconds)
+
+
+def _on_copies(miss: Miss, copy: Callable[[Any], Any]) -> Any:
+    return miss.left_to_jax([*map(copy, miss.arguments)])[0]
 
 
 def _key(miss: Miss) -> Hashable:

@@ -44,7 +44,7 @@ def position_of_extreme(step: Step, x: Operand, *, axes: Any, **_: Any) -> Any:
         return found
     # Of several NaNs, an accelerator may pick any, by how it splits the padded axis among threads.
     is_nan = jnp.isnan(array)
-    return lax.select(is_nan.any(axes), lax.argmax(is_nan, *axes, found.dtype), found)
+    return lax.select(is_nan.any(axes), lax.argmax(is_nan, axes[0], found.dtype), found)
 
 
 @rule("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor")

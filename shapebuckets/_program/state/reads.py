@@ -35,6 +35,7 @@ _CALLS = ("CALL", "PRECALL")
 _NO_EFFECT = ("EXTENDED_ARG", "NOP", "PUSH_NULL")
 _BY_NAME = ("getattr", "hasattr")
 _REFLECTIVE = frozenset(["__dict__", "__getattribute__", "attrgetter", "eval", "exec", "vars"])
+_SETTING = frozenset(["__setattr__", "delattr", "setattr"])
 _ENVIRON_FILE = os.getenv.__code__.co_filename
 
 
@@ -53,7 +54,9 @@ class _CodeReads(NamedTuple):
 class Reads:
     """What all the code that has been watched may read. Paths are kept by their first step."""
 
-    def __init__(self) -> None:
+    def __init__(self, includes_writes: bool = False) -> None:
+        """With `includes_writes`, a place that the code assigns to counts as one that it reads."""
+        self.includes_writes = includes_writes
         self.code: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         self.cells: defaultdict[Any, dict[Path, None]] = defaultdict(dict)
         self.attributes: defaultdict[Any, dict[Path, None]] = defaultdict(dict)
@@ -70,7 +73,7 @@ class Reads:
         self._imported |= watch.imported
         for code, namespace in watch.code:
             self.code[id(code)] = code, namespace
-            found = _of(code)
+            found = _of(code, self.includes_writes)
             attributes = [*found.attributes]
             for path in found.globals:
                 attributes += _attributes_along(_past_modules(namespace, path))
@@ -89,7 +92,7 @@ class Reads:
         """The paths that start at a global or an import, each with the dict that it starts in."""
         yield from ((sys.modules, (Key(name),)) for name in self._imported)
         for code, namespace in self.code.values():
-            found = _of(code)
+            found = _of(code, self.includes_writes)
             if code.co_filename == _ENVIRON_FILE:
                 yield vars(os), (Key("environ"),)
             if not namespace:
@@ -111,6 +114,11 @@ def reflects(code: CodeType) -> bool:
     return _of(code).reflects
 
 
+def reflects_or_sets(code: CodeType) -> bool:
+    """As `reflects`, counting code that sets such an attribute too."""
+    return _of(code, True).reflects
+
+
 def _modules(name: str, namespace: dict[str, Any]) -> Iterator[str]:
     """All that an import of `name` may give, whether it is relative or not."""
     yield from (name, name.partition(".")[0])
@@ -121,10 +129,11 @@ def _modules(name: str, namespace: dict[str, Any]) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _of(code: CodeType) -> _CodeReads:
+def _of(code: CodeType, includes_writes: bool = False) -> _CodeReads:
     steps = [each for each in dis.get_instructions(code) if each.opname not in _NO_EFFECT]
     found = _CodeReads([], [], [], [], reflects=False)
     does_reflect = not _REFLECTIVE.isdisjoint(code.co_names)
+    does_reflect |= includes_writes and not _SETTING.isdisjoint(code.co_names)
     is_after_a_global = False
     for i, step in enumerate(steps):
         name = step.argval
@@ -147,6 +156,9 @@ def _of(code: CodeType) -> _CodeReads:
                     does_reflect = True
         elif step.opname == "MATCH_CLASS":
             does_reflect = True
+        elif includes_writes and step.opname.startswith(("DELETE_", "STORE_")):
+            places = {"ATTR": found.attributes, "DEREF": found.cells, "GLOBAL": found.globals}
+            places.get(step.opname.partition("_")[2], []).append((name,))
     if not does_reflect:
         return found
     paths = ([*each, *((*path, EVERY_ATTRIBUTE) for path in each)] for each in found[:3])

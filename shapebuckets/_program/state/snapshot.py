@@ -33,6 +33,8 @@ class Snapshot:
         self._buffers: list[Any] = []
         self._values: list[Any] = []
         self._facts: list[Any] = []
+        self.possible_counters: set[tuple[int, Any]] = set()
+        """The int attributes of a library's objects, by the `id` of their dict and their name."""
 
     def add_entry(self, table: dict[Any, Any], key: Any) -> Any:
         """Record one entry of a dict. Return its value, or `MISSING`."""
@@ -45,6 +47,9 @@ class Snapshot:
         self._sized.append(view)
         self._views.append(view)
         return [*view]
+
+    def add_length(self, container: Any) -> None:
+        self._sized.append(container)
 
     def add_growing_dict(self, table: dict[Any, Any]) -> list[Any]:
         """Record and return the values of a dict that may grow, but must keep the values it has."""
@@ -100,6 +105,14 @@ class Snapshot:
         for table, key, before in zip(self._dicts, self._keys, self._values, strict=False):
             if type(before) is int and dict.get(table, key) is not before:
                 yield id(table), key
+
+    def forgive_counters(self) -> set[tuple[int, Any]]:
+        """Take the `possible_counters` that have changed as unchanged, and return them."""
+        changed = self.possible_counters.intersection(self.changed_ints())
+        for i, (table, key) in enumerate(zip(self._dicts, self._keys, strict=True)):
+            if changed and (id(table), key) in changed:
+                self._values[i] = dict.get(table, key, MISSING)
+        return changed
 
     def equals(self, other: "Snapshot") -> bool:
         """Whether two snapshots have equal values, even if some were replaced by equal objects."""

@@ -67,7 +67,8 @@ def snapshot_of(function: object, reads: Reads) -> Snapshot | None:
     """None if the function can reach state that cannot be read, such as a random generator's."""
     walk = _Walk(reads)
     try:
-        walk.run([(function, ()), *(x for x in reads.globals() if not _is_a_registry(*x))])
+        starts = (x for x in reads.globals() if not _is_a_registry(*x, reads.includes_writes))
+        walk.run([(function, ()), *starts])
     except _CannotFollow:
         return None
     if walk.has_new_names:
@@ -160,7 +161,12 @@ class _Walk:
             return
         if id(code) in self._reads.code:
             for part in "__code__", "__defaults__", "__kwdefaults__":
-                self._follow(self.snapshot.add_reader(functools.partial(getattr, function, part)))
+                # Only a notebook's autoreload swaps code, and only the user's own. Defaults that
+                # are added later cannot matter to a call that needed none.
+                is_users = owner_of(code.co_filename) == USER
+                if is_users or (part != "__code__" and getattr(function, part)):
+                    read = functools.partial(getattr, function, part)
+                    self._follow(self.snapshot.add_reader(read))
             for name, cell in cells:
                 if paths := self._reads.cells.get(name):
                     for contents in self.snapshot.add_whole(cell):
@@ -277,10 +283,15 @@ class _Walk:
         self, namespace: dict[str, Any], owner: Any, path: Path, is_open: bool = False
     ) -> None:
         """Record a namespace's keys. Follow the attributes that code names, or all if `is_open`."""
-        self.snapshot.add_items(namespace.keys())
+        if issubclass(type(owner), type):  # a class gains members, but seldom swaps one for another
+            self.snapshot.add_length(namespace)
+        else:
+            self.snapshot.add_items(namespace.keys())
         for name in [*namespace]:
-            if (id(namespace), name) in self._reads.counters and _is_a_librarys(type(owner)):
-                continue
+            if type(namespace.get(name)) is int and _is_a_librarys(type(owner)):
+                if (id(namespace), name) in self._reads.counters:
+                    continue
+                self.snapshot.possible_counters.add((id(namespace), name))
             if paths := self._paths(name, path, is_open):
                 self._follow_each(self.snapshot.add_entry(namespace, name), paths)
 
@@ -309,9 +320,15 @@ def _is_scratch(value: object) -> bool:
     return any(value is each for each in (sys.modules, sys.stdout, sys.stderr, *_ignored))
 
 
-def _is_a_registry(namespace: dict[str, Any], path: Path) -> bool:
-    """Whether a path leads to a library's weak table, which changes at each garbage collection."""
+def _is_a_registry(namespace: dict[str, Any], path: Path, unless_it_counts: bool) -> bool:
+    """Whether a path leads to a library's weak table, which changes at each garbage collection.
+
+    One that holds ints may be counting traces, as that of Equinox's `assert_max_traces` does.
+    """
     value = namespace.get(path[0].key) if path and type(path[0]) is Key else None  # type: ignore[call-overload]
+    is_a_table = unless_it_counts and type(value) is weakref.WeakKeyDictionary
+    if is_a_table and int in map(type, attributes(value)["data"].copy().values()):
+        return False
     return issubclass(type(value), _WEAK) and owner_of(str(namespace.get("__file__"))) != USER
 
 

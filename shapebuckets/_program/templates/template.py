@@ -8,7 +8,7 @@ is masked like any other.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -64,6 +64,11 @@ class Template:
     @property
     def nbytes(self) -> int:
         return sum(getattr(each, "nbytes", 0) for each in self._fixed.values())
+
+    @property
+    def samples(self) -> Sequence[Sizes]:
+        """The `free_sizes` of each trace that it was fitted to."""
+        return self._fit.samples
 
     def width(self, parts: Parts) -> int:
         """How many distinct varying lengths the template would have if it fitted this trace too."""

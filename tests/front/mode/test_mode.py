@@ -19,7 +19,7 @@ from jax import lax
 from jax._src import pjit
 
 import shapebuckets as sb
-from shapebuckets._engine.traced import WarmProgram
+from shapebuckets._engine.tuning.tiers import Standing
 
 EARLY, LATE = (40, 43, 50, 57), (36, 45, 64)
 
@@ -148,7 +148,7 @@ def test_a_hot_shape_returns_to_jaxs_fast_path(installed, compiles, monkeypatch)
     total = jax.jit(lambda x: x.sum())
     for n in EARLY:
         total(normal(n))
-    monkeypatch.setattr(WarmProgram, "is_hot", property(lambda self: self.choice.calls >= 3))
+    monkeypatch.setattr(Standing, "is_hot", property(lambda self: self.calls >= 3))
     compiles.clear()
     with sb.no_compiles():
         assert {float(total(np.ones(45, np.float32))) for _ in range(5)} == {45}
@@ -166,7 +166,7 @@ def test_a_shape_keeps_the_constants_of_its_first_call(make, spoil, installed, m
     for n in EARLY:
         scaled(np.ones(n)).block_until_ready()
     spoil(table)
-    monkeypatch.setattr(WarmProgram, "is_hot", property(lambda self: self.may_be_promoted))
+    monkeypatch.setattr(Standing, "is_hot", True)
     assert [scaled(np.ones(57)).tolist() for _ in range(2)] == [[57] * 3] * 2
 
 

@@ -1,0 +1,64 @@
+"""Whether a function's Python could be skipped, or run once more, without anyone noticing."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from ..._jax.watching import Watch
+from ..._program.state.reads import Reads, reflects_or_sets
+from ..._program.state.snapshot import Snapshot
+from ..._program.state.walk import snapshot_of
+
+T = TypeVar("T")
+
+
+class Conduct:
+    """What the watched traces of one function have read and written.
+
+    The first such trace shows which code runs. From the second, a snapshot taken before the trace
+    shows whether that code changes anything. JAX's own functions need only one trace.
+    """
+
+    def __init__(self, roots: object) -> None:
+        """`roots` holds the function and whatever static values it is given."""
+        self._roots = roots
+        self._reads = Reads(includes_writes=True)
+        self._snapshot: Snapshot | None = None
+        self.is_noticeable = False
+        """Whether a trace has printed, looked outside the process, or changed something."""
+        self.is_quiet = False
+        """Whether the latest trace was shown to do none of that."""
+
+    @property
+    def is_only_jax(self) -> bool:
+        return not self._reads.code
+
+    def has_changed(self) -> bool:
+        """Whether anything that the latest watched trace read or wrote has changed since."""
+        before = self._snapshot
+        if before is None or before.holds():
+            return False
+        now = snapshot_of(self._roots, self._reads)
+        if is_equal := now is not None and now.equals(before):
+            self._snapshot = now
+        return not is_equal
+
+    def watch(self, trace: Callable[[], T]) -> T:
+        before = self._snapshot
+        if before and not before.holds():
+            before = snapshot_of(self._roots, self._reads)
+        self.is_quiet, watch = False, Watch(reflects_or_sets)
+        with watch.running():
+            result = trace()
+        if not watch.has_traced:  # JAX had the trace already
+            return result
+        is_known = all(id(code) in self._reads.code for code, names in watch.code if names)
+        self._reads.add(watch)
+        if before:
+            self._reads.counters.update(before.forgive_counters())
+        has_written = before is not None and not before.holds()
+        self._snapshot = None if self.is_only_jax else snapshot_of(self._roots, self._reads)
+        is_followed = self.is_only_jax or self._snapshot is not None
+        self.is_noticeable |= has_written or watch.has_output
+        self.is_noticeable |= not (watch.is_complete and is_followed)
+        self.is_quiet = is_known and not self.is_noticeable
+        return result

@@ -1,0 +1,138 @@
+"""Sorts the calls that JAX is about to trace by all but their sizes. Each kind has a `Shortcut`."""
+
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ... import _jax
+from ..._engine.arguments.leaves import placement
+from ..._engine.routing.shortcut import Numbers, Shortcut
+from ..._jax import entering
+from ..._jax.devices import own_layout
+from ..._jax.entering import Entry, Statics, Traced
+from ..._program.jaxprs import parameter_leaves
+from ..._sizes.formulas import SMALLEST_DISTINCTIVE_SIZE
+from ..._tables import remember
+
+_MOST_KINDS = 256
+_INTS = (int, np.int32, np.int64)
+_SIZE = object()
+"""Stands for a static int that may be a size. A smaller int is more likely an axis."""
+
+
+class Sighting(NamedTuple):
+    shortcut: Shortcut
+    numbers: Numbers
+    leaves: list[Any]
+
+    @property
+    def key(self) -> Hashable:
+        """What one plan serves. A NumPy array and a JAX array are padded in different ways."""
+        return self.numbers, *map(type, self.leaves)
+
+
+class _Function:
+    """The shortcuts of one jitted function, or of one primitive."""
+
+    def __init__(self) -> None:
+        self.shortcuts: dict[Hashable, Shortcut] = {}
+        self.generation = entering.generation()
+
+
+class Shortcuts:
+    def __init__(self) -> None:
+        self._of_primitives: dict[Any, _Function] = {}
+        self._of_functions: weakref.WeakValueDictionary[int, _Function]
+        self._of_functions = weakref.WeakValueDictionary()
+
+    def clear(self) -> None:
+        for function in [*self._of_primitives.values(), *self._of_functions.values()]:
+            function.shortcuts.clear()
+
+    def find(self, entry: Entry) -> Sighting | None:
+        """None for a call that can have no shortcut, or whose error is JAX's to raise."""
+        numbers: list[int] = []
+        try:
+            leaves, tree, statics = entry.split()
+            kinds = [_kind(leaf, numbers) for leaf in leaves]
+            key = tree, _without_sizes(statics, numbers), _jax.jit_key(), *kinds
+            function = self._function(entry)
+            shortcut = function.shortcuts.get(key)
+        except (OverflowError, TypeError, ValueError):
+            return None
+        if function.generation is not (generation := entering.generation()):
+            function.generation = generation
+            for each in [*function.shortcuts.values()]:
+                each.forget_sizes()
+        if shortcut is None:
+            if entry.primitive and _has_a_program(statics):
+                return None
+            shortcut = Shortcut(_flat(entry.caller(tree), statics), [*map(jax.typeof, leaves)])
+            remember(function.shortcuts, key, shortcut, _MOST_KINDS)
+        return Sighting(shortcut, (*numbers,), leaves)
+
+    def _function(self, entry: Entry) -> _Function:
+        table: Any = self._of_primitives if entry.primitive else self._of_functions
+        if (function := table.get(key := entry.primitive or entry.identity)) is None:
+            function = table[key] = _Function()
+            if not entry.primitive:
+                entry.storage()[self] = function
+        return function  # type: ignore[no-any-return]
+
+
+def is_as_given(traced: Traced, leaves: Sequence[Any]) -> bool:
+    """Whether JAX's program takes just these leaves, in this order and at their own types."""
+    if len(leaves) != len(traced.arguments) or any(map(operator.is_not, leaves, traced.arguments)):
+        return False
+    return [*map(jax.typeof, leaves)] == [*traced.jaxpr.in_avals]
+
+
+def _kind(leaf: Any, numbers: list[int]) -> Hashable:
+    """All that matters of a leaf but its lengths, which are added to `numbers`."""
+    is_array = type(leaf) is _jax.ArrayImpl
+    aval = leaf.aval if is_array else jax.typeof(leaf)
+    if type(aval) is not _jax.ShapedArray:
+        raise TypeError("a `Ref` or a token cannot be padded")
+    numbers += (shape := aval.shape)
+    # JAX broadcasts an axis of length 1, and takes paths of its own for an empty array.
+    axes = tuple([min(n, 2) for n in shape]) if 1 in shape or 0 in shape else len(shape)
+    if is_array and not leaf.committed:
+        return aval.dtype, aval.weak_type, axes
+    where = placement(leaf)
+    kind = aval.dtype, aval.weak_type, axes
+    return (*kind, where, own_layout(leaf)) if where else kind
+
+
+def _without_sizes(value: Any, numbers: list[int]) -> Any:
+    if (kind := type(value)) is tuple:
+        return tuple([_without_sizes(each, numbers) for each in value])
+    if kind in _INTS and value >= SMALLEST_DISTINCTIVE_SIZE:
+        numbers.append(int(value))
+        return _SIZE, kind
+    return kind, value  # 1 and 1.0 are equal, but do not trace alike
+
+
+def _with_sizes(value: Any, sizes: Iterator[Any]) -> Any:
+    """The inverse of `_without_sizes`, on a value like the one that it was given."""
+    if (kind := type(value)) is tuple:
+        return tuple([_with_sizes(each, sizes) for each in value])
+    if kind in _INTS and value >= SMALLEST_DISTINCTIVE_SIZE:
+        return kind(size) if type(size := next(sizes)) is int else size
+    return value
+
+
+def _flat(
+    call: Callable[[Sequence[Any], Statics], Any], statics: Statics
+) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
+    return lambda leaves, sizes: call(leaves, _with_sizes(statics, iter(sizes)))
+
+
+def _has_a_program(statics: Statics) -> bool:
+    """Whether a primitive has a body that works on arrays. JAX traced that for one size alone."""
+    bodies = filter(_jax.is_jaxpr, parameter_leaves(statics))
+    avals = (v.aval for body in bodies for v in _jax.open_jaxpr(body)[0].invars)
+    return any(getattr(aval, "shape", True) for aval in avals)

@@ -1,0 +1,161 @@
+"""A jitted call that has missed JAX's C++ cache, before JAX traces it.
+
+JAX's `cache_miss` calls `_infer_params`, which traces, and then runs what that returned through
+`_pjit_call_impl_python`. To answer with no trace, we return the results in place of a program, and
+hand them back when JAX comes to run it.
+"""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax._src import config, pjit
+
+from . import ArrayImpl, Jaxpr, dispatching, flatten, outside_any_trace, versions
+from .dispatching import Answered
+from .hooks import Hooks
+
+Statics = tuple[tuple[Any, Any], ...]
+"""The static arguments, each with its position or its name."""
+
+_MISS = None
+if not versions.SHORTCUTS.lacks:
+    _MISS = next(c for c in pjit._cpp_pjit.__code__.co_consts if inspect.iscode(c))
+# Between `cache_miss` and our patch there is only the frame of `patches.divert`.
+_FRAMES_TO_MISS = 2
+_BARE = frozenset([ArrayImpl, np.ndarray, bool, float, int])
+
+
+class Traced(NamedTuple):
+    """What JAX's trace of a call gave."""
+
+    for_jax: Any
+    jaxpr: Jaxpr
+    out_tree: Any
+    arguments: Sequence[Any]
+
+
+class Entry:
+    """The call of a jitted function, or of one primitive."""
+
+    __slots__ = (
+        "_args",
+        "_frame",
+        "_function",
+        "_info",
+        "_kwargs",
+        "_original",
+        "_params",
+        "primitive",
+    )
+
+    def __init__(self, original: Any, frame: Any, function: Any, info: Any, args: Any, kwargs: Any):
+        self._original, self._frame, self._function, self._info = original, frame, function, info
+        self._args, self._kwargs = args, kwargs
+        self.primitive = self._params = None
+        # For an eager primitive, JAX jits a new closure for each set of parameters.
+        if getattr(function, "_apply_primitive", False):
+            self._params, self.primitive = (cell.cell_contents for cell in function.__closure__)
+
+    @property
+    def identity(self) -> int:
+        """The same for each call of one jitted function, for as long as `storage` lives."""
+        return id(self._info)
+
+    def storage(self) -> "weakref.WeakKeyDictionary[Any, Any]":
+        """A table that the jitted function owns, so its values may refer to that function."""
+        cache_miss = self._frame.f_back.f_locals["fun"]
+        if type(storage := vars(cache_miss).get("shapebuckets")) is not _Storage:
+            storage = cache_miss.shapebuckets = _Storage()
+        return storage
+
+    def split(self) -> tuple[list[Any], Any, Statics]:
+        """The leaves, their tree and the static arguments. Bare arrays need no tree."""
+        args, kwargs, info = self._args, self._kwargs, self._info
+        statics: Statics = (*self._params.items(),) if self._params else ()
+        if info.static_argnums or info.static_argnames:
+            count = len(args)
+            positions = sorted({i % count for i in info.static_argnums if -count <= i < count})
+            names = [name for name in kwargs if name in info.static_argnames]
+            statics = (
+                *[(i, args[i]) for i in positions],
+                *[(name, kwargs[name]) for name in names],
+            )
+            args = [arg for i, arg in enumerate(args) if i not in positions]
+            kwargs = {name: arg for name, arg in kwargs.items() if name not in names}
+        if self.primitive or (not kwargs and _BARE.issuperset(map(type, args))):
+            return [*args], None, statics
+        return *flatten(((*args,), kwargs)), statics
+
+    def caller(self, tree: Any) -> Callable[[Sequence[Any], Statics], Any]:
+        """The inverse of `split`: a function that runs the call's Python on other values."""
+        function, primitive = None if self.primitive else self._function, self.primitive
+
+        def call(leaves: Sequence[Any], statics: Statics) -> Any:
+            if primitive:
+                return primitive.bind(*leaves, **dict(statics))
+            positional, named = tree.unflatten(leaves) if tree else (leaves, {})
+            args = [*positional]
+            for place, value in statics:
+                if type(place) is int:
+                    args.insert(place, value)
+                else:
+                    named[place] = value
+            return function(*args, **named)  # type: ignore[misc]
+
+        return call
+
+    def trace(self) -> Traced:
+        """As JAX would. It runs the Python unless JAX has a trace for these very types."""
+        found = self._original(self._function, self._info, self._args, self._kwargs)
+        return Traced(found, found[0].params["jaxpr"], found[0].out_tree, found[1])
+
+    def run_exactly(self, copy: Callable[[Any], Any]) -> list[Any]:
+        """Plain JAX's outputs, for a copy of each argument. Call it with the mode paused."""
+        params, arguments = self.trace().for_jax
+        call = self._function, self._args, self._kwargs
+        return [*pjit._run_python_pjit(params, [*map(copy, arguments)], *call)[1]]
+
+
+class _Storage(weakref.WeakKeyDictionary[Any, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A jitted function can be pickled, and its copy starts afresh."""
+        return dict, ()
+
+
+class _Results(NamedTuple):
+    """It stands in for the `PjitParams` that a trace would have given."""
+
+    params: Mapping[str, Any]
+    out_tree: Any
+
+
+def intercepting(
+    answer: Callable[[Entry], Traced | tuple[list[Any], Any]],
+    is_wanted: Callable[[], object],
+    misses: Hooks,
+) -> Hooks:
+    """`answer` gives JAX's trace, or else the outputs and their tree. `misses` hands those back."""
+
+    def patch(original: Callable[..., Any], *call: Any) -> Any:
+        frame = sys._getframe(_FRAMES_TO_MISS)
+        if frame.f_code is not _MISS or config.debug_key_reuse.value:  # as from `f.lower`
+            return original(*call)
+        found = answer(Entry(original, frame, *call))
+        if type(found) is Traced:
+            return found.for_jax
+        misses.retain()  # another thread may uninstall the mode before JAX comes to run it
+        return _Results({"jaxpr": Answered(found[0], misses.release)}, found[1]), []
+
+    return Hooks({versions.INFER: patch}, lambda: outside_any_trace() and is_wanted())
+
+
+def generation() -> object:
+    """Another object after `jax.clear_caches()`, and after any function's `clear_cache()`."""
+    return pjit._infer_params_cached(generation, None, None, None, None)  # type: ignore[arg-type]
+
+
+dispatching.hide_from_tracebacks(__file__)
