@@ -37,7 +37,7 @@ test-process-wide: $(VENV)/test.installed
 test-missing-names: $(VENV)/test.installed
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/jax/slow
 
-# All that docs/libraries.md lists, and some of Optax's own tests under the process-wide mode.
+# All that docs/libraries.md lists, and some of Optax's and SciPy's own tests under the process-wide mode.
 test-libraries: $(LIBRARIES)/installed
 	$(LIBRARIES)/bin/pytest --numprocesses auto --maxprocesses 4 tests/libraries
 
@@ -52,19 +52,19 @@ test-devices: $(VENV)/test.installed
 test-gpu: $(VENV)/test.installed
 	$(if $(ON_CPU),,$(BIN)/python -c "import jax; jax.devices('gpu')")
 	XLA_PYTHON_CLIENT_PREALLOCATE=false \
-		$(BIN)/pytest $(if $(ON_CPU),,--numprocesses auto --maxprocesses 4) tests/gpu
+		$(BIN)/pytest -p no:benchmark $(if $(ON_CPU),,--numprocesses auto --maxprocesses 4) tests/gpu
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy shapebuckets service
 
-bench: $(VENV)/bench.installed
+bench: $(VENV)/bench.installed $(VENV)/reference.installed
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # Speed on a GPU, against exact shapes.
 bench-gpu: $(VENV)/test.installed
-	$(BIN)/python -m benchmarks.gpu $(if $(ON_CPU),--on-cpu)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m benchmarks.gpu $(if $(ON_CPU),--on-cpu)
 
 docs: $(VENV)/service.installed
 	$(BIN)/python docs/write_supported.py

@@ -14,6 +14,8 @@ from .harness import collect
 
 NAMES = [
     "whole_program",
+    "new_sizes",
+    "never_worse",
     "cold_start",
     "warm",
     "tiny_call",

@@ -17,7 +17,7 @@ import numpy as np
 import shapebuckets as sb
 from shapebuckets._jax import host_arrays
 
-from . import report
+from . import never_worse, report
 from .harness import OURS, Comparison, timed
 
 EXACT = "exact shapes"
@@ -31,10 +31,14 @@ class Scale(NamedTuple):
     width: int
     lengths: Sequence[int]
     rounds: int
+    sizes: int
+    """How many sizes each program of `never_worse.py` meets."""
 
 
-FULL = Scale(4, 512, np.random.default_rng(0).permutation(np.arange(129, 512))[:12].tolist(), 50)
-TINY = Scale(1, 8, [37, 50, 43, 59], 2)
+FULL = Scale(
+    4, 512, np.random.default_rng(0).permutation(np.arange(129, 512))[:12].tolist(), 50, 30
+)
+TINY = Scale(1, 8, [37, 50, 43, 59], 2, 2)
 
 
 def normal(*shape: int) -> np.ndarray:
@@ -58,14 +62,15 @@ def fresh(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def contest(rivals: Mapping[str, Callable[[int], Any]], lengths: Sequence[int]) -> dict[str, float]:
-    """Each rival's seconds in all. They take turns, and their results must agree."""
+    """Each rival's seconds in all. They take turns, and their first results must agree."""
     seconds = dict.fromkeys(rivals, 0.0)
-    for n in lengths:
+    for i, n in enumerate(lengths):
         results = []
         for name, rival in rivals.items():
             result, spent = timed(rival, n)
             seconds[name] += spent
-            results.append([*map(np.asarray, jax.tree.leaves(result))])
+            if lengths.index(n) == i:
+                results.append([*map(np.asarray, jax.tree.leaves(result))])
         for result in results[1:]:
             for got, expected in zip(results[0], result, strict=True):
                 np.testing.assert_allclose(got, expected, TF32, TF32 * np.abs(expected).max())
@@ -100,9 +105,13 @@ def run(scale: Scale) -> Iterator[Comparison]:
     ]:
         ours, exact = sb.bucketed(DIMS)(function), jax.jit(fresh(function))
         yield from cold_and_warm(title, calling(ours, xs), calling(exact, xs), scale)
+    # New lengths, since a GPU remembers the kernels that it has tuned for each shape.
+    scale = scale._replace(lengths=[n + 2 * max(scale.lengths) for n in scale.lengths])
+    on_host = {n: normal(n, scale.width) for n in scale.lengths}
     with sb.install():
         ours, exact = calling(jax.jit(fresh(gradient)), on_host), calling(paused(gradient), on_host)
         yield from cold_and_warm("Gradient, process-wide mode", ours, exact, scale)
+    yield from never_worse.run(scale.sizes, as_accelerator=True, tolerance=TF32)
 
 
 def main() -> None:

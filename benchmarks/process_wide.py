@@ -57,5 +57,8 @@ def run() -> Iterator[Comparison]:
             times = steady(programs.PROGRAMS[name](), earlier)
             yield Comparison(f"{title}, {name}", "µs", times, {PLAIN: 1.05})
     for name in programs.PROGRAMS:
-        seconds = {OURS: whole_run(name, "-m", "shapebuckets"), PLAIN: whole_run(name)}
+        seconds = {
+            OURS: whole_run(name, "-m", "shapebuckets", "--no-cache"),
+            PLAIN: whole_run(name),
+        }
         yield Comparison(f"50 sizes from start-up, {name}", "s", seconds, {PLAIN: 1})

@@ -1,4 +1,4 @@
-"""A search over real texts, from start-up to exit: plain, under `python -m shapebuckets`, and ONNX.
+"""A search over real texts, from start-up to exit: plain, under the mode, and by the rivals.
 
 The plain run takes minutes. `python -m benchmarks.whole_program 20` tries fewer lengths.
 """
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from huggingface_hub.constants import HF_HOME
 
 from shapebuckets_service.models import minilm
 
@@ -20,12 +21,16 @@ from .workloads import paragraphs, passages
 
 LENGTHS = 200
 QUESTION = "How do I check that a condition holds while debugging?"
-WITH_JAX, WITH_ONNX = (Path(__file__).parent / f"search/with_{x}.py" for x in ("jax", "onnx"))
-PLAIN = "python"
-COMMANDS = {
-    "python -m shapebuckets": ["-m", "shapebuckets", WITH_JAX],
-    PLAIN: [WITH_JAX],
-    "ONNX Runtime": [WITH_ONNX],
+WITH_JAX, WITH_ONNX, WITH_TORCH = (
+    Path(__file__).parent / f"search/with_{name}.py" for name in ("jax", "onnx", "torch")
+)
+PLAIN, ONNX, TORCH = "python", "ONNX Runtime", "PyTorch, eager"
+COMMANDS: dict[str, tuple[list[str | Path], list[str]]] = {
+    "python -m shapebuckets": (["-m", "shapebuckets", WITH_JAX], []),
+    ONNX: ([WITH_ONNX], []),
+    TORCH: ([WITH_TORCH], []),
+    "torch.compile(dynamic=True)": ([WITH_TORCH], ["--compile"]),
+    PLAIN: ([WITH_JAX], []),
 }
 
 
@@ -40,23 +45,31 @@ def texts_of_distinct_lengths(count: int) -> list[str]:
     return [by_length[length] for length in lengths]
 
 
-def scores(command: list[str | Path], texts: list[str], is_offline: bool = True) -> np.ndarray:
-    with tempfile.TemporaryDirectory() as folder:
-        given, found = Path(folder, "texts.txt"), Path(folder, "scores.npy")
-        given.write_text("\n".join([QUESTION, *texts]), "utf-8")
-        environment = os.environ | ({"HF_HUB_OFFLINE": "1"} if is_offline else {})
-        subprocess.run([sys.executable, *command, given, found], check=True, env=environment)
-        return np.load(found)
+def scores(name: str, texts: list[str], cache: str, is_offline: bool = True) -> np.ndarray:
+    """Compiled programs are kept in `cache`, and the downloaded models where they always are."""
+    command, options = COMMANDS[name]
+    environment = os.environ | {"HF_HOME": HF_HOME, "HF_HUB_OFFLINE": str(int(is_offline))}
+    environment |= dict.fromkeys(["XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR"], cache)
+    given, found = Path(cache, "texts.txt"), Path(cache, "scores.npy")
+    given.write_text("\n".join([QUESTION, *texts]), "utf-8")
+    subprocess.run([sys.executable, *command, given, found, *options], check=True, env=environment)
+    return np.load(found)
 
 
 def run(lengths: int = LENGTHS) -> Iterator[Comparison]:
     texts = texts_of_distinct_lengths(lengths)
-    scores([WITH_ONNX], [], is_offline=False)  # so that no download is timed
-    results, seconds = {}, {}
-    for name, command in COMMANDS.items():
-        results[name], seconds[name] = timed(scores, command, texts)
-    require_agreement(results)
-    yield Comparison(f"A whole program, {lengths} lengths", "s", seconds, {PLAIN: 1 / 3})
+    with tempfile.TemporaryDirectory() as cache:
+        for name in ONNX, TORCH:
+            scores(name, [], cache, is_offline=False)  # so that no download is timed
+        results, seconds = {}, {}
+        for title, most in ("first", {ONNX: 2.5, TORCH: 1}), ("second", {ONNX: 1.7, TORCH: 0.5}):
+            for name in COMMANDS:
+                if name != PLAIN or title == "first":  # it keeps nothing, and takes minutes
+                    results[name], seconds[name] = timed(scores, name, texts, cache)
+            require_agreement(results)
+            yield Comparison(
+                f"A whole program, {lengths} lengths, {title} run", "s", {**seconds}, most
+            )
 
 
 if __name__ == "__main__":

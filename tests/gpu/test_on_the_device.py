@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import CASES, prepared
-from helpers import assert_same, masked, metric, normal
+from helpers import assert_same, masked, metric, normal, route_of
 
 import shapebuckets as sb
 
@@ -82,7 +82,7 @@ def test_a_donated_array_is_deleted_whether_or_not_it_is_padded(n):
     np.testing.assert_array_equal(result, normal(n) * 2)
 
 
-def test_the_mode_compiles_only_to_pad_and_trim(compiles):
+def test_the_mode_compiles_nothing_at_a_new_length(compiles):
     step = jax.jit(lambda w, x: attention(w, x) + x, donate_argnums=1)
     w = put(16, 16) / 4
 
@@ -94,5 +94,36 @@ def test_the_mode_compiles_only_to_pad_and_trim(compiles):
             run(n)
         compiles.clear()
         results = {n: run(n) for n in (36, 45)}
-    assert compiles == ["jit(pad_or_trim)"] * 4  # two for each length, whatever the operations
+    assert compiles == []
     assert_same(results, {n: run(n) for n in results}, TF32)
+
+
+@pytest.mark.parametrize("n", [12, 100, 3000])
+def test_argmax_finds_the_first_of_several_nans(n):
+    x = normal(n)
+    x[[2, 4, n - 3]] = np.nan
+    assert [int(masked(f, {"a": "n"})(x)) for f in (jnp.argmax, jnp.argmin)] == [2, 2]
+
+
+def masked_program(f, *args):
+    route = route_of(f, *args)
+    return f._engine.compiler.source(route).lower().as_text()
+
+
+@pytest.mark.parametrize("mode", ["promise_in_bounds", "drop"])
+def test_a_scatter_keeps_its_promise_of_unique_indices(mode):
+    def scattered(x, ids):
+        return jnp.ones_like(x).at[ids].add(x[: ids.shape[0]], unique_indices=True, mode=mode)
+
+    f = masked(scattered, {"x": "n, _", "ids": "m"})
+    args = put(37, 3), jax.device_put(np.random.default_rng(0).permutation(37)[:21])
+    assert "unique_indices = true" in masked_program(f, *args)
+    sb.check(f, [args])
+
+
+def test_a_convolution_with_a_varying_window_has_no_branch_to_wait_for():
+    f = masked(lambda x, window: jnp.convolve(x, window, "valid"), {"x": "n", "window": "m"})
+    x = normal(37)
+    x[20] = np.inf
+    assert "stablehlo.case" not in masked_program(f, x, normal(11))
+    sb.check(f, [(x, normal(11))], rtol=TF32, atol=TF32)

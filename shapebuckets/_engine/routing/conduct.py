@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from ..._jax.dispatching import hide_from_tracebacks
 from ..._jax.watching import Watch
 from ..._program.state.reads import Reads, reflects_or_sets
 from ..._program.state.snapshot import Snapshot
@@ -62,3 +63,6 @@ class Conduct:
         self.is_noticeable |= not (watch.is_complete and is_followed)
         self.is_quiet = is_known and not self.is_noticeable
         return result
+
+
+hide_from_tracebacks(__file__)

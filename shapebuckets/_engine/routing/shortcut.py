@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from ... import _jax
+from ..._jax.dispatching import hide_from_tracebacks
 from ..._masking.closures import without_closures
 from ..._masking.table import has_foreign_primitives, prepare
 from ..._program.comparison.patterns import Patterns
@@ -55,6 +56,12 @@ class _Path:
     """The powers of two, and the patterns of equal lengths, in which a real trace has agreed."""
     is_current: bool = True
     """False once the state that it read has changed."""
+
+    @property
+    def has_lost_an_array(self) -> bool:
+        """Whether an array that the function closes over has been deleted since."""
+        constants = self.trace.constants.values()
+        return any(type(each) is _jax.ArrayImpl and each.is_deleted() for each in constants)
 
     def sizes_of(self, numbers: Numbers) -> Sizes | None:
         sizes = self.fit.free_sizes(numbers)
@@ -97,7 +104,7 @@ class Shortcut:
 
     def is_current(self) -> bool:
         """Whether a trace would read now what the symbolic traces read."""
-        if self._conduct.has_changed():
+        if self._conduct.has_changed() or any(path.has_lost_an_array for path in self._paths):
             for path in self._paths:
                 path.is_current = False
             self._real.clear()
@@ -248,3 +255,6 @@ def _reuses(trace: Trace, donated: Sequence[int]) -> bool:
     outputs = {(each.shape, each.dtype) for each in trace.outputs}
     inputs = [*map(ArrayType.of, trace.jaxpr.in_avals)]
     return all((inputs[i].shape, inputs[i].dtype) in outputs for i in donated)
+
+
+hide_from_tracebacks(__file__)

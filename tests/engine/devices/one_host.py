@@ -18,8 +18,8 @@ from meshes import mesh_of, on
 
 import shapebuckets as sb
 from shapebuckets._engine import processes
-from shapebuckets._engine.traced import WarmProgram
 from shapebuckets._engine.tuning.learner import Learner
+from shapebuckets._engine.tuning.tiers import Standing
 from shapebuckets._jax import host_arrays
 
 SCENARIOS = {}
@@ -127,7 +127,7 @@ def the_mode_serves_a_shape_until_one_process_finds_it_hot():
         jax.monitoring.register_event_duration_secs_listener(
             lambda event, *_, **about: "backend_compile" in event and compiles.append(about)
         )
-        patch.setattr(WarmProgram, "is_hot", jax.process_index() == 1)
+        patch.setattr(Standing, "is_hot", jax.process_index() == 1)
         train(f, [(52,)] * 3)
         assert len(compiles) == 1  # in both, though only one of them wanted it
 

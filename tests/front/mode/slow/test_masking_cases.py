@@ -2,6 +2,7 @@
 
 import contextlib
 
+import first_sight
 import jax
 import pytest
 from cases import CASES, prepared
@@ -18,6 +19,9 @@ LEFT_TO_JAX = {
     # It joins the family of "pool", whose window would then have to vary.
     ("pool whole axis", "eager"),
 }
+
+
+WITH_NO_SHORTCUT = set()
 
 
 def padding_so_far():
@@ -39,6 +43,21 @@ def test_a_padded_call_gives_what_plain_jax_does(name, way, process_wide):
     with sb.paused():
         for call, result in padded[-1:]:
             assert_same(result, run(*call), 2e-4)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_call_with_no_trace_gives_what_plain_jax_does(name):
+    """Eagerly, so that each of JAX's own functions meets a symbol at the first call."""
+    function, _, calls = prepared(name, (11, 12))
+    jax.clear_caches()
+    with first_sight.installed():
+        before, (*_, result) = (
+            first_sight.served["symbolic"],
+            [function(*x) for x in jax.device_put(calls)],
+        )
+    assert first_sight.served["symbolic"] > before or name in WITH_NO_SHORTCUT
+    with sb.paused():
+        assert_same(result, function(*jax.device_put(calls[-1])), 2e-4)
 
 
 @pytest.fixture(scope="module")
