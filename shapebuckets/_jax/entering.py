@@ -5,6 +5,7 @@ JAX's `cache_miss` calls `_infer_params`, which traces, and then runs what that 
 hand them back when JAX comes to run it.
 """
 
+import contextlib
 import inspect
 import sys
 import weakref
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax._src import config, pjit
 
-from . import ArrayImpl, Jaxpr, dispatching, flatten, outside_any_trace, versions
+from . import ArrayImpl, Jaxpr, dispatching, flatten, outside_any_trace, transforms, versions
 from .dispatching import Answered
 from .hooks import Hooks
 
@@ -44,16 +45,16 @@ class Entry:
     __slots__ = (
         "_args",
         "_frame",
-        "_function",
         "_info",
         "_kwargs",
         "_original",
         "_params",
+        "function",
         "primitive",
     )
 
     def __init__(self, original: Any, frame: Any, function: Any, info: Any, args: Any, kwargs: Any):
-        self._original, self._frame, self._function, self._info = original, frame, function, info
+        self._original, self._frame, self.function, self._info = original, frame, function, info
         self._args, self._kwargs = args, kwargs
         self.primitive = self._params = None
         # For an eager primitive, JAX jits a new closure for each set of parameters.
@@ -92,7 +93,7 @@ class Entry:
 
     def caller(self, tree: Any) -> Callable[[Sequence[Any], Statics], Any]:
         """The inverse of `split`: a function that runs the call's Python on other values."""
-        function, primitive = None if self.primitive else self._function, self.primitive
+        function, primitive = None if self.primitive else self.function, self.primitive
 
         def call(leaves: Sequence[Any], statics: Statics) -> Any:
             if primitive:
@@ -110,13 +111,13 @@ class Entry:
 
     def trace(self) -> Traced:
         """As JAX would. It runs the Python unless JAX has a trace for these very types."""
-        found = self._original(self._function, self._info, self._args, self._kwargs)
+        found = self._original(self.function, self._info, self._args, self._kwargs)
         return Traced(found, found[0].params["jaxpr"], found[0].out_tree, found[1])
 
     def run_exactly(self, copy: Callable[[Any], Any]) -> list[Any]:
         """Plain JAX's outputs, for a copy of each argument. Call it with the mode paused."""
         params, arguments = self.trace().for_jax
-        call = self._function, self._args, self._kwargs
+        call = self.function, self._args, self._kwargs
         return [*pjit._run_python_pjit(params, [*map(copy, arguments)], *call)[1]]
 
 
@@ -148,9 +149,18 @@ def intercepting(
         if type(found) is Traced:
             return found.for_jax
         misses.retain()  # another thread may uninstall the mode before JAX comes to run it
-        return _Results({"jaxpr": Answered(found[0], misses.release)}, found[1]), []
+        on_delivery = misses.release
+        if not outside_any_trace():  # JAX would bind the program to `grad`, and not run it
+            undo = contextlib.ExitStack()
+            undo.callback(on_delivery)
+            undo.enter_context(transforms.untransformed())
+            on_delivery = undo.close
+        return _Results({"jaxpr": Answered(found[0], on_delivery)}, found[1]), []
 
-    return Hooks({versions.INFER: patch}, lambda: outside_any_trace() and is_wanted())
+    def is_eager() -> object:
+        return (outside_any_trace() or transforms.is_in_an_eager_vjp()) and is_wanted()
+
+    return Hooks({versions.INFER: patch}, is_eager)
 
 
 def generation() -> object:

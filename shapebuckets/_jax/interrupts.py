@@ -13,12 +13,12 @@ from types import FrameType
 def reraise_if_from_a_signal(error: BaseException) -> None:
     cause: BaseException | None = error
     while cause:
-        if any(_is_a_handler(frame) for frame, _ in traceback.walk_tb(cause.__traceback__)):
+        if any(is_a_handler(frame) for frame, _ in traceback.walk_tb(cause.__traceback__)):
             raise error
         cause = cause.__cause__
 
 
-def _is_a_handler(frame: FrameType) -> bool:
+def is_a_handler(frame: FrameType) -> bool:
     """A handler may have put the old one back, or deleted its arguments, but seldom both."""
     handlers = map(signal.getsignal, signal.valid_signals())
     if any(getattr(each, "__code__", None) is frame.f_code for each in handlers):

@@ -29,6 +29,14 @@ def is_eager() -> bool:
     return versions.TRANSFORMATIONS.is_on() and trace is core.eval_trace
 
 
+def is_in_an_eager_vjp() -> bool:
+    """Whether one `grad` or `vjp` is all that stands between here and real arrays."""
+    trace: Any = core.trace_ctx.trace
+    if not _INTERPRETERS or type(trace) is not ad.LinearizeTrace:
+        return False
+    return bool(trace.is_vjp) and trace.parent_trace is core.eval_trace and not has_named_axes()
+
+
 def is_live_tracer(value: Any) -> bool:
     """Whether it belongs to a transformation that is running, and was not left by an old one."""
     if not issubclass(type(value), jax.core.Tracer):

@@ -9,12 +9,13 @@ import gc
 import io
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from jax._src.interpreters import partial_eval
 
+from .interrupts import is_a_handler
 from .source import BELOW, owner_of
 
 _TRUSTED_PACKAGES = ("jax", "jaxlib", "ml_dtypes", "opt_einsum", __name__.partition(".")[0])
@@ -49,10 +50,18 @@ def is_trusted(module: object) -> bool:
     return str(module).partition(".")[0] in _TRUSTED_PACKAGES
 
 
+class UnknownCode(BaseException):
+    """Raised before the first line of such code. No `except Exception` of the user's stops it."""
+
+
 class Watch:
     """What has run in the blocks of `running`."""
 
-    def __init__(self, reflects: Callable[[CodeType], bool]) -> None:
+    def __init__(
+        self, reflects: Callable[[CodeType], bool], only: Container[int] | None = None
+    ) -> None:
+        """With `only`, the `id`s of some code, any other watched code raises `UnknownCode`."""
+        self._only = only
         self.code: list[tuple[CodeType, dict[str, Any]]] = []
         """Each piece of code with its globals, which are empty for a helper."""
         self.reflected_on: set[int] = set()
@@ -101,6 +110,7 @@ class Watch:
             if event == "c_call" and _is_output(argument):
                 self.has_output |= argument is warn or self._is_needed(frame)
             elif event == "call" and role is _Role.LISTENERS:
+                self.has_output |= self._is_needed(frame.f_back)
                 sys.setprofile(functools.partial(resume_after, frame))
             elif event == "call" and role is _Role.OUTPUT:
                 self.has_output |= self._is_needed(frame.f_back)
@@ -144,10 +154,12 @@ class Watch:
         return role
 
     def _watch(self, frame: FrameType) -> _Role:
-        code = frame.f_code
+        code, is_helper = frame.f_code, owner_of(frame.f_code.co_filename) == BELOW
+        is_unknown = self._only is not None and id(code) not in self._only and not is_helper
+        if is_unknown and not is_a_handler(frame):
+            raise UnknownCode
         role = _Role.REFLECTING if self._reflects(code) else _Role.WATCHED
         self._roles[id(code)] = role, code
-        is_helper = owner_of(code.co_filename) == BELOW
         self.code.append((code, {} if is_helper else frame.f_globals))
         return role
 
@@ -168,6 +180,11 @@ def _makes_a_tuple(module: object) -> bool:
 def _times_the_collector(code: CodeType) -> bool:
     """Monitoring tools read a clock at each garbage collection, which any trace may set off."""
     return any(getattr(each, "__code__", None) is code for each in gc.callbacks)
+
+
+def is_input_or_output(function: Any) -> bool:
+    """For a built-in function."""
+    return _is_output(function) or _looks_outside(function)
 
 
 def _is_output(function: Any) -> bool:

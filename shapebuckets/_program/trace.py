@@ -79,6 +79,8 @@ class Subject:
     prepare: Callable[[_jax.Jaxpr], _jax.Jaxpr]
     """Makes a jaxpr ready for masking, while comparing its sizes still adds guards."""
     guesses: Guesses = field(default_factory=Guesses)
+    stages_scans: bool = True
+    """If so, the trace does not share JAX's caches, and each inner `jit` runs its Python again."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,7 +198,8 @@ def run_trace(
 
     try:
         hooks = HOOKS.installed() if data.are_allowed else contextlib.nullcontext()
-        with data.in_use(), hooks, SCANS.in_this_thread():
+        scans = SCANS.in_this_thread() if subject.stages_scans else contextlib.nullcontext()
+        with data.in_use(), hooks, scans:
             make_jaxpr = jax.make_jaxpr(standing_for(subject.function, run), return_shape=True)
             jaxpr, result = make_jaxpr(*structs)
         if is_partial := bool(stopped_by):

@@ -1,11 +1,12 @@
 """Whether a function's Python could be skipped, or run once more, without anyone noticing."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Container
 from typing import TypeVar
 
 from ..._jax.dispatching import hide_from_tracebacks
-from ..._jax.watching import Watch
-from ..._program.state.reads import Reads, reflects_or_sets
+from ..._jax.watching import UnknownCode, Watch
+from ..._program.state.reads import Reads, asks_for_int, reflects_or_sets
 from ..._program.state.snapshot import Snapshot
 from ..._program.state.walk import snapshot_of
 
@@ -25,7 +26,7 @@ class Conduct:
         self._reads = Reads(includes_writes=True)
         self._snapshot: Snapshot | None = None
         self.is_noticeable = False
-        """Whether a trace has printed, looked outside the process, or changed something."""
+        """Whether a trace has printed, looked outside, changed something or told ints apart."""
         self.is_quiet = False
         """Whether the latest trace was shown to do none of that."""
 
@@ -43,11 +44,31 @@ class Conduct:
             self._snapshot = now
         return not is_equal
 
-    def watch(self, trace: Callable[[], T]) -> T:
+    def forget_state(self) -> None:
+        """Drop the snapshot, which keeps alive whatever the function has read."""
+        self._snapshot = None
+
+    def repeat(self, trace: Callable[[], T]) -> T | None:
+        """`watch`, for a trace that JAX would not have made. None if it had to be stopped.
+
+        An inner `jit` that JAX had cached during the watched traces may run now. Nothing is known
+        of its Python, so it is stopped before its first line.
+        """
+        was_collecting = gc.isenabled()
+        gc.disable()  # or a finalizer could be the code that is stopped
+        try:
+            return self.watch(trace, only=self._reads.code)
+        except UnknownCode:
+            return None
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def watch(self, trace: Callable[[], T], only: Container[int] | None = None) -> T:
         before = self._snapshot
-        if before and not before.holds():
+        if not (self.is_only_jax or (before and before.holds())):
             before = snapshot_of(self._roots, self._reads)
-        self.is_quiet, watch = False, Watch(reflects_or_sets)
+        self.is_quiet, watch = False, Watch(reflects_or_sets, only)
         with watch.running():
             result = trace()
         if not watch.has_traced:  # JAX had the trace already
@@ -61,6 +82,7 @@ class Conduct:
         is_followed = self.is_only_jax or self._snapshot is not None
         self.is_noticeable |= has_written or watch.has_output
         self.is_noticeable |= not (watch.is_complete and is_followed)
+        self.is_noticeable |= any(asks_for_int(code) for code, names in watch.code if names)
         self.is_quiet = is_known and not self.is_noticeable
         return result
 

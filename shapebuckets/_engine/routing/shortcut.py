@@ -93,7 +93,9 @@ class Shortcut:
         """Whether it has been given up. Sizes that it has served keep their programs, as in JAX."""
         self.warm: dict[Hashable, Any] = {}
         self.caller: Any = None
-        """These two are for the mode: what served each earlier call, and whose calls they are."""
+        self.objects: Any = None
+        """These three are for the mode: what served each earlier call, whose calls they are, and
+        the user's objects among the first call's static values."""
 
     def member(self, numbers: Numbers) -> Member | None:
         """What serves a new size with no trace, if anything does."""
@@ -175,6 +177,17 @@ class Shortcut:
         for path in self._paths:
             path.checked.clear()
 
+    def forget_state(self) -> bool:
+        """Drop all but the programs. False if there are none, or if they hold the user's arrays."""
+        self.forget_sizes()
+        self._real.clear()
+        if not self._conduct.is_only_jax:
+            self._conduct.forget_state()
+            self._watched = 0
+            for path in self._paths:
+                path.is_current = False
+        return bool(self._paths) and not any(path.trace.constants for path in self._paths)
+
     def _find(self, numbers: Numbers) -> tuple[_Path | None, Sizes]:
         """The newest path that is true for a call, or an older one that needs no compile."""
         found: tuple[_Path | None, Sizes] = None, {}
@@ -196,7 +209,7 @@ class Shortcut:
             return None
         fit = known.fit if known else Fit(rows, Formulas({}))
         sizes, subject = fit.free_sizes(real.numbers), self._subject(fit.terms)
-        trace = self._conduct.watch(lambda: symbolic_trace(subject, sizes, on_data=False))
+        trace = self._conduct.repeat(lambda: symbolic_trace(subject, sizes, on_data=False))
         if not isinstance(trace, Trace) or self._conduct.is_noticeable or trace.has_effects:
             return None
         if known:  # the state has changed, which matters only if the program has
@@ -220,6 +233,7 @@ class Shortcut:
             inputs,
             (),
             prepare,
+            stages_scans=False,
         )
 
 

@@ -42,6 +42,7 @@ from .eligibility import (
     repeats_a_donation,
     zeros,
 )
+from .gradients import Gradients
 from .peers import Vote, with_vote
 from .scans import has_staged_scan
 from .shortcuts import Shortcuts, Sighting, is_as_given
@@ -76,7 +77,7 @@ class _JustTraced(NamedTuple):
 class Mode:
     def __init__(self, ladders: Ladders | None, cache: Cache, check: bool = False) -> None:
         self._programs, self._shortcuts = Programs(EAGER, ladders, cache), Shortcuts()
-        self._cache, self._check = cache, check
+        self._gradients, self._cache, self._check = Gradients(), cache, check
         self._lock, self._thread = threading.Lock(), threading.local()
         self._known: weakref.WeakKeyDictionary[Any, dict[Hashable, WarmProgram | Pieces | None]]
         self._known = weakref.WeakKeyDictionary()
@@ -90,6 +91,8 @@ class Mode:
     def enter(self, entry: Entry, paused: Paused) -> Traced | tuple[list[Any], Any]:
         """The call's outputs and their tree if its shortcut can serve it, or else JAX's trace."""
         is_debugged = results_are_checked() or dispatching.is_being_inspected()
+        if not (is_debugged or _jax.outside_any_trace()):
+            return self._gradients.enter(entry)
         if is_debugged or not (sighting := self._shortcuts.find(entry)):
             return entry.trace()
         if planned := self._plan_untraced(sighting):
@@ -226,8 +229,7 @@ class Mode:
 def _after_clearing(known: Any, programs: Programs, shortcuts: Shortcuts) -> None:
     """Not a method, since a cycle would keep an uninstalled mode's executables for longer."""
     known.clear()
-    if programs.after_clearing():
-        shortcuts.clear()
+    shortcuts.after_clearing(keeps_programs=not programs.after_clearing())
 
 
 def _caller(miss: Miss) -> _Caller:

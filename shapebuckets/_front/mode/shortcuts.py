@@ -17,6 +17,7 @@ from ..._jax.entering import Entry, Statics, Traced
 from ..._program.jaxprs import parameter_leaves
 from ..._sizes.formulas import SMALLEST_DISTINCTIVE_SIZE
 from ..._tables import remember
+from .statics import are_alike, users_objects
 
 _MOST_KINDS = 256
 _INTS = (int, np.int32, np.int64)
@@ -49,9 +50,14 @@ class Shortcuts:
         self._of_functions: weakref.WeakValueDictionary[int, _Function]
         self._of_functions = weakref.WeakValueDictionary()
 
-    def clear(self) -> None:
+    def after_clearing(self, keeps_programs: bool) -> None:
+        """People clear JAX's caches to free memory, so we let go of their objects too."""
         for function in [*self._of_primitives.values(), *self._of_functions.values()]:
-            function.shortcuts.clear()
+            function.shortcuts = {
+                key: each
+                for key, each in function.shortcuts.copy().items()
+                if keeps_programs and not each.objects and each.forget_state()
+            }
 
     def find(self, entry: Entry) -> Sighting | None:
         """None for a call that can have no shortcut, or whose error is JAX's to raise."""
@@ -72,8 +78,14 @@ class Shortcuts:
             if entry.primitive and _has_a_program(statics):
                 return None
             shortcut = Shortcut(_flat(entry.caller(tree), statics), [*map(jax.typeof, leaves)])
+            shortcut.objects = [] if entry.primitive else users_objects(tree, statics)
             remember(function.shortcuts, key, shortcut, _MOST_KINDS)
-        return Sighting(shortcut, (*numbers,), leaves)
+        sighting = Sighting(shortcut, (*numbers,), leaves)
+        # JAX takes equal objects for one at a size that it knows. At a new size it reads them anew.
+        is_new = shortcut.objects and sighting.key not in shortcut.warm
+        if is_new and not are_alike(shortcut.objects, users_objects(tree, statics)):
+            return None
+        return sighting
 
     def _function(self, entry: Entry) -> _Function:
         table: Any = self._of_primitives if entry.primitive else self._of_functions

@@ -12,8 +12,6 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from ..._engine.arguments.call import Parameters
 from ..._engine.arguments.layout import DeclaredDims
@@ -31,10 +29,11 @@ from ..._program.trace import ArrayType, FlatFunction
 from ..._sizes.expr import Expr, Var
 from ..._sizes.spec import Axes, Spec, spell
 from ..._tables import remember
+from . import derivatives
+from .derivatives import Positions
 from .halves import compile_halves
 
 Sizes = Mapping[str, int]
-Positions = tuple[int, ...]
 
 MOST_SHAPES = 1024
 UNTRACEABLE = (TypeError, IndexError, ValueError)
@@ -162,9 +161,11 @@ class Derived:
         """The `vmap`, which returns two lists: the results mapped along axis 0, and the rest."""
 
         def mapped(leaves: Sequence[Any], sizes: Sizes) -> Any:
-            return jax.vmap(lambda *xs: self._split_by_dependence(xs, sizes), dims, (0, None))(
-                *leaves
-            )
+            return jax.vmap(
+                lambda *xs: derivatives.split_by_dependence(self._function(xs, sizes)),
+                dims,
+                (0, None),
+            )(*leaves)
 
         def make() -> Derived:
             name = next(self._new_names("batch")) if varies else None
@@ -180,12 +181,12 @@ class Derived:
     def jvp(self, result: Result, wrt: Positions) -> "Derived":
         """The `jvp`, which also takes a tangent for each of `wrt`.
 
-        It returns the two lists of `_split_by_dependence`, and the tangents of the results.
+        It returns the two lists of `split_by_dependence`, and the tangents of the results.
         """
         count = len(self._axes)
 
         def pushed(leaves: Sequence[Any], sizes: Sizes) -> Any:
-            function, primals = self._partial(leaves[:count], sizes, wrt)
+            function, primals = derivatives.partial(self._at(sizes), leaves[:count], wrt)
             moved, tangents, fixed = jax.jvp(function, primals, [*leaves[count:]], has_aux=True)
             return (moved, fixed), tangents
 
@@ -198,7 +199,7 @@ class Derived:
         count = len(self._axes)
 
         def linearized(leaves: Sequence[Any], sizes: Sizes) -> Any:
-            function, primals = self._partial(leaves[:count], sizes, wrt)
+            function, primals = derivatives.partial(self._at(sizes), leaves[:count], wrt)
             moved, push, fixed = jax.linearize(function, *primals, has_aux=True)
             return (moved, fixed), push(*leaves[count:]) if in_halves else [None] * len(moved)
 
@@ -212,22 +213,13 @@ class Derived:
         """The `vjp`, which also takes a cotangent for each of the `given` results.
 
         With `in_halves`, the cotangents arrive after the call. It returns the two lists of
-        `_split_by_dependence`, and a cotangent for each of `wrt`.
+        `split_by_dependence`, and a cotangent for each of `wrt`.
         """
         count = len(self._axes)
 
         def pulled(leaves: Sequence[Any], sizes: Sizes) -> Any:
-            function, primals = self._partial(leaves[:count], sizes, wrt)
-            reached: list[bool] = []
-
-            # Results with no cotangent are auxiliary. Zeros would not do, since 0 * inf is NaN.
-            def pick(*xs: Any) -> Any:
-                moved, fixed = function(*_noting_cotangents(reached)(xs))
-                return [moved[i] for i in given], (moved, fixed)
-
-            picked, pull, pair = jax.vjp(pick, *primals, has_aux=True)
-            pulled = pull([*map(_cut_like, picked, leaves[count:])]) if given else ()
-            return pair, _kept(pulled, reached) if reached else [None] * len(wrt)
+            function = self._at(sizes)
+            return derivatives.pulled_back(function, leaves[:count], wrt, given, leaves[count:])
 
         def make() -> Derived:
             out = self._out_axes(result)
@@ -237,27 +229,8 @@ class Derived:
 
         return self._child(("vjp", result.types, wrt, given, in_halves), make)
 
-    def _split_by_dependence(
-        self, leaves: Sequence[Any], sizes: Sizes
-    ) -> tuple[list[Any], list[Any]]:
-        """The results that the current transformation reaches, and those that it does not."""
-        results = [*map(jnp.asarray, jax.tree.leaves(self._function(leaves, sizes)))]
-        tags = transforms.Transformation().unwrap(results)[1]
-        reached = [tag is not None for tag in tags]
-        return _kept(results, reached), _kept(results, [not each for each in reached])
-
-    def _partial(
-        self, leaves: Sequence[Any], sizes: Sizes, wrt: Positions
-    ) -> tuple[Callable[..., Any], list[Any]]:
-        """`_split_by_dependence` as a function of only the arguments `wrt`, and their values."""
-
-        def function(*chosen: Any) -> Any:
-            changed = dict(zip(wrt, chosen, strict=True))
-            return self._split_by_dependence(
-                [changed.get(i, x) for i, x in enumerate(leaves)], sizes
-            )
-
-        return function, [leaves[i] for i in wrt]
+    def _at(self, sizes: Sizes) -> derivatives.Function:
+        return lambda leaves: self._function(leaves, sizes)
 
     def _child(self, key: Hashable, make: Callable[[], "Derived"]) -> "Derived":
         return self.children.get(key) or self.children.setdefault(key, make())
@@ -319,31 +292,7 @@ class Derived:
         return (name for name in names if name not in self._dimensions)
 
 
-def _kept(values: Iterable[Any], keep: Iterable[bool]) -> list[Any]:
-    return [value if is_kept else None for value, is_kept in zip(values, keep, strict=True)]
-
-
 def _specs(axes: Any) -> Any:
     if isinstance(axes, tuple):
         return tuple(map(_specs, axes))
     return [Spec.parse(spell(each), "the result") for each in axes]
-
-
-def _cut_like(result: Any, cotangent: Any) -> Any:
-    """Slice a cotangent to its result's shape, to show a symbolic trace that the two match."""
-    if result is None:
-        return None
-    is_same = ArrayType.of(jax.typeof(result)).shape == ArrayType.of(jax.typeof(cotangent)).shape
-    return cotangent if is_same else lax.slice(cotangent, (0,) * result.ndim, result.shape)
-
-
-def _noting_cotangents(reached: list[bool]) -> Callable[[Any], Any]:
-    """The identity, whose derivative notes in `reached` which cotangents are not known zeros."""
-
-    def backward(_residuals: None, cotangents: Sequence[Any]) -> Any:
-        reached[:] = [not isinstance(c, jax.custom_derivatives.SymbolicZero) for c in cotangents]
-        return (tuple(cotangents),)
-
-    identity = jax.custom_vjp(lambda xs: xs)
-    identity.defvjp(lambda xs: (tuple(x.value for x in xs), None), backward, symbolic_zeros=True)
-    return identity

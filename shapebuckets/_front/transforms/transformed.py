@@ -32,7 +32,8 @@ from ..._jax.transforms import Transformation
 from ..._observe import compiles
 from ..._program.reach import reachable
 from ..._tables import remember
-from .derived import MOST_SHAPES, UNTRACEABLE, Derived, NotBucketed, Positions, Result, Sizes
+from .derivatives import Positions, merged, present
+from .derived import MOST_SHAPES, UNTRACEABLE, Derived, NotBucketed, Result, Sizes
 from .outer_jit import OuterJits
 
 _WAY_OUT = "bucket the transformed function, as in `sb.bucketed(dims)(jax.grad(f))`"
@@ -211,7 +212,7 @@ def _vmap(
         except NotBucketed:
             varies = False
     pair = _apply(function.vmap(result, dims, varies), values, sizes)
-    return _merged(pair), [None if each is None else 0 for each in pair[0]]
+    return merged(pair), [None if each is None else 0 for each in pair[0]]
 
 
 def _jvp(
@@ -222,9 +223,9 @@ def _jvp(
     tags: list[Any],
     sizes: Sizes,
 ) -> tuple[list[Any], list[Any]]:
-    wrt = _present(tags)
+    wrt = present(tags)
     pair, tangents = _apply(function.jvp(result, wrt), [*values, *(tags[i] for i in wrt)], sizes)
-    return _merged(pair), tangents
+    return merged(pair), tangents
 
 
 def _linearize(
@@ -236,12 +237,12 @@ def _linearize(
     sizes: Sizes,
 ) -> tuple[list[Any], list[Any]]:
     """Run the function now, and record its derivative for JAX to call or to transpose."""
-    wrt = _present(tags)
+    wrt = present(tags)
     derivative = _Derivative(function, result, values, sizes, wrt)
     pair = derivative.start(transformation.is_vjp)
     tangents = transformation.record(derivative, [tags[i] for i in wrt]) if derivative.moved else []
     by_position = dict(zip(derivative.moved, tangents, strict=True))
-    return _merged(pair), [by_position.get(i) for i in range(len(result.structs))]
+    return merged(pair), [by_position.get(i) for i in range(len(result.structs))]
 
 
 class _Derivative:
@@ -276,7 +277,7 @@ class _Derivative:
                 raise
             # A result such as a `while_loop`'s has no gradient, which matters only if it is used.
             pair, self._second_half = self._first_half(values, given := ())
-        self._given, self.moved = given, _present(pair[0])
+        self._given, self.moved = given, present(pair[0])
         self.out_avals = [jax.typeof(pair[0][i]).to_tangent_aval() for i in self.moved]
         return pair
 
@@ -293,7 +294,7 @@ class _Derivative:
         ]
 
     def transposed(self, residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        given = tuple([self.moved[i] for i in _present(cotangents)])
+        given = tuple([self.moved[i] for i in present(cotangents)])
         cotangents = [each for each in cotangents if each is not None]
         if not given:
             return [None] * len(self._wrt)
@@ -358,11 +359,3 @@ def _likely_cotangents(result: Result) -> Positions:
     """The first scalar is usually the loss, and the rest auxiliary."""
     floats = tuple(i for i, x in enumerate(result.structs) if jnp.issubdtype(x.dtype, np.inexact))
     return next(((i,) for i in floats if not result.structs[i].shape), floats)
-
-
-def _present(values: Sequence[Any]) -> Positions:
-    return tuple([i for i, value in enumerate(values) if value is not None])
-
-
-def _merged(pair: tuple[list[Any], list[Any]]) -> list[Any]:
-    return [b if a is None else a for a, b in zip(*pair, strict=True)]

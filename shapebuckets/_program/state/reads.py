@@ -36,6 +36,7 @@ _NO_EFFECT = ("EXTENDED_ARG", "NOP", "PUSH_NULL")
 _BY_NAME = ("getattr", "hasattr")
 _REFLECTIVE = frozenset(["__dict__", "__getattribute__", "attrgetter", "eval", "exec", "vars"])
 _SETTING = frozenset(["__setattr__", "delattr", "setattr"])
+_LONGEST_TEST = 12  # in instructions
 _ENVIRON_FILE = os.getenv.__code__.co_filename
 
 
@@ -117,6 +118,17 @@ def reflects(code: CodeType) -> bool:
 def reflects_or_sets(code: CodeType) -> bool:
     """As `reflects`, counting code that sets such an attribute too."""
     return _of(code, True).reflects
+
+
+@functools.lru_cache(maxsize=4096)
+def asks_for_int(code: CodeType) -> bool:
+    """Whether it has a test like `type(n) is int`, which a symbol fails without leaving a guard."""
+    if not {"type", "int"} <= {*code.co_names}:
+        return False
+    steps = [*dis.get_instructions(code)]
+    places = [(x.argval, i) for i, x in enumerate(steps) if x.opname in _GLOBALS]
+    types, ints = ([i for name, i in places if name == wanted] for wanted in ("type", "int"))
+    return any(0 < later - i <= _LONGEST_TEST for i in types for later in ints)
 
 
 def _modules(name: str, namespace: dict[str, Any]) -> Iterator[str]:

@@ -34,7 +34,7 @@ class Snapshot:
         self._values: list[Any] = []
         self._facts: list[Any] = []
         self.possible_counters: set[tuple[int, Any]] = set()
-        """The int attributes of a library's objects, by the `id` of their dict and their name."""
+        """The ints that a trace may change unnoticed, by the `id` of their dict and their key."""
 
     def add_entry(self, table: dict[Any, Any], key: Any) -> Any:
         """Record one entry of a dict. Return its value, or `MISSING`."""

@@ -22,7 +22,7 @@ import jax
 import numpy as np
 
 from ..._jax.source import BELOW, USER, owner_of
-from ..._jax.watching import is_trusted
+from ..._jax.watching import is_input_or_output, is_trusted
 from ..reach import attributes
 from .reads import EVERY_ATTRIBUTE, Key, Path, Reads
 from .snapshot import MISSING, Snapshot
@@ -51,6 +51,8 @@ _INERT = (
 _WEAK = (weakref.WeakKeyDictionary, weakref.WeakSet, weakref.WeakValueDictionary)
 _ARRAY_FACTS = ("dtype", "itemsize", "nbytes", "ndim", "shape", "size")
 _HIDE_THEIR_STATE = ("_ctypes", "_io", "_queue", "_random", "_socket", "mmap", "sqlite3")
+# Their counters only give each new object an identity. Any other counter may be read by someone.
+_ONLY_NUMBER_OBJECTS = ("flax.ids",)
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
 _OURS = __name__.partition(".")[0]
 _METHODS = (types.FunctionType, classmethod, staticmethod)
@@ -248,6 +250,8 @@ class _Walk:
         elif base in (operator.attrgetter, operator.methodcaller):
             names = (each for each in value.__reduce__()[1] if type(each) is str)
             self.has_new_names |= self._reads.add_names(".".join(names).split("."))
+        elif base is functools.partial and _hides_a_call(value) and self._reads.includes_writes:
+            raise _CannotFollow
         elif base is weakref.ref:
             self._follow(value(), path)
         elif base is types.BuiltinFunctionType:
@@ -291,7 +295,8 @@ class _Walk:
             if type(namespace.get(name)) is int and _is_a_librarys(type(owner)):
                 if (id(namespace), name) in self._reads.counters:
                     continue
-                self.snapshot.possible_counters.add((id(namespace), name))
+                if type(owner).__module__ in _ONLY_NUMBER_OBJECTS:
+                    self.snapshot.possible_counters.add((id(namespace), name))
             if paths := self._paths(name, path, is_open):
                 self._follow_each(self.snapshot.add_entry(namespace, name), paths)
 
@@ -314,6 +319,11 @@ def ignore(scratch: object) -> None:
 
 def _may_be_the_users(held: object) -> bool:
     return callable(held) or type(held) is np.ndarray
+
+
+def _hides_a_call(partial: Any) -> bool:
+    """No watch sees `partial(print, flush=True)` print, since one built-in calls another."""
+    return type(partial.func) is types.BuiltinFunctionType and is_input_or_output(partial.func)
 
 
 def _is_scratch(value: object) -> bool:

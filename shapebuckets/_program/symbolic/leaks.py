@@ -1,5 +1,6 @@
 """Finds the symbols that outlive a trace, where one size would stand in for all the others."""
 
+import contextlib
 import gc
 import types
 from collections import OrderedDict, defaultdict, deque
@@ -61,7 +62,25 @@ def replace_kept_symbols(function: object, session: Session) -> bool:
             for old in gc.get_referents(holder):  # an empty cell has none
                 if (new := swapped(old)) is not old:
                     holder.cell_contents = new
+        else:
+            for name, old in _slots_or_members(holder):
+                if (new := swapped(old)) is not old:
+                    base: Any = type if issubclass(type(holder), type) else object
+                    base.__setattr__(holder, name, new)
     return True
+
+
+def _slots_or_members(holder: Any) -> list[tuple[str, Any]]:
+    """The attributes that are in no dict of the holder's own: a class's members, or slots."""
+    if issubclass(type(holder), type):
+        return [*vars(holder).items()]
+    found = []
+    for base in (each for each in type(holder).__mro__ if "__slots__" in vars(each)):
+        for name, slot in vars(base).items():
+            if type(slot) is types.MemberDescriptorType:
+                with contextlib.suppress(AttributeError):  # it is empty
+                    found.append((name, slot.__get__(holder)))
+    return found
 
 
 def _swap(holder: Any, key: Any, old: Any, new: Any) -> None:

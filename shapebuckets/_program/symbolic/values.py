@@ -39,6 +39,10 @@ def guard_values(jaxpr: _jax.Jaxpr) -> None:
 def _guard_truncation(symbol: Symbol, new_dtype: Any) -> None:
     """`jnp.int32(0.29 * n)` truncates a float64 under `jit`; a size value is often a float32."""
     session, dtype = symbol.session, symbol.as_aval().dtype
+    is_narrowed = np.dtype(new_dtype).kind in "iu" and np.dtype(new_dtype).itemsize < 4
+    if is_narrowed and symbol.expr.variables.isdisjoint(session.ceilings):
+        # `jnp.uint8(256)` raises under `jit`. The comparison keeps such sizes off this trace.
+        bool(np.iinfo(new_dtype).min <= symbol <= np.iinfo(new_dtype).max)
     if dtype.kind == "f" and np.dtype(new_dtype).kind in "iu":
         rounded = apply(session, dtype.type, symbol)
         if apply(session, int, symbol) != apply(session, int, rounded):

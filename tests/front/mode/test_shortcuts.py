@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 def traced(monkeypatch):
     """Under the mode: each function that goes on to JAX's tracing."""
     found, trace = [], Entry.trace
-    noted = lambda self: found.append(self._function) or trace(self)  # noqa: E731
+    noted = lambda self: found.append(self.function) or trace(self)  # noqa: E731
     # Our own code is not watched, and this must not count as a side effect of the user's.
     noted = types.FunctionType(noted.__code__, vars(sb), closure=noted.__closure__)
     monkeypatch.setattr(Entry, "trace", noted)
@@ -106,7 +106,7 @@ def test_an_equinox_module_is_not_traced(traced):
 
 
 def test_each_power_of_two_is_checked_by_a_real_trace():
-    f = jax.jit(lambda x: x.sum() + 1000 * (type(n := x.shape[0]) is int and n > 64))
+    f = jax.jit(lambda x: x.sum() + 1000 * (type(n := x.shape[0]).__name__ == "int" and n > 64))
     sizes = [*EARLY, *LATE, 100, 101, 102, 62]
     assert [f(np.ones(n)) for n in sizes] == [n + 1000 * (n > 64) for n in sizes]
 
@@ -123,10 +123,18 @@ def test_branches_on_the_size_each_get_a_program(traced):
 last_length = None
 
 
+def counted_on(self):
+    self.count += 1
+
+
 def effects():
     """By name: a function of a length, and one that reads what all its calls have done."""
     log, box, count, rng = [], types.SimpleNamespace(), 0, np.random.default_rng(0)
     cached = functools.cache(lambda n: n)
+
+    say = functools.partial(print, flush=True)
+    flags = type("Flags", (), {"__module__": "optax", "update": counted_on})()
+    flags.count = 0
 
     def counting(_n):
         nonlocal count
@@ -144,6 +152,8 @@ def effects():
         "draws": (lambda _: rng.random(), lambda: rng.bit_generator.state["state"]),
         "caches": (cached, lambda: cached.cache_info().currsize),
         "prints": (lambda _: print("tracing"), None),
+        "prints through a partial": (lambda _: say("tracing"), None),
+        "counts in a library's object": (lambda _: flags.update(), lambda: flags.count),
         "writes": (lambda _: sys.stderr.write("tracing"), None),
         "logs": (lambda _: _log.warning("tracing"), None),
         "warns": (lambda _: warnings.warn("tracing", stacklevel=1), None),
@@ -166,6 +176,112 @@ def test_a_function_with_a_side_effect_has_it_at_each_size(name, capsys, caplog)
     got = [*history()]
     with sb.paused():
         assert got == [*history()]
+
+
+@pytest.mark.parametrize("has_fixed_shapes", [False, True])
+def test_an_inner_jit_that_jax_has_cached_does_not_run_again(has_fixed_shapes):
+    lengths = []
+    inner = jax.jit(lambda x: lengths.append(x.shape) or 2 * x)
+    outer = jax.jit(lambda x: inner(x.sum() if has_fixed_shapes else x))
+    for n in (sizes := (*EARLY, *LATE)):
+        if not has_fixed_shapes:
+            inner(normal(n))
+        outer(normal(n))
+    assert lengths == ([()] if has_fixed_shapes else [(n,) for n in sizes])
+
+
+def test_no_symbol_is_left_in_a_slot_or_a_class():
+    class Stats:
+        __slots__ = ("blocks",)
+
+    stats = Stats()
+
+    @jax.jit
+    def total(x):
+        stats.blocks = Stats.halves = (x.shape[0] + 63) // 64
+        return x.sum()
+
+    for n in EARLY:
+        total(normal(n))
+        assert (type(stats.blocks), type(Stats.halves)) == (int, int)
+
+
+def test_a_test_of_a_lengths_type_keeps_the_real_traces():
+    f = jax.jit(lambda x: x[:5] if type(x.shape[0]) is int and x.shape[0] < 38 else x)
+    assert [len(f(normal(n))) for n in (*EARLY, 35)] == [*EARLY, 5]
+
+
+def test_a_length_that_outgrows_a_narrow_type_gets_jaxs_error():
+    f = jax.jit(lambda x: x + jnp.uint8(x.shape[0]))
+    for n in (240, 243, 250, 251):
+        f(np.ones(n, np.uint8))
+    with pytest.raises(OverflowError):
+        f(np.ones(256, np.uint8))
+
+
+def test_a_static_object_that_is_only_equal_is_read_at_a_new_size():
+    f = jax.jit(lambda x, settings: x * settings.power, static_argnums=1)
+    for n in EARLY:
+        f(np.arange(n), Settings(2))
+    assert f(np.arange(45), Settings(2.0)).dtype == np.float32
+
+
+def test_clearing_the_caches_frees_static_objects():
+    class Model:
+        predict = jax.jit(lambda self, x: x.sum(), static_argnums=0)
+
+    reference = weakref.ref(model := Model())
+    for n in EARLY:
+        model.predict(normal(n))
+    del model
+    jax.clear_caches(), gc.collect()
+    assert reference() is None
+
+
+def rough_loss(w, x):
+    hidden = jnp.tanh(x @ w)[1:]
+    scale = jnp.sqrt(lax.stop_gradient(jnp.abs(hidden).sum() * 0))  # its derivative is infinite
+    return jnp.where(jnp.isfinite(hidden), hidden, 0).mean() + scale + jnp.argmax(hidden) * 0.5
+
+
+def test_an_eager_gradient_derives_no_program_at_a_new_size(traced):
+    w = jnp.asarray(normal(3, 2))
+    for n in (*EARLY, 34):
+        jax.grad(lambda w, x: jnp.tanh(x @ w).mean())(w, normal(n, 3))
+    traced.clear()
+    got = [jax.grad(lambda w, x: jnp.tanh(x @ w).mean())(w, normal(n, 3)) for n in LATE]
+    assert traced == []
+    with sb.paused():
+        assert_same(got[-1], jax.grad(lambda w, x: jnp.tanh(x @ w).mean())(w, normal(LATE[-1], 3)))
+
+
+def pulled_twice(f):
+    def run(w, x):
+        _, pull = jax.vjp(lambda w: f(w, x), w)
+        return jax.jit(pull)(1.0), jax.linear_transpose(pull, 1.0)((w,))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        lambda f: jax.value_and_grad(f, (0, 1)),
+        jax.jacrev,
+        jax.hessian,
+        lambda f: jax.grad(lambda w, x: jax.grad(f)(w, x).sum()),
+        pulled_twice,
+    ],
+)
+def test_eager_derivatives_are_plain_jaxs(transformed):
+    f, calls = (
+        transformed(rough_loss),
+        [jax.device_put((normal(3, 2), normal(n, 3))) for n in EARLY],
+    )
+    got = [f(*call) for call in calls]
+    with sb.paused():
+        assert_same(got[-1], f(*calls[-1]))
+    assert all(np.isfinite(each).all() for each in jax.tree.leaves(got))
 
 
 def test_a_flag_that_the_caller_resets_is_set_again():
@@ -249,7 +365,7 @@ def test_a_donated_state_is_reused_with_no_trace(traced):
 
 
 def test_checking_covers_a_call_that_is_not_traced():
-    f = jax.jit(lambda x: x.sum() + (type(n := x.shape[0]) is int and n == 45))
+    f = jax.jit(lambda x: x.sum() + (type(n := x.shape[0]).__name__ == "int" and n == 45))
     with sb.install(check=True):
         for n in EARLY:
             f(np.ones(n))
