@@ -16,7 +16,7 @@ from .._jax import host_arrays
 from .._jax.meshes import committed_sharding, is_spread
 from .._program.workload import Workload
 from .routing.family import Family
-from .tuning.prices import DETOUR, Prices, copy_seconds
+from .tuning.prices import DETOUR, compile_seconds, copy_seconds
 from .tuning.tiers import Standing
 
 # With fewer, as in `concatenate([cache, row])`, the count seldom varies, and a bucket is quicker.
@@ -63,9 +63,9 @@ class Pieces:
         is_on_accelerator = host_arrays.is_on_accelerator(like)
         sizes = (x.size * x.dtype.itemsize for x in (*jaxpr.in_avals, *jaxpr.out_avals))
         loss = DETOUR + sum(copy_seconds(nbytes, is_on_accelerator) for nbytes in sizes)
-        compile_seconds = Prices(Workload(jaxpr), (), next(iter(like.devices())).platform).compile
-        self.pays = loss < compile_seconds
-        self.standing = Standing(family.traffic, compile_seconds, loss)
+        seconds = compile_seconds(Workload(jaxpr), next(iter(like.devices())).platform)
+        self.pays = loss < seconds
+        self.standing = Standing(family.traffic, seconds, loss)
 
     def run(self, arguments: Sequence[Any]) -> list[jax.Array]:
         self.standing.note_call()

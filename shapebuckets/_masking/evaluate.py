@@ -26,6 +26,7 @@ from .operand import Operand, has_zero
 from .origin import UNKNOWN
 from .rules.unsupported import advice
 from .size import Shape, Size, Sizes, Unmaskable, capacities
+from .softmax import Softmaxes, softmaxes_in
 from .step import Step
 
 # XLA moves a constant operand of these into their bodies.
@@ -73,10 +74,12 @@ class Evaluator:
         def read(atom: Any) -> Operand:
             return self._constant(atom.val, atom) if type(atom) is jex.Literal else env[atom]
 
+        # Poison in the padding would undo the one mask.
+        softmaxes = Softmaxes({}, {}) if self._spoil else softmaxes_in(jaxpr)
         self._conditions.append(only_if)
         try:
             for equation in jaxpr.eqns:
-                results = self._evaluate(equation, [*map(read, equation.invars)])
+                results = self._sparing_masks(softmaxes, equation, [*map(read, equation.invars)])
                 env.update(zip(equation.outvars, results, strict=True))
         finally:
             self._conditions.pop()
@@ -89,6 +92,19 @@ class Evaluator:
         if not self._guards_loops:
             return True
         return functools.reduce(operator.and_, self._conditions, self._definitions.are_as_guessed())
+
+    def _sparing_masks(
+        self, softmaxes: Softmaxes, equation: _jax.Equation, operands: list[Operand]
+    ) -> list[Operand]:
+        if (axes := softmaxes.shifts.get(id(equation))) and operands[0].varying_axes(axes):
+            operands[0] = Operand(operands[0].filled(-jnp.inf, sorted(axes)), operands[0].shape)
+        if not (spared := softmaxes.sums.get(id(equation))):
+            return self._evaluate(equation, operands)
+        for i in spared:  # only along the summed axes, so the results must not inherit it
+            operands[i] = dataclasses.replace(operands[i], zero_padded=True)
+        return [
+            dataclasses.replace(y, zero_padded=False) for y in self._evaluate(equation, operands)
+        ]
 
     def _evaluate(self, equation: _jax.Equation, operands: list[Operand]) -> list[Operand]:
         self._stack.append(equation)

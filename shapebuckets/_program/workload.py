@@ -29,7 +29,8 @@ _FREE = frozenset(["broadcast_in_dim", "iota", "reshape", "squeeze", "stop_gradi
 _PICKING = frozenset(["dynamic_slice", "gather", "slice"])
 # Each of these is about this many times as slow as `add`, for each element.
 _SLOWNESS = {
-    **dict.fromkeys(["argmax", "argmin", "gather", "reduce_window_max", "reduce_window_sum"], 4),
+    **dict.fromkeys(["argmax", "argmin", "erf", "exp", "gather", "log", "logistic", "tanh"], 4),
+    **dict.fromkeys(["atan2", "cos", "digamma", "lgamma", "pow", "sin", "tan"], 16),
     **dict.fromkeys(["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "erf_inv"], 8),
     **dict.fromkeys(["scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul"], 8),
     **dict.fromkeys(["random_bits", "random_split", "threefry2x32", "top_k"], 32),
@@ -38,6 +39,8 @@ _SLOWNESS = {
 # A cut or a join compiles like one more equation for each this many pieces.
 _ARRAYS_PER_EQUATION = 4
 _CUBIC = frozenset(["cholesky", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"])
+# Along a varying axis, an FFT is masked as three longer ones; see `_masking/rules/fourier.py`.
+_MASKED_FFT_SLOWNESS, _MASKED_FFT_BYTES = 12 * _SLOWNESS["fft"], 96
 # A `while` may run for any number of steps. The first is taken for the program's main loop.
 _STEPS_OF_A_WHILE, _STEPS_OF_AN_INNER_WHILE = 64, 4
 
@@ -71,6 +74,8 @@ class Workload:
         """The equations that a run executes, the elements that they touch, and their products."""
         self.memory = Amount()
         """The most bytes that are alive at once."""
+        self.masking, self.masking_memory = Amount(), Amount()
+        """The elements and the bytes that masking adds, where that is far more than a mask."""
         self.has_a_while = False
         """If so, the number of steps is a guess, and only ratios between sizes can be trusted."""
         self._alive = Amount()
@@ -112,6 +117,13 @@ class Workload:
         operands, results = ([*map(_shape, each)] for each in (equation.invars, equation.outvars))
         for shape in results if name in _PICKING else (*operands, *results):
             self.elements.add((*repeats, *shape), _SLOWNESS.get(name, 1))
+        if window := params.get("window_dimensions"):
+            pooled = operands[0] if name.startswith("select_and_scatter") else results[0]
+            self.elements.add((*repeats, *pooled, *map(term_of, window)))
+        for length in params["fft_lengths"] if name == "fft" else ():
+            if isinstance(term_of(length), Expr):
+                self.masking.add((*repeats, *operands[0]), _MASKED_FFT_SLOWNESS)
+                self.masking_memory.add(operands[0], _MASKED_FFT_BYTES)
         if factors := _multiplications(name, params, operands, results):
             self.products += 1
             self.multiplications.add((*repeats, *factors))

@@ -24,7 +24,7 @@ from ..._sizes.region import Bucket
 from ..._tables import remember
 from ..methods import Variant
 from ..tuning import tiers
-from ..tuning.prices import Prices, Quote
+from ..tuning.prices import COST_OF_MASKS, MASKED_COMPILE, Prices, Quote
 from ..tuning.tiers import Standing, Traffic
 from .signature import Signature
 
@@ -40,8 +40,6 @@ _SPARE_BYTES = 2**25
 # sizes, and where the sizes so far make them likely.
 _SMALL_ALLOWANCE, _LARGE_ALLOWANCE = 1 / 4096, 1 / 64
 _WIDEST_RUNG = 2**16
-# A bucket takes this many times as long as an exact compile, since it is masked first.
-_BUCKET_COMPILE = 1.5
 _FEWEST_BUCKETS_TO_JUDGE = 8
 _MOST_SHAPES = 1024
 
@@ -228,7 +226,7 @@ class Chooser:
         most = max(shares.values())
         best = next(offer for offer, share in shares.items() if share >= most - abs(most) / 2)
         self._savings[best.bucket] += lost * max(shares[best], 0)
-        is_earned = tiers.is_hot(self._savings[best.bucket], _BUCKET_COMPILE * self.prices.compile)
+        is_earned = tiers.is_hot(self._savings[best.bucket], MASKED_COMPILE * self.prices.compile)
         return best if is_earned else None
 
     def _candidates(self, choice: Choice, likely: Mapping[str, float]) -> Iterator[_Offer]:
@@ -249,6 +247,8 @@ class Chooser:
         exact, pinned = choice.exact, choice.pinned
         widest = self._offer(rungs, pinned)
         least_loss = widest.quote.loss(exact)
+        if self.prices.has_a_while:  # the smallest loss may be repeated any number of times
+            return widest
         growing = [n for n, rung in rungs.items() if 0 < rung < _WIDEST_RUNG and n not in pinned]
         while growing:
             name = min(growing, key=rungs.__getitem__)
@@ -266,12 +266,13 @@ class Chooser:
     def _is_tolerable(self, offer: _Offer, exact: Quote) -> bool:
         """Whether the call is never much worse off in this bucket than under plain JAX."""
         padded, spared = offer.quote, self.prices.compile
+        is_proportionate = padded.run + padded.masks <= (1 + _TOLERANCE + COST_OF_MASKS) * exact.run
         # The true arguments and results are alive beside their padded copies.
         more_memory = padded.memory - exact.memory + min(padded.copied_bytes, exact.copied_bytes)
         return (
             padded.loss(exact) <= min(spared / 2 + _TOLERANCE * exact.run, spared)
             and more_memory <= max(_TOLERANCE * exact.memory, _SPARE_BYTES)
-            and (padded.run <= (1 + _TOLERANCE) * exact.run or not self.prices.has_a_while)
+            and (is_proportionate or not self.prices.has_a_while)
         )
 
     def _offer(self, rungs: Sizes, pinned: tuple[str, ...] = ()) -> _Offer:

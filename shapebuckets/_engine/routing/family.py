@@ -36,7 +36,7 @@ from ..._sizes.region import Bucket
 from ..methods import NOTHING_BOUND, Binding, Instance, Method, Variant
 from ..methods.symbolic import masked
 from ..methods.template import Templates, serves
-from ..tuning.tiers import Traffic
+from ..tuning.tiers import Credit, Traffic
 from .chooser import TOO_VARIED, Chooser
 from .signature import Signature
 from .signatures import Executables
@@ -44,6 +44,10 @@ from .signatures import Executables
 _METHOD = Templates()
 # Most programs see one shape, or two with a short last batch. Padding must not slow those.
 _EXACT_CALLS = 2
+# A large program stays exact for longer, until there is `Credit` for its first bucket.
+_MOST_EXACT_CALLS = 5
+# Learning a program and masking it adds this many times its exact compile.
+_LEARNING = 1.5
 _MOST_TEMPLATES = 16
 MOST_LENGTHS = 32
 _MOST_FAMILIES = 4096
@@ -75,6 +79,8 @@ class TracedCall:
     options: Options
     has_run_before: Callable[[], bool]
     """Whether the function has run in another family, as happens when JAX unrolls a scan."""
+    compile_seconds: Callable[[], float]
+    """What JAX would take to compile it, by the cost model."""
     learn: Callable[["Family", Options, bool], "Member | None"] | None = None
     """Tries the symbolic method, given whether a template serves the call; see `shortcut.py`."""
 
@@ -119,7 +125,7 @@ class Families:
     """All the families. The least recently used is dropped first, along with its executables."""
 
     def __init__(self, store: Executables, ladders: Ladders | None) -> None:
-        self._store, self._ladders = store, ladders
+        self._store, self._ladders, self._credit = store, ladders, Credit()
         self._lock = threading.Lock()
         self._all: cachetools.LRUCache[Hashable, Family]
         self._all = cachetools.LRUCache(_MOST_FAMILIES, _weight)
@@ -128,7 +134,9 @@ class Families:
         key = _Key((call.parts.skeleton, call.options))
         with self._lock:
             known = self._all.get(key)
-        family = known or Family(self._store, self._ladders, int(call.has_run_before()))
+        family = known or Family(
+            self._store, self._ladders, self._credit, int(call.has_run_before())
+        )
         members = family.members(call)
         if not known and _weight(family) <= _MOST_FAMILIES:
             with self._lock:
@@ -138,7 +146,7 @@ class Families:
     def of_pieces(self, equation: _jax.Equation) -> "Family":
         """The family of a cut or a join, whatever the number of its pieces; see `pieces.py`."""
         with self._lock:
-            return self._all.setdefault(equation.primitive, Family(self._store, None, 0))
+            return self._all.setdefault(equation.primitive, Family(self._store, None, Credit(), 0))
 
     def clear(self) -> None:
         with self._lock:
@@ -154,8 +162,10 @@ class Families:
 class Family:
     """Programs with one skeleton. Each length that differs is a dimension, or a formula of them."""
 
-    def __init__(self, store: Executables, ladders: Ladders | None, calls: int) -> None:
-        self.traffic = Traffic()
+    def __init__(
+        self, store: Executables, ladders: Ladders | None, credit: Credit, calls: int
+    ) -> None:
+        self.traffic = Traffic(credit)
         self.quickest_compile_seconds = 0.0
         """How long JAX took to compile one of its programs. It is for the report alone."""
         self.nbytes = 0
@@ -163,6 +173,7 @@ class Family:
         self.is_foreign = False
         self._store, self._ladders, self._calls = store, ladders, calls
         self._lock = threading.Lock()
+        self._is_bucketed = False
         self._template: Template | None = None
         self._branches: list[Branch] = []
 
@@ -175,7 +186,7 @@ class Family:
         """A member for each template that fits a call, newest first. Empty for a new family."""
         parts = call.parts
         with self._lock:
-            if self.is_new():
+            if not (self._is_bucketed or self._starts_bucketing(call)):
                 self._fit(parts)
                 return []
             branches = [each for each in self._branches[::-1] if serves(each.variant, {}, parts)]
@@ -188,6 +199,15 @@ class Family:
 
     def note_exact_compile(self, seconds: float) -> None:
         self.quickest_compile_seconds = min(self.quickest_compile_seconds or seconds, seconds)
+
+    def _starts_bucketing(self, call: TracedCall) -> bool:
+        credit, seconds = self.traffic.credit, call.compile_seconds()
+        if not self.is_new():
+            must = bool(self._ladders) or self._calls > _MOST_EXACT_CALLS
+            self._is_bucketed = credit.take(_LEARNING * seconds, must)
+        if not self._is_bucketed:
+            credit.note_exact_compile(seconds)
+        return self._is_bucketed
 
     def _fit(self, parts: Parts) -> Template:
         # A device array that a function closes over is an argument, so that we keep none alive.

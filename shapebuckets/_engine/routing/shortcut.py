@@ -213,7 +213,8 @@ class Shortcut:
         if not isinstance(trace, Trace) or self._conduct.is_noticeable or trace.has_effects:
             return None
         if known:  # the state has changed, which matters only if the program has
-            known.is_current = are_identical(trace, known.trace, without_closures)
+            is_same = are_identical(trace, known.trace, without_closures)
+            known.is_current = is_same and not known.has_lost_an_array
             return known if known.is_current else None
         guards = Checklist(trace.guards)
         if not (_is_general(guards, sizes) and _reuses(trace, options.donated)):

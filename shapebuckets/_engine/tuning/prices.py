@@ -4,6 +4,7 @@ It reads no clock. So its choices depend only on the programs and on the order o
 seeded run repeats bit for bit. The rates need only be right to within a few times.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -35,11 +36,19 @@ class _Rates(NamedTuple):
     compiled_product: float
 
 
-_CPU = _Rates(2e-7, 2.5e-10, 3e-11, 0.03, 7e-4, 0)
+_CPU = _Rates(1e-8, 2.5e-10, 3e-11, 0.03, 7e-4, 0)
 # A GPU's compiler tries several kernels for each product.
 _ACCELERATOR = _Rates(2e-6, 2e-12, 2e-14, 0.06, 2e-3, 0.03)
 
+MASKED_COMPILE = 1.5
+"""A bucket's compile takes this many times as long as an exact one, since it is masked first."""
 RESIZING_COMPILE = _ACCELERATOR.empty_compile
+
+
+def compile_seconds(workload: Workload, platform: str) -> float:
+    rates = _CPU if platform == "cpu" else _ACCELERATOR
+    equations = rates.compiled_equation * workload.equations
+    return rates.empty_compile + equations + rates.compiled_product * workload.products
 
 
 def copy_seconds(nbytes: float, is_on_accelerator: bool) -> float:
@@ -69,11 +78,7 @@ class Prices:
         self._workload, rates = workload, _CPU if platform == "cpu" else _ACCELERATOR
         self._is_on_accelerator = platform not in host_arrays.HOST_PLATFORMS
         self._most_for_a_copy = RESIZING_COMPILE if self._is_on_accelerator else math.inf
-        self.compile = (
-            rates.empty_compile
-            + rates.compiled_equation * workload.equations
-            + rates.compiled_product * workload.products
-        )
+        self.compile = compile_seconds(workload, platform)
         self.has_a_while = workload.has_a_while
         self._masks, self._run, self._copied = Amount(), Amount(), Amount()
         for amount, rate in (
@@ -85,6 +90,8 @@ class Prices:
                 self._run.terms[key] += count * rate
         for key, count in workload.elements.terms.items():
             self._masks.terms[key] = bool(key) * count * rates.element * COST_OF_MASKS
+        for key, count in workload.masking.terms.items():
+            self._masks.terms[key] += count * rates.element
         self._copies: Counter[tuple[Expr, ...]] = Counter()
         for each in filter(lambda array: array.varies, arrays):
             self._copies[self._copied.add(each.shape, each.dtype.itemsize)] += 1
@@ -98,7 +105,9 @@ class Prices:
         rungs, pinned = dict(bucket.rungs), {*bucket.pinned}
         # A length such as `n - k` is not greatest when every size is at its rung.
         ranges = {name: (n if name in pinned else min(n, 1), n) for name, n in rungs.items()}
-        return self._quote(lambda n: _finite(bounds(n, ranges)[1], n, rungs), pinned)
+        room = functools.cache(lambda n: _finite(bounds(n, ranges)[1], n, rungs))
+        quote = self._quote(room, pinned)
+        return quote._replace(memory=quote.memory + self._workload.masking_memory.at(room))
 
     def _quote(self, value_of: Callable[[Expr], float], pinned: Set[str] = frozenset()) -> Quote:
         nbytes = copying = 0.0

@@ -27,10 +27,30 @@ def is_hot(lost_seconds: float, compile_seconds: float) -> bool:
     return lost_seconds > compile_seconds
 
 
+class Credit:
+    """The seconds that the mode may risk on first buckets, which pay only if more sizes come.
+
+    It is half a second, a quarter of what the exact compiles have taken, and all that buckets have
+    saved. So a program with only three or four shapes loses little.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = 0.5
+
+    def note_exact_compile(self, seconds: float) -> None:
+        self.seconds += seconds / 4
+
+    def take(self, seconds: float, must: bool) -> bool:
+        if is_taken := must or seconds <= self.seconds:
+            self.seconds -= seconds
+        return is_taken
+
+
 class Traffic:
     """How the shapes of one family come and go."""
 
-    def __init__(self) -> None:
+    def __init__(self, credit: Credit) -> None:
+        self.credit = credit
         self.calls = self.shapes = self.proved_hot = 0
         self._calls_at_newest_shape = 0
 
@@ -60,6 +80,7 @@ class Standing:
         self.loss = loss
         """The seconds that each call loses."""
         traffic.note_new_shape()
+        traffic.credit.seconds += compile_seconds * (traffic.shapes > 1)  # the first was compiled
 
     def note_call(self) -> None:
         self._traffic.calls += 1
@@ -78,4 +99,5 @@ class Standing:
         An executable for one of those may never run again, so each promotion doubles the wait.
         """
         self._traffic.proved_hot += is_hot(self.lost, self._compile)
+        self._traffic.credit.seconds -= self._compile + self.lost
         self.lost, self._compile = 0.0, 2 * self._compile

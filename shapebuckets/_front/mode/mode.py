@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import jax
+
 from ... import _jax
 from ..._engine.arguments.leaves import own_layouts, placement
 from ..._engine.compiling.cache import Cache
@@ -19,6 +21,7 @@ from ..._engine.routing.family import Options, TracedCall, parts_of
 from ..._engine.routing.shortcut import Numbers, RealTrace, Shortcut
 from ..._engine.traced import Bug, Exactly, Missed, Planned, Programs, WarmProgram
 from ..._engine.transfers.moves import copied
+from ..._engine.tuning.prices import compile_seconds
 from ..._errors import CannotMask, Fallback
 from ..._jax import dispatching, transforms
 from ..._jax.caches import OnClear, bound_traces
@@ -30,6 +33,7 @@ from ..._jax.guards import results_are_checked
 from ..._jax.source import BELOW, owner_of
 from ..._observe import compiles, totals
 from ..._observe.tally import OTHER, Tally, label, new_tally
+from ..._program.workload import Workload
 from ..._sizes.ladders import Ladders
 from ..._tables import remember
 from ..compare import assert_agree
@@ -267,7 +271,11 @@ def _describe(miss: Miss) -> TracedCall:
         zeros=zeros(miss) if has_float_iota(miss) else (),
     )
     has_run_before = functools.partial(has_staged_scan, miss.jaxpr)
-    return TracedCall(parts_of(miss.placed_jaxpr()), options, has_run_before)
+
+    def seconds() -> float:
+        return compile_seconds(Workload(miss.jaxpr), jax.default_backend())
+
+    return TracedCall(parts_of(miss.placed_jaxpr()), options, has_run_before, seconds)
 
 
 def _exactly(miss: Miss, why: Exactly | Fallback) -> Any:

@@ -84,6 +84,40 @@ def test_a_loop_of_unknown_length_is_padded_little(routes):
     assert 1 < growth(routes[-1]) < 1.3
 
 
+def test_a_loop_of_unknown_length_on_a_tiny_array_gets_no_wide_bucket(routes):
+    swing = jax.jit(lambda x, steps: lax.fori_loop(0, steps, lambda _, y: jnp.sin(y) + 0.1, x))
+    for n in (3, 4, 5):
+        swing(normal(n), 2)
+    assert dict(routes[-1].rungs)["n0"] <= 8
+
+
+def test_a_long_fft_is_left_to_jax(routes):
+    spectrum = jax.jit(lambda x: jnp.abs(jnp.fft.rfft(x)).max())
+    for n in (100, 101, 102, 300_000):
+        spectrum(normal(n))
+    assert [route.sizes["n0"] for route in routes] == [102]
+
+
+def test_a_pools_window_counts_as_work():
+    def work(width):
+        pooled = jax.make_jaxpr(lambda x: lax.reduce_window(x, 0.0, lax.add, [width], [1], "SAME"))
+        return Workload(pooled(normal(100))).elements.at(None)
+
+    assert work(31) > 5 * work(3)
+
+
+def test_a_large_program_waits_for_more_sizes(routes):
+    def deep(x):
+        for _ in range(450):
+            x = jnp.abs(x) - 1
+        return x
+
+    f = jax.jit(deep)
+    for n in range(40, 46):
+        f(normal(n))
+    assert 0 < len(routes) < 4
+
+
 def test_a_tighter_bucket_is_compiled_once_a_wide_one_has_lost_a_compile(routes):
     ranks = jax.jit(lambda x: jnp.argsort(x))
     for n in (30_000, 31_000, 32_000, *range(100, 200)):
