@@ -38,7 +38,7 @@ _TOLERANCE = 1 / 4
 _SPARE_BYTES = 2**25
 # What widening a bucket may cost each call, as a share of a compile: on the mere chance of larger
 # sizes, and where the sizes so far make them likely.
-_SMALL_ALLOWANCE, _LARGE_ALLOWANCE = 1 / 4096, 1 / 64
+_SMALL_ALLOWANCE, _LARGE_ALLOWANCE = 1 / 16384, 1 / 64
 _WIDEST_RUNG = 2**16
 _FEWEST_BUCKETS_TO_JUDGE = 8
 _MOST_SHAPES = 1024

@@ -222,7 +222,8 @@ class _Walk:
             self.snapshot.add_reader(functools.partial(attributes, value))
             self.snapshot.add_class_of(value)
         base = next(each for each in kind.__mro__ if _is_native(each))
-        if base not in (object, types.SimpleNamespace):
+        # A base no larger than `object` has no state of its own, as with a `msgspec.Struct`.
+        if base.__basicsize__ > object.__basicsize__ and base is not types.SimpleNamespace:
             self._native(value, base, path)
         elif any("__slots__" in vars(each) and each.__slots__ for each in kind.__mro__):  # type: ignore[attr-defined]
             self._slots(value, path)

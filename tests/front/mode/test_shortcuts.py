@@ -105,6 +105,19 @@ def test_an_equinox_module_is_not_traced(traced):
     with_no_trace(lambda n: predict(model, normal(n, 4)), traced)
 
 
+def test_a_struct_is_followed_like_any_other_object(traced):
+    import msgspec
+
+    class Config(msgspec.Struct):
+        scale: int
+
+    config = Config(2)
+    f = jax.jit(lambda x: x.sum() * config.scale)
+    with_no_trace(lambda n: f(normal(n)), traced)
+    config.scale = 3
+    assert f(np.ones(46, "f4")) == 138
+
+
 def test_each_power_of_two_is_checked_by_a_real_trace():
     f = jax.jit(lambda x: x.sum() + 1000 * (type(n := x.shape[0]).__name__ == "int" and n > 64))
     sizes = [*EARLY, *LATE, 100, 101, 102, 62]
