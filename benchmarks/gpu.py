@@ -36,7 +36,7 @@ class Scale(NamedTuple):
 
 
 FULL = Scale(
-    4, 512, np.random.default_rng(0).permutation(np.arange(129, 512))[:12].tolist(), 50, 30
+    4, 512, np.random.default_rng(0).permutation(np.arange(129, 512))[:12].tolist(), 50, 60
 )
 TINY = Scale(1, 8, [37, 50, 43, 59], 2, 2)
 
@@ -87,10 +87,14 @@ def cold_and_warm(
     yield Comparison(f"{title}: warm", "ms", each)
 
 
-def run(scale: Scale) -> Iterator[Comparison]:
+def inputs(scale: Scale) -> tuple[Any, dict[int, np.ndarray]]:
     matrix = jax.device_put(normal(scale.width, scale.width) / np.float32(scale.width**0.5))
     weights = [[jnp.roll(matrix, 4 * i + j, 0) for j in range(4)] for i in range(scale.layers)]
-    on_host = {n: normal(n, scale.width) for n in scale.lengths}
+    return weights, {n: normal(n, scale.width) for n in scale.lengths}
+
+
+def run(scale: Scale) -> Iterator[Comparison]:
+    weights, on_host = inputs(scale)
     on_device = jax.device_put(on_host)
 
     def calling(function: Callable[..., Any], xs: Mapping[int, Any]) -> Callable[[int], Any]:
@@ -105,9 +109,8 @@ def run(scale: Scale) -> Iterator[Comparison]:
     ]:
         ours, exact = sb.bucketed(DIMS)(function), jax.jit(fresh(function))
         yield from cold_and_warm(title, calling(ours, xs), calling(exact, xs), scale)
-    # New lengths, since a GPU remembers the kernels that it has tuned for each shape.
-    scale = scale._replace(lengths=[n + 2 * max(scale.lengths) for n in scale.lengths])
-    on_host = {n: normal(n, scale.width) for n in scale.lengths}
+    # Another width, since a GPU remembers the kernels that it has tuned for each shape.
+    weights, on_host = inputs(scale._replace(width=scale.width * 3 // 4))
     with sb.install():
         ours, exact = calling(jax.jit(fresh(gradient)), on_host), calling(paused(gradient), on_host)
         yield from cold_and_warm("Gradient, process-wide mode", ours, exact, scale)

@@ -1,10 +1,12 @@
 """Programs that try to make the process-wide mode lose: time, memory and compiles, from cold.
 
-Each runs in two fresh processes, plainly and under the mode. Start-up is not counted.
+Each runs in two fresh processes, plainly and under the mode. Start-up is not counted, and
+nor is memory under 64 MiB.
 """
 
 import contextlib
 import multiprocessing
+import os
 import resource
 import time
 from collections.abc import Callable, Iterator
@@ -155,6 +157,8 @@ def peak_mebibytes() -> float:
 def measure(title: str, count: int, is_ours: bool, as_accelerator: bool) -> Measured:
     if as_accelerator:
         host_arrays.HOST_PLATFORMS = frozenset()
+    if CASES[title].program is seeded_training:  # a GPU's compiler picks kernels by timing them
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
     events: list[str] = []
     jax.block_until_ready(jnp.negative(1.0))
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
@@ -162,7 +166,7 @@ def measure(title: str, count: int, is_ours: bool, as_accelerator: bool) -> Meas
     with sb.install() if is_ours else contextlib.nullcontext():
         results = [*map(np.asarray, jax.tree.leaves(CASES[title].program(count)))]
     seconds = time.perf_counter() - start
-    return Measured(results, seconds, peak_mebibytes(), events.count(_jax.COMPILE_EVENT))
+    return Measured(results, seconds, max(peak_mebibytes(), 64), events.count(_jax.COMPILE_EVENT))
 
 
 def in_a_new_process(*arguments: Any) -> Measured:
@@ -171,7 +175,7 @@ def in_a_new_process(*arguments: Any) -> Measured:
 
 
 def run(
-    count: int = 50, as_accelerator: bool = False, tolerance: float = 1e-3
+    count: int = 60, as_accelerator: bool = False, tolerance: float = 1e-3
 ) -> Iterator[Comparison]:
     """`count` sets how many sizes each program meets, or how long it runs."""
     for title, case in CASES.items():

@@ -96,7 +96,7 @@ def _port(text: str) -> int:
 
 
 def _ladder(text: str) -> list[int] | None:
-    if text == "adaptive":  # the worker's word for rungs that follow the traffic, as ours do
+    if text == "adaptive":  # the worker's word; here it is the default, as the mode chooses rungs
         return None
     rungs = [part.strip() for part in text.strip("[]").split(",")]
     if not all(rung.isdecimal() and int(rung) for rung in rungs):

@@ -18,6 +18,7 @@ from jax._src import config, pjit
 from . import ArrayImpl, Jaxpr, dispatching, flatten, outside_any_trace, transforms, versions
 from .dispatching import Answered
 from .hooks import Hooks
+from .stored import UnspecifiedValue
 
 Statics = tuple[tuple[Any, Any], ...]
 """The static arguments, each with its position or its name."""
@@ -65,6 +66,15 @@ class Entry:
     def identity(self) -> int:
         """The same for each call of one jitted function, for as long as `storage` lives."""
         return id(self._info)
+
+    @property
+    def has_options(self) -> bool:
+        """Whether the `jit` was given more than its static arguments, such as a device."""
+        info = self._info
+        given = (*info.in_shardings_leaves, *info.out_shardings_leaves)
+        others = info.donate_argnums, info.donate_argnames, info.compiler_options_kvs
+        is_placed = info.device or info.backend or {*map(type, given)} != {UnspecifiedValue}
+        return bool(is_placed or any(others))
 
     def storage(self) -> "weakref.WeakKeyDictionary[Any, Any]":
         """A table that the jitted function owns, so its values may refer to that function."""

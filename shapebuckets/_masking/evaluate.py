@@ -25,7 +25,7 @@ from .moves import fit
 from .operand import Operand, has_zero
 from .origin import UNKNOWN
 from .rules.unsupported import advice
-from .size import Shape, Size, Sizes, Unmaskable, capacities
+from .size import Shape, Size, Sizes, Unmaskable, capacities, least
 from .softmax import Softmaxes, softmaxes_in
 from .step import Step
 
@@ -74,7 +74,7 @@ class Evaluator:
         def read(atom: Any) -> Operand:
             return self._constant(atom.val, atom) if type(atom) is jex.Literal else env[atom]
 
-        # Poison in the padding would undo the one mask.
+        # When the padding is poisoned for checking, every operation needs its own mask.
         softmaxes = Softmaxes({}, {}) if self._spoil else softmaxes_in(jaxpr)
         self._conditions.append(only_if)
         try:
@@ -98,9 +98,11 @@ class Evaluator:
     ) -> list[Operand]:
         if (axes := softmaxes.shifts.get(id(equation))) and operands[0].varying_axes(axes):
             operands[0] = Operand(operands[0].filled(-jnp.inf, sorted(axes)), operands[0].shape)
-        if not (spared := softmaxes.sums.get(id(equation))):
+        sums = softmaxes.sums.get(id(equation), ())
+        if not (spared := [i for i in sums if min(map(least, operands[i].shape)) > 0]):
             return self._evaluate(equation, operands)
-        for i in spared:  # only along the summed axes, so the results must not inherit it
+        # The padding is zero only along the summed axes, so the results are not marked so.
+        for i in spared:
             operands[i] = dataclasses.replace(operands[i], zero_padded=True)
         return [
             dataclasses.replace(y, zero_padded=False) for y in self._evaluate(equation, operands)

@@ -5,7 +5,8 @@
     p @ v                    and nor does p
 
 Where a row's maximum is not finite, its padding may be NaN instead. But then so is some of its
-data, and a sum over the whole row is NaN either way.
+data, and a sum over the whole row is NaN either way. An empty row has no data, so an axis that
+may be empty needs every mask.
 """
 
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ import numpy as np
 from jax import lax
 
 from .. import _jax
+from .._program.trace import ArrayType
 
 Axes = frozenset[int]
 
@@ -56,9 +58,11 @@ def softmaxes_in(jaxpr: _jax.Jaxpr) -> Softmaxes:
         first, *others = equation.invars or [None]
         if equation.primitive is lax.exp_p and (shift := maker(first)):
             is_shift = shift.primitive is lax.sub_p and first.aval.dtype in _WITH_INFINITIES
+            is_shift = is_shift and _keeps_its_shape(shift)
             if is_shift and (axes := reduced(shift.invars[1], lax.reduce_max_p, shift.invars[0])):
                 found.shifts[id(shift)] = rows[equation.outvars[0]] = axes
         is_share = equation.primitive is lax.div_p and maker(first) and first in rows
+        is_share = is_share and _keeps_its_shape(equation)
         if is_share and reduced(others[0], lax.reduce_sum_p, first) == rows[first]:
             rows[equation.outvars[0]] = rows[first]
         for i, axes in _summed(equation) if rows else ():
@@ -68,6 +72,12 @@ def softmaxes_in(jaxpr: _jax.Jaxpr) -> Softmaxes:
 
 
 _WITH_INFINITIES = [*map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64))]
+
+
+def _keeps_its_shape(equation: _jax.Equation) -> bool:
+    """Whether the first operand is not broadcast."""
+    before, after = equation.invars[0].aval, equation.outvars[0].aval
+    return ArrayType.of(before).shape == ArrayType.of(after).shape
 
 
 def _changes_nothing(equation: _jax.Equation) -> bool:

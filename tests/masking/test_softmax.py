@@ -30,6 +30,18 @@ def test_it_gives_what_jit_does(name, odd):
     assert_same(masked(PROGRAMS[name], DIMS)(scores, v), jax.jit(PROGRAMS[name])(scores, v))
 
 
+def test_a_row_that_may_be_empty_adds_nothing():
+    f = masked(lambda x: jax.nn.softmax(x[5:]) @ x[5:])
+    assert f(normal(5)) == 0
+
+
+def test_scores_that_are_broadcast_keep_their_masks():
+    def total(x, y):
+        return jnp.exp(x - jnp.broadcast_to(x.max(), y.shape)).sum()
+
+    assert masked(total, {"x": "n, _", "y": "n, m"})(np.ones((7, 1)), np.ones((7, 5))) == 35
+
+
 def test_only_the_scores_are_masked():
     f = masked(PROGRAMS["attention"], DIMS)
     source = f._engine.compiler.source(route_of(f, normal(5, 11), normal(11, 3)))

@@ -214,7 +214,7 @@ class Chooser:
         """A tighter bucket that has earned its compile.
 
         To save time, only the call that completes a `review_step` is priced in the other buckets.
-        It stands for the calls before it.
+        Its saving is taken as typical of the calls since the last review.
         """
         loss = warm.offer.quote.loss(choice.exact)
         if (lost := warm.unreviewed_loss + loss) <= self.review_step:

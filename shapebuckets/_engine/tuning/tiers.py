@@ -30,8 +30,8 @@ def is_hot(lost_seconds: float, compile_seconds: float) -> bool:
 class Credit:
     """The seconds that the mode may risk on first buckets, which pay only if more sizes come.
 
-    It is half a second, a quarter of what the exact compiles have taken, and all that buckets have
-    saved. So a program with only three or four shapes loses little.
+    It starts at half a second. Each exact compile adds a quarter of its estimated time, and each
+    compile that is avoided adds all of it. So a program with few shapes loses little.
     """
 
     def __init__(self) -> None:
@@ -80,9 +80,10 @@ class Standing:
         self.loss = loss
         """The seconds that each call loses."""
         traffic.note_new_shape()
-        traffic.credit.seconds += compile_seconds * (traffic.shapes > 1)  # the first was compiled
 
     def note_call(self) -> None:
+        if not self.calls and self._traffic.calls:  # the family's first call paid for a compile
+            self._traffic.credit.seconds += self._compile
         self._traffic.calls += 1
         self.calls += 1
         self.lost += self.loss

@@ -268,6 +268,39 @@ def test_an_eager_gradient_derives_no_program_at_a_new_size(traced):
         assert_same(got[-1], jax.grad(lambda w, x: jnp.tanh(x @ w).mean())(w, normal(LATE[-1], 3)))
 
 
+def test_a_pullback_needs_only_the_arguments_that_jax_keeps():
+    for n in EARLY:
+        x, floor = jax.device_put(np.ones(n, "f4")), np.zeros(n, "f4")
+        y, pull = jax.vjp(lambda x, floor=floor: jnp.maximum(jnp.exp(x), floor), x)
+        y.block_until_ready()
+        x.delete()
+        floor[:] = 5
+        np.testing.assert_allclose(pull(np.ones(n, "f4"))[0], np.e, 1e-6)
+
+
+def test_a_pullback_holds_its_residuals_as_leaves():
+    for n in EARLY:
+        one, two = (jax.vjp(jnp.sin, jnp.full(n, x, "f4"))[1] for x in (1, 2))
+        mixed = jax.tree.unflatten(jax.tree.structure(one), jax.tree.leaves(two))
+        np.testing.assert_allclose(mixed(np.ones(n, "f4"))[0], np.cos(2), 1e-6)
+
+
+def test_the_backward_pass_has_the_settings_of_the_forward_one():
+    def loss(w, x):
+        with jax.numpy_rank_promotion("allow"):
+            return jnp.multiply(x, w).sum()
+
+    with jax.numpy_rank_promotion("raise"):
+        for n in EARLY:
+            assert jax.grad(loss)(np.ones(2), np.ones((n, 2))).tolist() == [n, n]
+
+
+def test_a_jit_of_jaxs_own_function_keeps_its_options():
+    sine = jax.jit(lax.sin, out_shardings=jax.sharding.SingleDeviceSharding(jax.devices()[-1]))
+    for n in EARLY:
+        assert jax.vjp(sine, normal(n))[0].devices() == {jax.devices()[-1]}
+
+
 def pulled_twice(f):
     def run(w, x):
         _, pull = jax.vjp(lambda w: f(w, x), w)

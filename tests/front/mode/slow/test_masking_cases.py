@@ -21,7 +21,11 @@ LEFT_TO_JAX = {
 }
 
 
-WITH_NO_SHORTCUT = set()
+# JAX traces the bodies of these loops itself. The other functions refuse a symbol or a mask.
+WITH_NO_SHORTCUT = {
+    *("fori", "map", "scan", "scan unrolled", "while"),
+    *("approximate top k", "lstsq", "pad modes", "pad to fixed", "resize", "searchsorted", "svd"),
+}
 
 
 def padding_so_far():
