@@ -26,6 +26,7 @@ _LONGEST_CONTAINER = 500_000
 _ATOMS = frozenset(map(id, [type(None), bool, int, float, complex, str, bytes, range]))
 # A logger leads to every other logger, and a frame to the whole stack.
 _DEAD_ENDS = (logging.Logger, logging.Handler, types.FrameType, np.generic, jax.core.Tracer)
+_NO_ATTRIBUTES: dict[str, Any] = {}  # always the same one, since a snapshot compares identities
 _PACKAGE = __name__.partition(".")[0]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -90,8 +91,8 @@ def attributes(value: object) -> dict[str, Any]:
     try:
         found = base.__getattribute__(value, "__dict__")
     except AttributeError:
-        return {}
-    return found if type(found) is dict else {}
+        return _NO_ATTRIBUTES
+    return found if type(found) is dict else _NO_ATTRIBUTES
 
 
 def _is_users(namespace: Mapping[str, Any]) -> bool:

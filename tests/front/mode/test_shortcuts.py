@@ -296,7 +296,7 @@ def test_the_backward_pass_has_the_settings_of_the_forward_one():
 
 
 def test_a_jit_of_jaxs_own_function_keeps_its_options():
-    sine = jax.jit(lax.sin, out_shardings=jax.sharding.SingleDeviceSharding(jax.devices()[-1]))
+    sine = jax.jit(lax.sin, out_shardings=jax.device_put(0, jax.devices()[-1]).sharding)
     for n in EARLY:
         assert jax.vjp(sine, normal(n))[0].devices() == {jax.devices()[-1]}
 
