@@ -82,9 +82,9 @@ def _keeps_its_shape(equation: _jax.Equation) -> bool:
 
 def _changes_nothing(equation: _jax.Equation) -> bool:
     """For the steps that `jax.nn.softmax` puts after its maximum."""
-    first = equation.invars[0] if equation.invars else None
-    is_floor = equation.primitive is lax.max_p and type(first) is jex.Literal
-    return equation.primitive.name == "stop_gradient" or (is_floor and np.all(first.val == -np.inf))
+    if equation.primitive is lax.max_p and isinstance(floor := equation.invars[0], jex.Literal):
+        return bool(np.all(floor.val == -np.inf))
+    return bool(equation.primitive.name == "stop_gradient")
 
 
 def _summed(equation: _jax.Equation) -> Iterator[tuple[int, Axes]]:

@@ -11,7 +11,6 @@ first shape that each function sees stays with JAX.
 """
 
 import contextlib
-import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -57,14 +56,15 @@ class Gradients:
             avals, wrt = [*map(jax.typeof, values)], present(tangents)
             kinds = [(each.dtype, each.weak_type, each.ndim) for each in avals]
             key = entry.function, tree, wrt, statics, repr(statics), _jax.jit_key(), *kinds
-            passes = self._known.get(key, False)
+            is_known, passes = key in self._known, self._known.get(key)
         except (AttributeError, OverflowError, TypeError, ValueError):  # JAX has its own errors
             return entry.trace()
-        if passes is False:
+        if not is_known:
             traced = entry.trace()
             is_fit = _is_light(traced.jaxpr) and not users_objects(tree, statics)
-            call = functools.partial(entry.caller(tree), statics=statics)
-            passes = _Passes(entry.function, call, wrt, traced) if is_fit else None
+            if is_fit:
+                call = entry.caller(tree)
+                passes = _Passes(entry.function, lambda x: call(x, statics), wrt, traced)
             remember(self._known, key, passes, _MOST_KINDS)
             return traced
         is_ordinary = all(map(_is_on_one_device, values)) and not entry.has_options
