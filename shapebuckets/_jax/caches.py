@@ -29,7 +29,7 @@ def bound_traces(equations: int, also_the_users: bool = False) -> None:
     """
     global _traces_since_sweep
     _traces_since_sweep += min(1 + equations // _EQUATIONS_PER_ENTRY, _MOST_ENTRIES)
-    if _traces_since_sweep < _TRACES_BETWEEN_SWEEPS or not versions.BOUNDED_TRACES.is_on():
+    if not versions.BOUNDED_TRACES.is_on() or _traces_since_sweep < _TRACES_BETWEEN_SWEEPS:
         return
     _traces_since_sweep = 0
     traces: Any = partial_eval.trace_to_jaxpr
