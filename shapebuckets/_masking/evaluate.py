@@ -75,7 +75,7 @@ class Evaluator:
             return self._constant(atom.val, atom) if type(atom) is jex.Literal else env[atom]
 
         # When the padding is poisoned for checking, every operation needs its own mask.
-        softmaxes = Softmaxes({}, {}) if self._spoil else softmaxes_in(jaxpr)
+        softmaxes = Softmaxes({}, {}, {}) if self._spoil else softmaxes_in(jaxpr)
         self._conditions.append(only_if)
         try:
             for equation in jaxpr.eqns:

@@ -18,24 +18,27 @@ import numpy as np
 from jax import lax
 
 from .. import _jax
+from .._program.jaxprs import CALLS, body_of
 from .._program.trace import ArrayType
 
 Axes = frozenset[int]
 
 
 class Softmaxes(NamedTuple):
-    """Both are by the `id` of an equation."""
+    """The first two are by the `id` of an equation."""
 
     shifts: dict[int, Axes]
     """The subtractions whose first operand is to be masked, along these axes."""
     sums: dict[int, list[int]]
     """The equations that add up whole rows, with the operands whose padding adds nothing."""
+    rows: dict[Any, Axes]
+    """The variables whose padding adds nothing to a sum over these axes."""
 
 
 def softmaxes_in(jaxpr: _jax.Jaxpr) -> Softmaxes:
-    found = Softmaxes({}, {})
-    makers = {variable: each for each in jaxpr.eqns for variable in each.outvars}
     rows: dict[Any, Axes] = {}
+    found = Softmaxes({}, {}, rows)
+    makers = {variable: each for each in jaxpr.eqns for variable in each.outvars}
 
     def maker(atom: Any) -> Any:
         return None if type(atom) is jex.Literal else makers.get(atom)
@@ -55,6 +58,12 @@ def softmaxes_in(jaxpr: _jax.Jaxpr) -> Softmaxes:
         return axes if [*(kept or ())] == [i for i in range(ndim) if i not in axes] else frozenset()
 
     for equation in jaxpr.eqns:
+        if equation.primitive.name in CALLS.split():  # from JAX 0.12, `jax.nn.softmax` is a call
+            body = _jax.open_jaxpr(body_of(equation.params))[0]
+            within = softmaxes_in(body).rows
+            for outer, inner in zip(equation.outvars, body.outvars, strict=True):
+                if type(inner) is not jex.Literal and inner in within:
+                    rows[outer] = within[inner]
         first, *others = equation.invars or [None]
         if equation.primitive is lax.exp_p and (shift := maker(first)):
             is_shift = shift.primitive is lax.sub_p and first.aval.dtype in _WITH_INFINITIES

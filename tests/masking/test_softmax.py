@@ -15,6 +15,7 @@ def shifted(scores, axis=1):
 
 PROGRAMS = {
     "attention": lambda scores, v: jax.nn.softmax(scores) @ v,
+    "in a jit": lambda scores, v: jax.jit(lambda x: (1.0, jax.nn.softmax(x)))(scores)[1] @ v,
     "normalised late": lambda scores, v: (e := shifted(scores)) @ v / e.sum(1, keepdims=True),
     "summed across rows": lambda scores, v: (jax.nn.softmax(scores).sum(0), shifted(scores).sum()),
     "down columns": lambda scores, v: shifted(scores, 0) @ v,
@@ -42,8 +43,9 @@ def test_scores_that_are_broadcast_keep_their_masks():
     assert masked(total, {"x": "n, _", "y": "n, m"})(np.ones((7, 1)), np.ones((7, 5))) == 35
 
 
-def test_only_the_scores_are_masked():
-    f = masked(PROGRAMS["attention"], DIMS)
+@pytest.mark.parametrize("name", ["attention", "in a jit"])
+def test_only_the_scores_are_masked(name):
+    f = masked(PROGRAMS[name], DIMS)
     source = f._engine.compiler.source(route_of(f, normal(5, 11), normal(11, 3)))
     equations = jax.make_jaxpr(source.function())(*source.arguments()).eqns
     selects = (each.invars[2] for each in equations if each.primitive.name == "select_n")
