@@ -68,6 +68,17 @@ def an_attribute_that_hides_its_classes(_folder):
     return lambda: instance.scale, lambda value: value == 1 or setattr(instance, "scale", value)
 
 
+def a_member_that_takes_the_place_of_another(_folder):
+    derived = type("Derived", (type("Base", (), {"scale": 1.0}),), {"spare": None})
+
+    def write(value):
+        if value != 1:
+            delattr(derived, "spare" if "spare" in vars(derived) else "scale")
+            derived.scale = value
+
+    return lambda: derived.scale, write
+
+
 def a_table_that_is_edited(_folder, length=3):
     table = np.zeros(length, np.float32)
     return lambda: jnp.asarray(table).sum(), lambda value: table.__setitem__(-1, value)
@@ -276,6 +287,7 @@ PLACES = {
         *(a_librarys_cache_that_is_cleared, an_object_in_a_librarys_cache, a_sparse_matrix),
         *(a_table_in_an_initializer, a_function_that_is_patched_into_jax, a_static_call, a_record),
         *(an_array_of_objects, an_arrays_shape, an_objects_class),
+        a_member_that_takes_the_place_of_another,
     )
 } | {
     "a large table": functools.partial(a_table_that_is_edited, length=10_000),

@@ -48,9 +48,6 @@ class Snapshot:
         self._views.append(view)
         return [*view]
 
-    def add_length(self, container: Any) -> None:
-        self._sized.append(container)
-
     def add_growing_dict(self, table: dict[Any, Any]) -> list[Any]:
         """Record and return the values of a dict that may grow, but must keep the values it has."""
         values, unchanged = [*table.values()], object()

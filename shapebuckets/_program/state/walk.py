@@ -288,10 +288,7 @@ class _Walk:
         self, namespace: dict[str, Any], owner: Any, path: Path, is_open: bool = False
     ) -> None:
         """Record a namespace's keys. Follow the attributes that code names, or all if `is_open`."""
-        if issubclass(type(owner), type):  # a class gains members, but seldom swaps one for another
-            self.snapshot.add_length(namespace)
-        else:
-            self.snapshot.add_items(namespace.keys())
+        self.snapshot.add_items(namespace.keys())
         for name in [*namespace]:
             if type(namespace.get(name)) is int and _is_a_librarys(type(owner)):
                 if (id(namespace), name) in self._reads.counters:
