@@ -19,6 +19,7 @@ from shapebuckets._jax import host_arrays
 
 from . import never_worse, report
 from .harness import OURS, Comparison, timed
+from .never_worse import normal
 
 EXACT = "exact shapes"
 DIMS = {"x": "n, _"}
@@ -39,10 +40,6 @@ FULL = Scale(
     4, 512, np.random.default_rng(0).permutation(np.arange(129, 512))[:12].tolist(), 50, 60
 )
 TINY = Scale(1, 8, [37, 50, 43, 59], 2, 2)
-
-
-def normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def encoder(weights: Any, x: jax.Array) -> jax.Array:

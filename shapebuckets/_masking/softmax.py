@@ -23,6 +23,8 @@ from .._program.trace import ArrayType
 
 Axes = frozenset[int]
 
+_CALLS = frozenset(CALLS.split())
+
 
 class Softmaxes(NamedTuple):
     """The first two are by the `id` of an equation."""
@@ -58,7 +60,7 @@ def softmaxes_in(jaxpr: _jax.Jaxpr) -> Softmaxes:
         return axes if [*(kept or ())] == [i for i in range(ndim) if i not in axes] else frozenset()
 
     for equation in jaxpr.eqns:
-        if equation.primitive.name in CALLS.split():  # from JAX 0.12, `jax.nn.softmax` is a call
+        if equation.primitive.name in _CALLS:  # from JAX 0.12, `jax.nn.softmax` is a call
             body = _jax.open_jaxpr(body_of(equation.params))[0]
             within = softmaxes_in(body).rows
             for outer, inner in zip(equation.outvars, body.outvars, strict=True):

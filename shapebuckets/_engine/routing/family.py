@@ -146,7 +146,9 @@ class Families:
     def of_pieces(self, equation: _jax.Equation) -> "Family":
         """The family of a cut or a join, whatever the number of its pieces; see `pieces.py`."""
         with self._lock:
-            return self._all.setdefault(equation.primitive, Family(self._store, None, Credit(), 0))
+            if (family := self._all.get(equation.primitive)) is None:
+                family = self._all[equation.primitive] = Family(self._store, None, Credit(), 0)
+            return family
 
     def clear(self) -> None:
         with self._lock:

@@ -32,7 +32,7 @@ from ..._masking import table
 from ..._program.jaxprs import CALLS, nested
 from ..._tables import remember
 from ..transforms import derivatives
-from ..transforms.derivatives import Positions, merged, present
+from ..transforms.derivatives import Positions, merged, present, with_gaps
 from .statics import users_objects
 
 _MOST_KINDS = 1024
@@ -56,10 +56,10 @@ class Gradients:
             avals, wrt = [*map(jax.typeof, values)], present(tangents)
             kinds = [(each.dtype, each.weak_type, each.ndim) for each in avals]
             key = entry.function, tree, wrt, statics, repr(statics), _jax.jit_key(), *kinds
-            is_known, passes = key in self._known, self._known.get(key)
+            passes = self._known.get(key)
         except (AttributeError, OverflowError, TypeError, ValueError):  # JAX has its own errors
             return entry.trace()
-        if not is_known:
+        if passes is None and key not in self._known:
             traced = entry.trace()
             is_fit = _is_light(traced.jaxpr) and not users_objects(tree, statics)
             if is_fit:
@@ -157,12 +157,12 @@ class _Derivative:
     def transposed(self, residuals: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
         if all(each is None for each in cotangents):
             return [None] * len(self._passes.wrt)
-        given = [*map(dict(zip(self.moved, cotangents, strict=True)).get, range(self._count))]
+        given = with_gaps(self.moved, cotangents, self._count)
         with self._as_in_the_forward_pass():
             return [*self._passes.backward(self._shapes, self._by_position(residuals), given)]
 
     def _by_position(self, residuals: Sequence[Any]) -> list[Any]:
-        return [*map(dict(zip(self._read, residuals, strict=True)).get, range(len(self._shapes)))]
+        return with_gaps(self._read, residuals, len(self._shapes))
 
     def _as_in_the_forward_pass(self) -> contextlib.AbstractContextManager[None]:
         """The settings of the call, unless they would hide an axis that `vmap` has named since."""

@@ -94,7 +94,7 @@ class Mode:
 
     def enter(self, entry: Entry, paused: Paused) -> Traced | tuple[list[Any], Any]:
         """The call's outputs and their tree if its shortcut can serve it, or else JAX's trace."""
-        is_debugged = results_are_checked() or dispatching.is_being_inspected()
+        is_debugged = _is_debugged()
         if not (is_debugged or _jax.outside_any_trace()):
             return self._gradients.enter(entry)
         if is_debugged or not (sighting := self._shortcuts.find(entry)):
@@ -141,8 +141,7 @@ class Mode:
         """`paused` keeps the operations that we make ourselves from coming back here."""
         just = vars(self._thread).pop("traced", None)
         miss, vote = with_vote(miss)
-        is_debugged = results_are_checked() or dispatching.is_being_inspected()
-        if is_debugged or repeats_a_donation(miss.arguments, miss.donated):
+        if _is_debugged() or repeats_a_donation(miss.arguments, miss.donated):
             return miss.left_to_jax()
         key = _key(miss)
         known = self._known.get(miss.jaxpr) or self._known.setdefault(miss.jaxpr, {})
@@ -228,6 +227,10 @@ class Mode:
             if name not in self._tallies:
                 self._tallies[name] = new_tally(name, self._cache._occupancy)
             return Owner(caller.name, self._tallies[name])
+
+
+def _is_debugged() -> bool:
+    return results_are_checked() or dispatching.is_being_inspected()
 
 
 def _after_clearing(known: Any, programs: Programs, shortcuts: Shortcuts) -> None:

@@ -61,6 +61,11 @@ def present(values: Sequence[Any]) -> Positions:
     return tuple([i for i, value in enumerate(values) if value is not None])
 
 
+def with_gaps(positions: Positions, values: Sequence[Any], count: int) -> list[Any]:
+    """The inverse of `present`: a list with `values` at `positions`, and None elsewhere."""
+    return [*map(dict(zip(positions, values, strict=True)).get, range(count))]
+
+
 def merged(pair: tuple[list[Any], list[Any]]) -> list[Any]:
     return [b if a is None else a for a, b in zip(*pair, strict=True)]
 

@@ -32,7 +32,7 @@ from ..._jax.transforms import Transformation
 from ..._observe import compiles
 from ..._program.reach import reachable
 from ..._tables import remember
-from .derivatives import Positions, merged, present
+from .derivatives import Positions, merged, present, with_gaps
 from .derived import MOST_SHAPES, UNTRACEABLE, Derived, NotBucketed, Result, Sizes
 from .outer_jit import OuterJits
 
@@ -241,8 +241,7 @@ def _linearize(
     derivative = _Derivative(function, result, values, sizes, wrt)
     pair = derivative.start(transformation.is_vjp)
     tangents = transformation.record(derivative, [tags[i] for i in wrt]) if derivative.moved else []
-    by_position = dict(zip(derivative.moved, tangents, strict=True))
-    return merged(pair), [by_position.get(i) for i in range(len(result.structs))]
+    return merged(pair), with_gaps(derivative.moved, tangents, len(result.structs))
 
 
 class _Derivative:

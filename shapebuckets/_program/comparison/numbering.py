@@ -17,7 +17,7 @@ from ..._jax import host_arrays
 from ..._jax.source import user_line
 from ..._sizes.expr import evaluate
 from ..data.datasize import Guesses
-from ..jaxprs import CALLS, ONLY_FOR_DERIVATIVES, body_of, solver_operands
+from ..jaxprs import INLINED, ONLY_FOR_DERIVATIVES, body_of, solver_operands
 from ..placements import is_placed_call
 from ..symbolic.symbols import is_symbol, size_value_p
 from ..trace import Trace
@@ -25,7 +25,6 @@ from . import views
 from .folding import folded, is_small
 from .views import Shape, View
 
-_INLINED = frozenset([*CALLS.split(), "remat2"])
 _DEEPEST_CLOSURE = 6
 _WRITES = ("dynamic_update_slice", "pad", "scatter", "scatter-add")
 
@@ -120,7 +119,7 @@ class _Numbering:
     def _apply(self, equation: _jax.Equation, operands: list[_Value]) -> Sequence[_Value]:
         primitive, params = equation.primitive, equation.params
         name = primitive.name if _jax.is_own(primitive) else ""
-        if name in _INLINED and not is_placed_call(equation):
+        if name in INLINED and not is_placed_call(equation):
             return self._call(body_of(params), operands)
         if name in ("pvary", "reshard") and _moves_nothing(equation):
             return operands
