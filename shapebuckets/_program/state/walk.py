@@ -163,12 +163,7 @@ class _Walk:
             return
         if id(code) in self._reads.code:
             for part in "__code__", "__defaults__", "__kwdefaults__":
-                # Only a notebook's autoreload swaps code, and only the user's own. Defaults that
-                # are added later cannot matter to a call that needed none.
-                is_users = owner_of(code.co_filename) == USER
-                if is_users or (part != "__code__" and getattr(function, part)):
-                    read = functools.partial(getattr, function, part)
-                    self._follow(self.snapshot.add_reader(read))
+                self._follow(self.snapshot.add_reader(functools.partial(getattr, function, part)))
             for name, cell in cells:
                 if paths := self._reads.cells.get(name):
                     for contents in self.snapshot.add_whole(cell):
