@@ -120,6 +120,14 @@ def serve(
     allow_fallback: Annotated[
         bool, typer.Option("--allow-fallback", help="Serve models that compile for each new size.")
     ] = False,
+    fast_matmul: Annotated[
+        bool,
+        typer.Option(
+            "--fast-matmul",
+            help="Let checkpoints use the device's quicker, less precise matrix products: "
+            "TF32 on a GPU and bfloat16 on a TPU.",
+        ),
+    ] = False,
     access_log: Annotated[bool, typer.Option("--access-log", help="Log each request.")] = False,
     log_format: Annotated[LogFormat, typer.Option(help="Of the log.")] = Settings.log_format,
     max_batch: Annotated[int, _limit("Requests in a batch; 1 is off.")] = Settings.max_batch,
@@ -181,7 +189,9 @@ def serve(
     from .worker import server
     from .worker.hosting.loading import Selection
 
-    selection = Selection(tuple(models or ()), generate, buckets, tuple(model or ()), max_context)
+    selection = Selection(
+        tuple(models or ()), generate, buckets, tuple(model or ()), max_context, fast_matmul
+    )
     try:
         if warm_and_exit:
             server.warm_and_exit(selection, settings)

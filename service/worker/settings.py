@@ -48,5 +48,6 @@ class Settings:
     access_log: bool = False
     log_format: LogFormat = LogFormat.TEXT
     allow_fallback: bool = False
+    fast_matmul: bool = False
     cache_dir: Path | None = None
     token: str = field(default_factory=read_token, repr=False)

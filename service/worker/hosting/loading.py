@@ -30,6 +30,7 @@ class Selection:
     checkpoints: tuple[str, ...] = ()
     """Each is a repository or a folder."""
     max_context: int = MAX_CONTEXT
+    fast_matmul: bool = False
     directory: Path = dataclasses.field(default_factory=Path.cwd)
 
     def load(self) -> list[Model]:
