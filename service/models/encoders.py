@@ -12,7 +12,7 @@ import shapebuckets as sb
 from ..errors import BadRequest
 from . import bert
 from .hub import Checkpoint
-from .layers import options_for_texts
+from .layers import at_precision, options_for_texts
 from .modules import read_modules
 from .tokenizer import Tokenizer
 
@@ -52,7 +52,8 @@ def _default_ladder(positions: int) -> list[int]:
 class _Encoder:
     """It reads `count` texts at a time."""
 
-    def __init__(self, checkpoint: Checkpoint, count: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, count: int, fast_matmul: bool) -> None:
+        self._fast_matmul = fast_matmul
         config, max_tokens, lowers_case = read_modules(checkpoint)
         self._tokenizer = Tokenizer(checkpoint, lowers_case)
         positions = config.max_position_embeddings - config.first_position
@@ -112,7 +113,7 @@ class _Encoder:
         options = options_for_texts()
         return sb.bucketed(
             dims, buckets=self.ladder, returns="numpy", name=name, compiler_options=options
-        )(function)
+        )(at_precision(function, self._fast_matmul))
 
 
 def _shares(lengths: Sequence[int], room: int) -> list[int]:
@@ -127,8 +128,15 @@ def _shares(lengths: Sequence[int], room: int) -> list[int]:
 class Embedder(_Encoder):
     """Text in, vectors out."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str, buckets: Ladder | None = None) -> None:
-        super().__init__(checkpoint, 1)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        name: str,
+        buckets: Ladder | None = None,
+        *,
+        fast_matmul: bool = False,
+    ) -> None:
+        super().__init__(checkpoint, 1, fast_matmul)
         config = self.weights["config"]
         self.width: int = min(config.width or config.hidden_size, config.hidden_size)
         self.ladder = buckets or self.ladder
@@ -143,8 +151,8 @@ class Embedder(_Encoder):
 class CrossEncoder(_Encoder):
     """A query and a document in, a score out."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str) -> None:
-        super().__init__(checkpoint, 2)
+    def __init__(self, checkpoint: Checkpoint, name: str, *, fast_matmul: bool = False) -> None:
+        super().__init__(checkpoint, 2, fast_matmul)
         labels = len(self.weights[f"{self.weights['config'].head[-1]}.weight"])
         if labels != 1:
             raise checkpoint.refusal(

@@ -12,7 +12,7 @@ from . import llama
 from .chat import ChatFormat
 from .generation_config import read_generation_config
 from .hub import Checkpoint
-from .layers import options_for_texts
+from .layers import at_precision, options_for_texts
 from .sampling import Sampler, StopFinder, TextStream
 from .tokenizer import Tokenizer
 
@@ -30,7 +30,9 @@ class Piece(NamedTuple):
 class Generator:
     """Replies to prompts with a Llama checkpoint."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str, max_positions: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, name: str, max_positions: int, *, fast_matmul: bool = False
+    ) -> None:
         config = llama.read_config(checkpoint)
         generation = read_generation_config(checkpoint)
         self.max_positions = min(max_positions, config.max_position_embeddings)
@@ -50,14 +52,14 @@ class Generator:
             returns="padded",
             name=f"{name}_prefill",
             compiler_options=options_for_texts(),
-        )(llama.prefill)
+        )(at_precision(llama.prefill, fast_matmul))
         self.decode = sb.bucketed(
             {"cache": "_, n, _"},
             buckets=ladder,
             returns="padded",
             donate_argnames="cache",
             name=f"{name}_decode",
-        )(llama.forward)
+        )(at_precision(llama.forward, fast_matmul))
 
     def tokenize(self, prompt: str | Sequence[Mapping[str, str]], raw: bool = False) -> np.ndarray:
         """A conversation or a user's one message, in the chat format; with `raw`, plain text."""

@@ -6,14 +6,17 @@ is every weight, which for a few tokens takes longer than the arithmetic. With `
 only the tokens.
 """
 
+import functools
 import platform
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 
 from .hub import Weights
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def linear(weights: Weights, name: str, x: jax.Array) -> jax.Array:
@@ -33,6 +36,17 @@ def join(weights: Weights, name: str, parts: Sequence[str]) -> None:
         if f"{parts[0]}.{kind}" in weights:
             arrays = [weights.pop(f"{part}.{kind}") for part in parts]
             weights[f"{name}.{kind}"] = jax.device_put(np.concatenate(arrays))
+
+
+def at_precision(function: F, fast_matmul: bool) -> F:
+    """Left to itself, JAX multiplies float32 matrices in TF32 on a GPU, and bfloat16 on a TPU."""
+
+    @functools.wraps(function)
+    def precise(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("default" if fast_matmul else "highest"):
+            return function(*args, **kwargs)
+
+    return cast(F, precise)
 
 
 def options_for_texts() -> dict[str, Any] | None:

@@ -14,5 +14,9 @@ MAX_TOKENS = 256  # the limit that the model's authors give, though it has 512 p
 
 
 class Embedder(encoders.Embedder):
-    def __init__(self, buckets: encoders.Ladder | None = None) -> None:
-        super().__init__(Checkpoint(REPOSITORY, REVISION), "minilm", buckets)
+    def __init__(
+        self, buckets: encoders.Ladder | None = None, *, fast_matmul: bool = False
+    ) -> None:
+        super().__init__(
+            Checkpoint(REPOSITORY, REVISION), "minilm", buckets, fast_matmul=fast_matmul
+        )

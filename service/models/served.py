@@ -48,15 +48,17 @@ class _Architecture(msgspec.Struct):
     architectures: list[str] | None = None
 
 
-def embedder(buckets: str | None = None) -> Model:
-    return _embedding_model(minilm.Embedder(_ladder(buckets)), "embed")
+def embedder(buckets: str | None = None, *, fast_matmul: bool = False) -> Model:
+    return _embedding_model(minilm.Embedder(_ladder(buckets), fast_matmul=fast_matmul), "embed")
 
 
-def generator(max_positions: int = MAX_CONTEXT) -> Model:
-    return _generating_model(smollm.Generator(max_positions), "generate")
+def generator(max_positions: int = MAX_CONTEXT, *, fast_matmul: bool = False) -> Model:
+    return _generating_model(smollm.Generator(max_positions, fast_matmul=fast_matmul), "generate")
 
 
-def from_checkpoint(source: str, directory: Path, max_positions: int) -> Model:
+def from_checkpoint(
+    source: str, directory: Path, max_positions: int, *, fast_matmul: bool = False
+) -> Model:
     """`source` is a folder, or a repository with an optional `@revision`."""
     folder = directory / source
     if folder.is_dir():
@@ -70,10 +72,12 @@ def from_checkpoint(source: str, directory: Path, max_positions: int) -> Model:
     architecture = next(iter(kind.architectures or ()), None)
     if kind.model_type in _ENCODER_TYPES and _ENCODERS.fullmatch(architecture or "BertModel"):
         if modules.is_cross_encoder(checkpoint):
-            return _ranking_model(encoders.CrossEncoder(checkpoint, name), name, source)
-        return _embedding_model(encoders.Embedder(checkpoint, name), name, source)
+            ranker = encoders.CrossEncoder(checkpoint, name, fast_matmul=fast_matmul)
+            return _ranking_model(ranker, name, source)
+        encoder = encoders.Embedder(checkpoint, name, fast_matmul=fast_matmul)
+        return _embedding_model(encoder, name, source)
     if kind.model_type == "llama" and architecture in (None, "LlamaForCausalLM"):
-        model = generation.Generator(checkpoint, name, max_positions)
+        model = generation.Generator(checkpoint, name, max_positions, fast_matmul=fast_matmul)
         return _generating_model(model, name, source)
     raise checkpoint.refusal(
         f"its architecture is {architecture or kind.model_type!r}, but --model reads only BERT and "

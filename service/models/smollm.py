@@ -9,5 +9,7 @@ MAX_POSITIONS = 8192
 
 
 class Generator(generation.Generator):
-    def __init__(self, max_positions: int = MAX_POSITIONS) -> None:
-        super().__init__(Checkpoint(REPOSITORY, REVISION), "smollm", max_positions)
+    def __init__(self, max_positions: int = MAX_POSITIONS, *, fast_matmul: bool = False) -> None:
+        super().__init__(
+            Checkpoint(REPOSITORY, REVISION), "smollm", max_positions, fast_matmul=fast_matmul
+        )
