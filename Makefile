@@ -57,7 +57,7 @@ test-gpu: $(VENV)/test.installed
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy shapebuckets service
+	$(BIN)/mypy shapebuckets service pytest_shapebuckets
 
 bench: $(VENV)/bench.installed $(VENV)/reference.installed
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -7,6 +7,7 @@ FROM python:3.11-slim
 
 COPY pyproject.toml constraints.txt README.md /src/
 COPY shapebuckets /src/shapebuckets
+COPY pytest_shapebuckets /src/pytest_shapebuckets
 COPY service /src/service
 RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[service]" \
     && useradd --create-home --uid 1000 worker

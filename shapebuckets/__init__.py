@@ -1,9 +1,12 @@
-"""Compile a JAX function once per bucket of sizes, with the padding masked for you."""
+"""Compile a JAX function once per bucket of sizes, with the padding masked for you.
 
-from ._front import launch as _launch
+PYTEST_DONT_REWRITE: without this mark, our plugin makes pytest warn if this was imported first.
+"""
+
+from ._front.launch import imports as _launch
 
 # `python -m shapebuckets` must leave JAX for the program to import; `launch/imports.py` says why.
-if not _launch.is_starting():
+if not _launch.is_finding_main():
     from ._engine.arguments.examples import each
     from ._engine.compiling.cache import Cache
     from ._engine.compiling.disk import enable_disk_cache
@@ -34,6 +37,8 @@ if not _launch.is_starting():
     from ._program.data.selection import compress, prefix
     from ._sizes.fitting import fit_buckets
     from ._sizes.ladders import Adaptive, Multiples, PowersOfTwo
+
+    _launch.note_loaded()
 
 __all__ = [
     "Adaptive",

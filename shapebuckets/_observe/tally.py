@@ -5,6 +5,7 @@ A warm call adds to plain ints, with no lock: under the GIL, `+=` on an int is n
 
 import bisect
 import itertools
+import os
 import threading
 import weakref
 from collections import Counter
@@ -171,6 +172,16 @@ class Tally:
 _tallies: weakref.WeakValueDictionary[str, Tally] = weakref.WeakValueDictionary()
 _retired = Tally("", lambda: Occupancy(0, 0, 0, 0, 0)).totals()
 _lock = threading.Lock()
+
+
+def hold_during_forks(lock: "threading.Lock | threading.RLock") -> None:
+    """A forked child has no other threads, so nothing would release a lock that one had held."""
+    if hasattr(os, "register_at_fork"):
+        release = lock.release
+        os.register_at_fork(before=lock.acquire, after_in_parent=release, after_in_child=release)
+
+
+hold_during_forks(_lock)
 
 
 def new_tally(name: str, occupancy: Callable[[], Occupancy]) -> Tally:

@@ -77,7 +77,8 @@ def test_private_jax_names_and_the_stack_are_used_in_one_place():
         r"jax\._src|jaxlib|_getframe|currentframe|walk_stack|walk_tb|\.f_back"
         r"|Caller\(\)|in str\(error\)"
     )
-    outside = [file for file in LIBRARY if layer(file) != "_jax"]
+    before_jax = ROOT / "shapebuckets/_front/launch/imports.py"  # `_jax` would import JAX
+    outside = [file for file in LIBRARY if layer(file) != "_jax" and file != before_jax]
     assert [file for file in outside if private.search(file.read_text())] == []
 
 

@@ -37,10 +37,11 @@ def files_in(directory):
     return {file.relative_to(directory) for file in files}
 
 
-def test_the_wheel_holds_both_packages_whole_and_nothing_else(installed):
+def test_the_wheel_holds_the_packages_whole_and_nothing_else(installed):
     assert files_in(installed / "shapebuckets") == files_in(ROOT / "shapebuckets")
     assert files_in(installed / "shapebuckets_service") == files_in(ROOT / "service")
-    assert len([*installed.iterdir()]) == 3
+    assert files_in(installed / "pytest_shapebuckets") == files_in(ROOT / "pytest_shapebuckets")
+    assert len([*installed.iterdir()]) == 4
 
 
 def test_the_command_runs_from_the_wheel_and_without_the_extra_says_what_to_install(installed):

@@ -2,6 +2,7 @@
 
 import http.server
 import ipaddress
+import os
 import re
 import threading
 import urllib.parse
@@ -31,16 +32,33 @@ class MetricsServer:
         vars(self._server)["loopback_name"] = host if is_loopback else None
         self.port: int = self._server.server_port
         self.url = f"http://{host}:{self.port}"
+        _servers.add(self)
         serve = self._server.serve_forever
         threading.Thread(target=serve, name="shapebuckets-metrics", daemon=True).start()
 
     def close(self) -> None:
+        if self not in _servers:
+            return
+        _servers.remove(self)
         self._server.shutdown()
         self._server.server_close()
         self._board.close()
 
     def __repr__(self) -> str:
         return f"<metrics at {self.url}/metrics, dashboard at {self.url}/dashboard>"
+
+
+_servers: set[MetricsServer] = set()
+
+
+def _leave_to_the_parent() -> None:
+    """A forked child must not keep the port, since no thread of its own would answer there."""
+    while _servers:
+        _servers.pop()._server.socket.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_the_parent)
 
 
 def serve_metrics(port: int, host: str = "127.0.0.1") -> MetricsServer:
