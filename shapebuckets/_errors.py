@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 INSIDE_LIBRARY = ", inside the library {} at "
 """In a `source`, what stands between the user's line and the library's."""
+NOTHING_TO_DO = "none is needed"
+"""How a fix begins when there is no action to take."""
 
 
 class SizeError(ValueError):

@@ -174,6 +174,10 @@ class Engine:
             for i in donated:
                 invalidate(leaves[i])
         (plan.events or plan.describe_run()).record(is_hit)
+        meter = executable.meter
+        meter.calls_left -= 1
+        if meter.calls_left <= 0:
+            meter.sample(route, plan.examples, self.transfers, leaves, executable.outputs)
         if plan.largest:
             self.router.note_data_sizes(route, executable.reported, plan.largest)
         return result

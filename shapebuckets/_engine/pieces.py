@@ -16,11 +16,13 @@ from .._jax import host_arrays
 from .._jax.meshes import committed_sharding, is_spread
 from .._program.workload import Workload
 from .routing.family import Family
+from .tuning.meter import HostMeter
 from .tuning.prices import DETOUR, compile_seconds, copy_seconds
 from .tuning.tiers import Standing
 
 # With fewer, as in `concatenate([cache, row])`, the count seldom varies, and a bucket is quicker.
 _FEWEST_PIECES = 4
+_meter = HostMeter()
 
 _WITH_NUMPY: dict[str, Callable[..., Sequence[np.ndarray]]] = {
     "concatenate": lambda *xs, dimension: [np.concatenate(xs, dimension)],
@@ -69,6 +71,7 @@ class Pieces:
 
     def run(self, arguments: Sequence[Any]) -> list[jax.Array]:
         self.standing.note_call()
+        _meter.add(self.standing.loss)
         results = self._run(*(np.asarray(x, self._dtype) for x in arguments), **self._params)
         # A piece may be a view, and must not change if the argument is a NumPy array that does.
         pieces = (host_arrays.copied(x) if x.base is not None else x for x in results)

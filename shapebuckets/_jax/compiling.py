@@ -7,6 +7,7 @@ Three of JAX's functions have the rest among their variables, so nothing is patc
     from_hlo           any compile, even that of `f.lower(x).compile()`
 """
 
+import contextlib
 import inspect
 import re
 from collections.abc import Hashable, Mapping, Sequence
@@ -51,6 +52,7 @@ class Compiling:
     outputs: Sequence[Aval] = ()
     parameters: Mapping[str, Any] = field(default_factory=dict)
     """Those of the primitive, if the program is only one."""
+    jaxpr: Jaxpr | None = None
 
     # The rest is known only while the call itself is on the stack.
     function: Any = None
@@ -92,6 +94,31 @@ def compiling_now(event_name: str) -> Compiling:
     return found
 
 
+def called_now() -> tuple[Compiling, Jaxpr | None]:
+    """Only the function of the innermost call, and its caller. It is quicker than `compiling_now`.
+
+    If a transformation has made a program of the call, that comes with it.
+    """
+    found, transformed = Compiling(""), None
+    for frame in stack() if versions.REPORT.is_on() else ():
+        code = frame.f_code
+        with contextlib.suppress(AttributeError, KeyError):  # as in `compiling_now`
+            if code is _PROGRAM and transformed is None:
+                transformed, found.name = frame.f_locals["jaxpr"], frame.f_locals["name"]
+                found.definition = defined_at(open_jaxpr(transformed)[0])
+            elif code is _MISS:
+                function, options = frame.f_locals["fun"], frame.f_locals["jit_info"]
+                definition = _place_in(options.fun_sourceinfo)
+                name = str(getattr(function, "__name__", definition.function))
+                if transformed is None or definition == found.definition:
+                    found.name = found.name or name
+                    found.function, found.definition = function, definition
+        if code is _MISS or owner_of(code.co_filename) != BELOW:
+            break
+    found.caller = current_caller(with_path=False)
+    return found, transformed
+
+
 def outermost_jit() -> tuple[str, str, Hashable] | None:
     """For a `jit` that is being traced to be run: its function, its caller's line, its shapes."""
     calls = [frame for frame in stack() if frame.f_code is _MISS]
@@ -116,7 +143,7 @@ def _read_program(found: Compiling, variables: Mapping[str, Any]) -> None:
     jaxpr, _ = open_jaxpr(closed)
     found.name, found.definition = variables["name"], defined_at(jaxpr)
     found.inputs = _named(jaxpr.debug_info.arg_names, closed.in_avals)
-    found.outputs = closed.out_avals
+    found.jaxpr, found.outputs = closed, closed.out_avals
     found.parameters = jaxpr.eqns[0].params if len(jaxpr.eqns) == 1 else {}
 
 
@@ -156,7 +183,11 @@ def _named(names: Sequence[str] | None, avals: Sequence[Aval]) -> dict[str, Aval
 
 def defined_at(jaxpr: Jaxpr) -> Place:
     """The function that a jaxpr was traced from."""
-    parts = re.fullmatch(r"(\S+) at (.*):(\d+)", jaxpr.debug_info.func_src_info or "")
+    return _place_in(jaxpr.debug_info.func_src_info)
+
+
+def _place_in(source_info: str | None) -> Place:
+    parts = re.fullmatch(r"(\S+) at (.*):(\d+)", source_info or "")
     return Place(parts[2], int(parts[3]), parts[1]) if parts else Place()
 
 

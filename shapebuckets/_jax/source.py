@@ -23,6 +23,8 @@ _COMMANDS = sysconfig.get_path("scripts") + "/"  # such as `pytest`, which start
 _SITE_FOLDER = re.compile(r".*[/\\](?:site|dist)-packages[/\\]")
 # A line in one of these only carries out what its caller wrote.
 _FOUNDATIONS = ("jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum")
+_GENERATED = ("<string>", "<attrs generated")
+_WORKER = "shapebuckets_service"
 
 USER = "<user>"
 BELOW = "<below>"
@@ -99,24 +101,37 @@ class Caller(NamedTuple):
     """A hash of the calls from that line to here. It tells apart the operations of one line."""
 
 
-def current_caller(start: FrameType | None = None) -> Caller:
-    """The innermost line that the user can edit; failing that, the innermost of any library."""
+def current_caller(start: FrameType | None = None, with_path: bool = True) -> Caller:
+    """The innermost line that the user can edit; failing that, the innermost of any library.
+
+    Generated code, such as a dataclass's `__init__`, has no line to edit. It counts only if nothing
+    better called it, as under `python -c`. Nothing outside the worker's own code counts at all.
+    """
     steps: list[object] = []
-    library, installed = "", Caller(Place(), "", 0)
+    library, installed, generated = "", None, None
     for frame in stack(start):
         code, file = frame.f_code, frame.f_code.co_filename
         owner = owner_of(file)
         if owner == BELOW:
-            steps.append((file, frame.f_lineno))
+            steps.append(with_path and (file, frame.f_lineno))
             continue
-        steps.append(next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None), None))
+        if str(frame.f_globals.get("__package__")).partition(".")[0] == _WORKER:
+            break
+        if with_path:
+            steps.append(next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None), 0))
         here = Place(file, frame.f_lineno or 0, code.co_qualname.rpartition("<locals>.")[2])
-        if owner == USER:
+        if owner != USER:
+            installed = installed or Caller(here, "", hash(tuple(steps)))
+            library, generated = owner, None
+        elif file.startswith(_GENERATED):
+            generated = generated or Caller(here, library, hash(tuple(steps)))
+        else:
             return Caller(here, library, hash(tuple(steps)))
-        if not library:
-            installed = Caller(here, "", hash(tuple(steps)))
-        library = owner
-    return installed
+    return generated or installed or Caller(Place(), "", 0)
+
+
+def current_place() -> Place:
+    return current_caller(with_path=False).place
 
 
 def stack(start: FrameType | None = None) -> Iterator[FrameType]:

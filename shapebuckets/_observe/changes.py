@@ -17,8 +17,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .. import _jax
+from .._jax.caches import OnClear
 from .._jax.compiling import Compiling, defined_at, settings
 from .._jax.source import BELOW, Place, owner_of
+from .tally import Count
 
 _MOST_RECENT = 4
 _MOST_FACTS = 4096  # for a model with many arrays, only the last compile is kept
@@ -94,6 +96,18 @@ Facts: TypeAlias = Sequence[Mapping[Topic, Value]]
 """Facts in tiers. Only the first tier that differs is reported, as it often explains the rest."""
 Differences: TypeAlias = dict[Topic, tuple[Value, Value]]
 """The old value and the new."""
+
+
+def clears() -> int:
+    """How often `jax.clear_caches()` has been called."""
+    return _clears.value
+
+
+def _count_a_clear() -> None:
+    _clears.value += 1
+
+
+_clears, _on_clear = Count(), OnClear(_count_a_clear)
 
 
 def facts_of(compiling: Compiling, is_eager: bool) -> Facts:

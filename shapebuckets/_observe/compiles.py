@@ -3,18 +3,20 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import jax.monitoring
 
 from .. import _jax
 from .._errors import Fallback
-from .._jax.compiling import operation_name
-from .._jax.source import Place, current_caller, current_line
-from . import forbidding, ledger
+from .._jax.compiling import called_now, operation_name
+from .._jax.source import Place, current_line, current_place
+from .._sizes.spec import Axes
+from . import forbidding, ledger, retracing
 from .events import Event, record
+from .losses import Losses
 from .sightings import (
     EXACT_BY_CHOICE,
     HOT,
@@ -23,12 +25,16 @@ from .sightings import (
     Reason,
     Sighting,
     of_bucketed,
+    of_call,
     of_jax,
+    with_dimensions,
 )
 from .tally import EXACT, OTHER, Rungs, Tally, label
 from .warm_up import is_warming_up
 
 IN_TRACE = "in-trace"
+# JAX does not time a trace under an eager `grad` or `vmap`, so that is estimated.
+_SECONDS_PER_TRANSFORMED_EQUATION = 3e-4
 
 
 @dataclass(eq=False)
@@ -64,6 +70,9 @@ class _Thread(threading.local):
     reason: Reason = None
     unbucketed: Compile | None = None
     came_from_disk = False
+    why_traced: Fallback | None = None
+    accounted_seconds = 0.0
+    """The time that this thread has spent on what is already in the ledger."""
 
     def __init__(self) -> None:
         self.preparations: dict[str, tuple[str, float]] = {}
@@ -93,14 +102,16 @@ def _setting(**values: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tracing(tally: Tally, is_warm: bool) -> Iterator[list[str]]:
-    """A function's Python may compile by itself, under `jax.ensure_compile_time_eval`.
+def tracing(tally: Tally, is_warm: bool, why: Fallback | None = None) -> Iterator[list[str]]:
+    """Around a trace of a bucketed function. `why` is given if each size needs such a trace.
 
+    A function's Python may compile by itself, under `jax.ensure_compile_time_eval`.
     In a warm bucket nothing else would reveal such a compile. So it counts as the function's own,
     and the line that caused it is added to the yielded list.
     """
     lines: list[str] = []
     ledger.note_use(tally)
+    stopwatch = _Stopwatch()
     with (
         # An error inside a trace would be taken for the function's own, and remembered.
         forbidding.raising_afterwards(),
@@ -108,14 +119,81 @@ def tracing(tally: Tally, is_warm: bool) -> Iterator[list[str]]:
         _listed(Compile(tally.name, "trace")),
     ):
         yield lines
+    ledger.charge(of_bucketed(tally, ""), Losses(traces=1, trace_seconds=stopwatch.stop()), why)
+
+
+class _Stopwatch:
+    """It leaves out the compiles and the traces that are timed while it runs."""
+
+    def __init__(self) -> None:
+        self._start = time.perf_counter() - _thread.accounted_seconds
+
+    def stop(self) -> float:
+        seconds = max(time.perf_counter() - _thread.accounted_seconds - self._start, 0)
+        _thread.accounted_seconds += seconds
+        return seconds
+
+
+@dataclass
+class Traced:
+    is_served: bool = False
+    """Whether the mode answers the call. If not, JAX's trace is counted with JAX's compile."""
+
+
+def explain_trace(why: Fallback | None) -> None:
+    """Say why the process-wide mode has just let JAX trace, if each size would need a trace."""
+    _thread.why_traced = why
 
 
 @contextlib.contextmanager
-def counted(tally: Tally, bucket: Rungs | str) -> Iterator[None]:
-    """Around the building of one executable of a bucketed function."""
+def after_a_trace(name: str) -> Iterator[Traced]:
+    """Around the process-wide mode's work on a program that JAX has just traced."""
+    of, seconds = _thread.preparations.pop(_jax.TRACE_EVENT, ("", 0.0))
+    seconds, stopwatch = seconds * (of == name), _Stopwatch()
+    yield (traced := Traced())
+    why, _thread.why_traced = _thread.why_traced, None
+    losses = Losses(traces=traced.is_served, trace_seconds=stopwatch.stop())
+    sighting, transformed = _called()
+    if not traced.is_served:
+        _thread.preparations[_jax.TRACE_EVENT], why = (name, seconds), None
+    elif transformed is None:
+        losses.trace_seconds += seconds
+    else:
+        equations = len(_jax.open_jaxpr(transformed)[0].eqns)
+        losses.trace_seconds += _SECONDS_PER_TRANSFORMED_EQUATION * equations
+        why = retracing.TRANSFORMED
+    ledger.charge(sighting, losses, why)
+
+
+def charge_a_function(tally: Tally, losses: Losses) -> None:
+    """Charge the line that has called this bucketed function."""
+    ledger.charge(of_bucketed(tally, ""), losses)
+
+
+def charge_the_mode(losses: Losses, has_a_ladder: bool = False) -> None:
+    """Charge the line whose call the process-wide mode is serving."""
+    ledger.charge(replace(_called()[0], has_a_ladder=has_a_ladder), losses)
+
+
+def _called() -> tuple[Sighting, _jax.Jaxpr | None]:
+    if _thread.falling_back:
+        return of_bucketed(_thread.falling_back, IN_FALLBACK), None
+    called, transformed = called_now()
+    return of_call(called), transformed
+
+
+@contextlib.contextmanager
+def counted(
+    tally: Tally,
+    bucket: Rungs | str,
+    axes: Mapping[int, Axes] | None = None,
+    paths: Sequence[str] = (),
+) -> Iterator[None]:
+    """Around the building of one executable. `axes` and `paths` are those of its signature."""
     ledger.note_use(tally)
     is_on_behalf = isinstance(_thread.reason, ModeBucket)
     sighting = _sighting(tally.name) if is_on_behalf else of_bucketed(tally, label(bucket))
+    sighting, stopwatch = with_dimensions(sighting, axes or {}, paths), _Stopwatch()
     forbidding.check(lambda: sighting)
     if is_on_behalf and _thread.falling_back:
         tally, bucket = _thread.falling_back, EXACT
@@ -126,6 +204,7 @@ def counted(tally: Tally, bucket: Rungs | str) -> Iterator[None]:
     ):
         yield
     event.seconds = mine.seconds
+    stopwatch.stop()
     record(event)
 
 
@@ -184,7 +263,7 @@ def _on_start(event: str, _time: float, **details: object) -> None:
             _thread.unbucketed = Compile(tally.name, "bucketed", EXACT)
         else:
             operation = operation_name(name.removeprefix("jit(").removesuffix(")"))
-            _thread.unbucketed = Compile(operation, "unbucketed", place=current_caller().place)
+            _thread.unbucketed = Compile(operation, "unbucketed", place=current_place())
         _in_progress.add(_thread.unbucketed)
 
 
@@ -205,11 +284,13 @@ def _on_compiled(name: str, seconds: float) -> None:
     """JAX reports a load from its disk cache as a compile, just after reporting the hit."""
     _in_progress.discard(_thread.unbucketed)
     from_disk, _thread.came_from_disk = _thread.came_from_disk, False
-    steps, _thread.preparations = _thread.preparations.values(), {}
+    steps, _thread.preparations = _thread.preparations, {}
     if _thread.building:
         _thread.building.from_disk |= from_disk
         return
-    seconds += sum(taken for of, taken in steps if name in (of, f"jit({of})"))
+    own = {event: taken for event, (of, taken) in steps.items() if name in (of, f"jit({of})")}
+    seconds += sum(own.values())
+    _thread.accounted_seconds += seconds
     tally, bucket = _thread.falling_back, EXACT
     if _thread.retracing and not from_disk:
         (tally, lines), bucket = _thread.retracing, IN_TRACE
@@ -219,7 +300,7 @@ def _on_compiled(name: str, seconds: float) -> None:
             "compile",
             tally,
             bucket,
-            sighting=_sighting(name),
+            sighting=replace(_sighting(name), trace_seconds=own.get(_jax.TRACE_EVENT, 0.0)),
             name=name,
             seconds=seconds,
             from_disk=from_disk,

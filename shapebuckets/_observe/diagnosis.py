@@ -1,17 +1,20 @@
 """Says in words what changed between compiles, and what to do about it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from .._errors import NOTHING_TO_DO
 from .._jax.compiling import FROM_HOST
 from .._jax.source import Place
+from . import remedies
 from .changes import ABSORBED, MOST_VALUES, Aspect, Differences, History, Series, Topic, Value
 from .ledger import Entry
-from .sightings import IN_FALLBACK
+from .sightings import IN_FALLBACK, Sighting
 from .tally import EXACT
 from .totals import Cause
+from .wording import plural, some
 
-_MOST_SHOWN = 3
 _FEWEST_OCCURRENCES = 3
 _RUN_UNDER_US = "run the program with `python -m shapebuckets`"
 _WARM_UP = "call its `warmup` beforehand, with sizes up to the largest"
@@ -64,7 +67,29 @@ _FIXES_FOR_PMAP = _FIXES | {
 }
 
 
-def over_time(entry: Entry) -> tuple[str, str]:
+class Diagnosis(NamedTuple):
+    changed: str
+    traced: str
+    fix: str
+
+
+def over_time(entry: Entry) -> Diagnosis:
+    """The fixes come in the order of the seconds that they could save."""
+    losses, (changed, for_compiles) = entry.losses, _of_compiles(entry)
+    stakes = [
+        (losses.compile_seconds + losses.load_seconds, for_compiles),
+        (losses.trace_seconds, remedies.for_traces(entry)),
+        (losses.padding_seconds, remedies.for_padding(entry)),
+        (losses.transfer_seconds, remedies.for_transfers(entry)),
+    ]
+    fixes = [*dict.fromkeys(fix for _, fix in sorted(stakes, reverse=True) if fix)]
+    actions = [fix for fix in fixes if not fix.startswith(NOTHING_TO_DO)]
+    why = remedies.why_traced(entry)
+    traced = remedies.in_words(why) if why else ""
+    return Diagnosis(changed, traced, ". Also, ".join(actions or fixes[:1]))
+
+
+def _of_compiles(entry: Entry) -> tuple[str, str]:
     """What changed over an entry's compiles, and the fix. Both are empty if nothing recompiled."""
     (operation, _), history = max(
         (item for item in entry.histories.items() if not _is_a_few_of_one_name(entry, item[1])),
@@ -101,8 +126,9 @@ def _most_changes(history: History) -> int:
     return max((each.changes for each in history.series.values()), default=0)
 
 
-def this_time(entry: Entry, operation: str, news: Differences) -> tuple[str, str]:
-    """What changed, and the fix, for one compile that is about to happen."""
+def this_time(entry: Entry, sighting: Sighting, news: Differences) -> Diagnosis:
+    """For one compile that is about to happen."""
+    operation = sighting.operation
     said = {topic: _became(topic, *pair) for topic, pair in news.items()}
     changed, fix = _listed(entry, operation, said), _fix(entry, operation, [*said])
     if not changed and IN_FALLBACK in entry.buckets:
@@ -113,7 +139,9 @@ def this_time(entry: Entry, operation: str, news: Differences) -> tuple[str, str
         changed += " has no executable for a call like this one"
     if entry.origin.kind == "bucketed" and not (said or entry.fallback or entry.cause):
         fix = "" if IN_FALLBACK in entry.buckets else _WARM_UP
-    return changed or "it has not compiled before", fix or "run it once before the block"
+    return Diagnosis(
+        changed or "it has not compiled before", "", fix or "run it once before the block"
+    )
 
 
 def in_words(changed: Differences) -> list[str]:
@@ -222,13 +250,3 @@ def _in_brackets(definition: Place, call: Place) -> str:
         return ""
     is_near = definition.file == call.file
     return f" (line {definition.line})" if is_near else f" ({definition.file}:{definition.line})"
-
-
-def some(items: Iterable[str], separator: str = ", ") -> str:
-    every = [*items]
-    more = f" and {len(every) - _MOST_SHOWN} more" if len(every) > _MOST_SHOWN else ""
-    return separator.join(every[:_MOST_SHOWN]) + more
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" + "s" * (count != 1)

@@ -1,4 +1,4 @@
-"""The bounded record of every compile in the process, from which the report is made."""
+"""The bounded record of the time that each line has lost, from which the report is made."""
 
 import contextlib
 import itertools
@@ -8,14 +8,16 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import cachetools
 
 from .._errors import Fallback
-from .._jax.source import Place, current_caller
+from .._jax.source import BELOW, Place, current_place, owner_of
 from .._program import idioms
-from . import totals
-from .changes import ABSORBED, MOST_VALUES, Differences, History
+from . import retracing, totals
+from .changes import ABSORBED, MOST_VALUES, Differences, History, clears
+from .losses import Losses
 from .sightings import EXACT_BY_CHOICE, HOT, IN_FALLBACK, ModeBucket, Origin, Reason, Sighting
 from .tally import EXACT, Tally
 from .totals import Cause
@@ -33,7 +35,7 @@ _serials = itertools.count()
 
 @dataclass
 class Entry:
-    """The compiles of one origin."""
+    """The compiles and the other losses of one origin."""
 
     origin: Origin
     code: str = ""
@@ -42,6 +44,14 @@ class Entry:
     compiles: int = 0
     from_disk: int = 0
     seconds: float = 0.0
+    """These three count loads from disk as compiles, and JAX's trace as a part of its compile."""
+    losses: Losses = field(default_factory=Losses)
+    operations: Counter[str] = field(default_factory=Counter)
+    """JAX's name for each thing that the line ran, with the number of its compiles."""
+    why_traced: Counter[Fallback] = field(default_factory=Counter)
+    """For the traces that led to no compile, where each size needs one."""
+    clears: int = field(default_factory=clears)
+    """How often JAX's caches had been cleared at the latest trace."""
     serial: int = field(default_factory=_serials.__next__)
     causes: Counter[Cause] = field(default_factory=Counter)
     recompiles: int = 0
@@ -58,6 +68,8 @@ class Entry:
     """By operation and path, the number of shapes left to JAX since the mode last made a bucket."""
     buckets: Counter[str] = field(default_factory=Counter)
     reason: Reason = None
+    has_a_ladder: bool = False
+    """Whether the process-wide mode obeyed a ladder of the user's here."""
     is_in_trace: bool = False
     fallback: Fallback | None = None
     cause: str | None = None
@@ -99,15 +111,16 @@ class Burst:
 @dataclass
 class _Use:
     place: Place
-    recompiles_before: int
+    """The line that last called the function, or else its definition."""
+    recompiles_before: int | None = None
 
 
 # Reentrant, since the garbage collector may run code that compiles while it is held.
 _lock = threading.RLock()
 _entries: dict[Origin, Entry] = {}
-"""Ordered by latest compile, the oldest first."""
-dropped = totals.Total()
-"""The compiles of the entries that there was no room for."""
+"""Ordered by latest loss, the oldest first."""
+dropped = Losses()
+"""The losses of the entries that there was no room for."""
 _bursts: deque[Burst] = deque(maxlen=_MOST_BURSTS)
 _functions: cachetools.LRUCache[Hashable, History] = cachetools.LRUCache(_MOST_ENTRIES)
 """A jitted function's history over all the lines that call it."""
@@ -115,25 +128,32 @@ _uses: weakref.WeakKeyDictionary[Tally, _Use] = weakref.WeakKeyDictionary()
 _recompiles = 0
 
 
+def note_definition(tally: Tally, definition: Place) -> None:
+    """Give a bucketed function a row, even if no line of the user's calls it, as in the worker."""
+    if definition.file and owner_of(definition.file) != BELOW:
+        with _lock:
+            _uses.setdefault(tally, _Use(definition))
+
+
 def note_use(tally: Tally) -> None:
     """Remember where a bucketed function is called, for the threads that compile for it."""
-    place = current_caller().place
+    place = current_place()
     with _lock:
-        use = _uses.setdefault(tally, _Use(place, _recompiles))
+        use = _uses.setdefault(tally, _Use(place))
+        if use.recompiles_before is None:
+            use.recompiles_before = _recompiles
         use.place = place if place.file else use.place
 
 
 def recompiles_around(tally: Tally) -> int:
     use = _uses.get(tally)
-    return _recompiles - use.recompiles_before if use else 0
+    return _recompiles - use.recompiles_before if use and use.recompiles_before is not None else 0
 
 
 def record(sighting: Sighting, seconds: float, from_disk: bool) -> None:
     global _recompiles
     with _lock:
-        entry = _entry_for(sighting)
-        _entries.pop(entry.origin, None)
-        _entries[entry.origin] = entry
+        entry = _charged(sighting, _losses_of(sighting, seconds, from_disk))
         entry.compiles += 1
         entry.from_disk += from_disk
         entry.seconds += seconds
@@ -154,8 +174,45 @@ def record(sighting: Sighting, seconds: float, from_disk: bool) -> None:
             is_recompile = is_repeat and cause in (Cause.REPEAT, Cause.MODE_UNMASKED)
         if is_recompile:
             _count_recompile(entry)
-        if len(_entries) > _MOST_ENTRIES:
-            _drop_one()
+
+
+def charge(sighting: Sighting, losses: Losses, why_traced: Fallback | None = None) -> None:
+    """Add a loss that is no compile."""
+    with _lock:
+        entry = _charged(sighting, losses)
+        entry.library = sighting.library or entry.library
+        entry.has_a_ladder |= sighting.has_a_ladder
+        if losses.traces:
+            before, entry.clears = entry.clears, clears()
+            is_cleared = before != entry.clears and entry.origin.kind != "bucketed"
+            if is_cleared and why_traced in (None, retracing.NEW_FUNCTION):
+                why_traced = retracing.CLEARED
+        if why_traced:
+            _count_up(entry.why_traced, why_traced, 1)
+
+
+def _losses_of(sighting: Sighting, seconds: float, from_disk: bool) -> Losses:
+    traced = min(sighting.trace_seconds, seconds)
+    losses = Losses(traces=bool(traced), trace_seconds=traced)
+    if from_disk:
+        return replace(losses, loads=1, load_seconds=seconds - traced)
+    return replace(losses, compiles=1, compile_seconds=seconds - traced)
+
+
+def _charged(sighting: Sighting, losses: Losses) -> Entry:
+    entry = _entry_for(sighting)
+    _entries.pop(entry.origin, None)
+    _entries[entry.origin] = entry
+    entry.losses.add(losses)
+    _count_up(entry.operations, sighting.operation, losses.compiles + losses.loads)
+    if len(_entries) > _MOST_ENTRIES:
+        _drop_one()
+    return entry
+
+
+def _count_up(counter: Counter[Any], key: Hashable, count: int) -> None:
+    if key in counter or len(counter) < MOST_VALUES:
+        counter[key] += count
 
 
 def explain(sighting: Sighting, is_fallback: bool) -> None:
@@ -176,6 +233,7 @@ def foresee(sighting: Sighting) -> tuple[Entry, Differences]:
         known = _entry_for(sighting)
         entry = Entry(known.origin, known.code, compiles=1)
         entry.buckets.update([sighting.bucket] if sighting.bucket else [])
+        entry.operations[sighting.operation] = 1
         _copy_details(entry, sighting)
         history = _functions.get(_function_key(sighting)) or _history(known, sighting)
         is_new_bucket = sighting.tally and sighting.bucket not in known.buckets
@@ -293,7 +351,6 @@ def _copy_details(entry: Entry, sighting: Sighting) -> None:
 def _drop_one() -> None:
     """Drop the cheapest entry of the older half, so that a new entry has time to show its cost."""
     older = itertools.islice(_entries.values(), _MOST_ENTRIES // 2)
-    entry = _entries.pop(min(older, key=lambda each: each.seconds).origin)
+    entry = _entries.pop(min(older, key=lambda each: each.losses.seconds).origin)
     entry.histories.clear()  # a burst may keep the entry, for its name
-    dropped.count += entry.compiles
-    dropped.seconds += entry.seconds
+    dropped.add(entry.losses)

@@ -1,12 +1,14 @@
 """One compile, in the user's terms: whose it is, and which line led to it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Final, Literal, NamedTuple, TypeAlias
 
 from .._errors import Fallback
 from .._jax.compiling import Compiling, compiling_now, operation_name
 from .._jax.mapped import pmapped
-from .._jax.source import BELOW, USER, Place, current_caller, definition_of, owner_of
+from .._jax.source import BELOW, USER, Place, current_place, definition_of, owner_of
+from .._sizes.spec import Axes
 from .changes import Aspect, Facts, Identity, Topic, facts_of
 from .tally import Tally
 
@@ -54,29 +56,55 @@ class Sighting:
     reason: Reason = None
     is_in_trace: bool = False
     tally: Tally | None = None
+    has_a_ladder: bool = False
+    trace_seconds: float = 0.0
+    """The part of the compile's time in which JAX traced."""
+    inputs: Sequence[str] = ()
+    """The names of the program's inputs."""
+    dimensions: Mapping[str, str] = field(default_factory=dict)
+    """What each dimension of the bucket stands for, such as "axis 0 of x"."""
 
 
 def of_jax(event_name: str, reason: Reason, is_in_trace: bool) -> Sighting:
     """The sighting for the `jit` call or the eager operation on the stack."""
     compiling = compiling_now(event_name)
+    origin, library = _origin(compiling)
+    is_eager, caller = origin.kind == "eager", compiling.caller
+    return Sighting(
+        origin,
+        operation=operation_name(compiling.name) if is_eager else origin.name,
+        path=caller.path if is_eager else compiling.path,
+        facts=facts_of(compiling, is_eager),
+        library=library,
+        through=caller.library,
+        bucket=reason.bucket if isinstance(reason, ModeBucket) else "",
+        reason=reason,
+        is_in_trace=is_in_trace,
+        inputs=(*compiling.inputs,),
+    )
+
+
+def of_call(called: Compiling) -> Sighting:
+    """For a call that does not compile. It names only the call's row."""
+    origin, library = _origin(called)
+    operation = origin.name or operation_name(called.name)
+    return Sighting(origin, operation, 0, (), library, called.caller.library)
+
+
+def _origin(compiling: Compiling) -> tuple[Origin, str]:
+    """The row of a call, and the installed package in which its `jit` or operation is written."""
     kind: Kind = "pmap" if _see_through_pmap(compiling) else "jit"
     name, definition, caller = compiling.name, compiling.definition, compiling.caller
     # An eager operation is a call of a function that JAX itself has jitted.
     owner = owner_of(definition.file) if definition.file else USER
     if owner == BELOW:
-        name = operation_name(name)
-        origin, path, library = Origin("eager", caller.place), caller.path, caller.library
-    else:
-        if not definition.file and compiling.function is not None:
-            name = type(compiling.function).__name__
-        if owner == caller.library == "equinox":  # `filter_jit` jits a wrapper of the same name
-            owner, definition = USER, Place()
-        origin, path = Origin(kind, caller.place, name, definition), compiling.path
-        is_own = owner in (USER, owner_of(caller.place.file))
-        library = "" if is_own else owner
-    facts = facts_of(compiling, is_eager=owner == BELOW)
-    bucket = reason.bucket if isinstance(reason, ModeBucket) else ""
-    return Sighting(origin, name, path, facts, library, caller.library, bucket, reason, is_in_trace)
+        return Origin("eager", caller.place), caller.library
+    if not definition.file and compiling.function is not None:
+        name = type(compiling.function).__name__
+    if owner == caller.library == "equinox":  # `filter_jit` jits a wrapper of the same name
+        owner, definition = USER, Place()
+    is_own = owner in (USER, owner_of(caller.place.file))
+    return Origin(kind, caller.place, name, definition), "" if is_own else owner
 
 
 def _see_through_pmap(compiling: Compiling) -> bool:
@@ -97,8 +125,19 @@ def of_bucketed(tally: Tally, bucket: str) -> Sighting:
     facts = [{Topic(name, Aspect.FUNCTION): Identity(tally)}]
     # In a fallback the stack shows a line inside the function. Leave the place empty, so that the
     # ledger uses the line that called the function.
-    place = Place() if bucket == IN_FALLBACK else current_caller().place
+    place = Place() if bucket == IN_FALLBACK else current_place()
     return Sighting(Origin("bucketed", place, name), name, 0, facts, bucket=bucket, tally=tally)
+
+
+def with_dimensions(sighting: Sighting, axes: Mapping[int, Axes], paths: Sequence[str]) -> Sighting:
+    """Tie each dimension of a bucket to the first argument that has it."""
+    names, dimensions = paths or sighting.inputs, dict[str, str]()
+    for i, of_leaf in axes.items():
+        name = names[i] if i < len(names) and sighting.origin.kind != "eager" else f"input {i + 1}"
+        for axis, dimension in enumerate(of_leaf):
+            if dimension:
+                dimensions.setdefault(dimension, f"axis {axis} of {name}")
+    return replace(sighting, dimensions=dimensions)
 
 
 def of_signature(tally: Tally, facts: Facts) -> Sighting:

@@ -17,8 +17,9 @@ from jax._src import pjit
 import shapebuckets as sb
 from shapebuckets._errors import Fallback
 from shapebuckets._jax import compiling
-from shapebuckets._observe import changes, events, ledger, totals
+from shapebuckets._observe import changes, events, ledger
 from shapebuckets._observe import compiles as watcher
+from shapebuckets._observe.losses import Losses
 from shapebuckets._observe.tally import Occupancy, Tally, tallies
 
 SIZES = 3, 11, 7
@@ -27,7 +28,7 @@ SIZES = 3, 11, 7
 @pytest.fixture(autouse=True)
 def _empty_ledger(monkeypatch):
     monkeypatch.setattr(ledger, "_entries", {})
-    monkeypatch.setattr(ledger, "dropped", totals.Total())
+    monkeypatch.setattr(ledger, "dropped", Losses())
     ledger._functions.clear()
 
 
@@ -359,7 +360,7 @@ def test_rows_come_in_order_of_seconds_and_memory_is_bounded(monkeypatch):
     report = sb.compile_report()
     assert (len(report), report.count) == (4, 7)
     assert [row.seconds for row in report] == sorted((row.seconds for row in report), reverse=True)
-    assert str(report).endswith("3  elsewhere")
+    assert "  elsewhere (3 compiles)\n" in str(report)
 
 
 def test_a_series_of_values_is_bounded_and_keeps_its_extremes():

@@ -72,7 +72,7 @@ def test_a_shipped_cache_saves_every_compile(tmp_path):
     (there := tmp_path / "there").mkdir()
     assert "from disk" not in report(tmp_path, pack)
     (tmp_path / "cache.tar").rename(there / "cache.tar")
-    assert re.match(r"shapebuckets: 2 compiles .*\(2 from disk\)", report(there, unpack), re.DOTALL)
+    assert report(there, unpack).startswith("shapebuckets: nothing compiled; 2 loads from disk")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

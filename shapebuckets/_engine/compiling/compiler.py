@@ -98,7 +98,9 @@ class Compiler:
         """Get or compile a route's executable. `owner` defaults to the engine's own function."""
         signature, traced = route.signature, route.variant.trace
         name, tally = owner or (self._definition.name, self._definition.tally)
-        counted = functools.partial(compiles.counted, tally, route.rungs)
+        counted = functools.partial(
+            compiles.counted, tally, route.rungs, signature.axes, signature.paths
+        )
 
         def build() -> Executable:
             # A variant with no trace runs the function's Python during this compile. If the

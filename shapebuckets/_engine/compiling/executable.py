@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from ..._sizes.expr import variables
 from ..._sizes.region import Guard
 from ..arguments.leaves import is_host_memory, placement
 from ..routing.route import Batch
+from ..tuning.meter import Meter
 from . import disk
 from .separate import run_batch
 
@@ -48,6 +49,7 @@ class Executable:
     See `_front/transforms/halves.py`.
     """
     closes_over_a_ref: bool = False
+    meter: Meter = field(default_factory=Meter)
 
 
 class Outline(NamedTuple):

@@ -4,8 +4,10 @@ import gc
 from collections.abc import Callable, Container
 from typing import TypeVar
 
+from ..._errors import Fallback
 from ..._jax.dispatching import hide_from_tracebacks
 from ..._jax.watching import UnknownCode, Watch
+from ..._observe import retracing
 from ..._program.state.reads import Reads, asks_for_int, reflects_or_sets
 from ..._program.state.snapshot import Snapshot
 from ..._program.state.walk import snapshot_of
@@ -25,8 +27,8 @@ class Conduct:
         self._roots = roots
         self._reads = Reads(includes_writes=True)
         self._snapshot: Snapshot | None = None
-        self.is_noticeable = False
-        """Whether a trace has printed, looked outside, changed something or told ints apart."""
+        self.noticeable: Fallback | None = None
+        """Set once a trace has printed, looked outside, changed something or told ints apart."""
         self.is_quiet = False
         """Whether the latest trace was shown to do none of that."""
 
@@ -80,10 +82,15 @@ class Conduct:
         has_written = before is not None and not before.holds()
         self._snapshot = None if self.is_only_jax else snapshot_of(self._roots, self._reads)
         is_followed = self.is_only_jax or self._snapshot is not None
-        self.is_noticeable |= has_written or watch.has_output
-        self.is_noticeable |= not (watch.is_complete and is_followed)
-        self.is_noticeable |= any(asks_for_int(code) for code, names in watch.code if names)
-        self.is_quiet = is_known and not self.is_noticeable
+        signs = {
+            retracing.OUTPUT: watch.has_output,
+            retracing.INPUT: not watch.is_complete,
+            retracing.WRITES: has_written,
+            retracing.MUCH_STATE: not is_followed,
+            retracing.TYPE_TEST: any(asks_for_int(code) for code, names in watch.code if names),
+        }
+        self.noticeable = self.noticeable or next(filter(signs.get, signs), None)
+        self.is_quiet = is_known and not self.noticeable
         return result
 
 

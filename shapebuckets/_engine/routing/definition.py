@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from ..._errors import Fallback
 from ..._jax.source import BELOW, definition_of, owner_of, standing_for
+from ..._observe import ledger
 from ..._observe.advice import Advisor
 from ..._observe.events import Event, record
 from ..._observe.tally import Tally
@@ -41,6 +42,10 @@ class Definition:
     """The context to enter around a call that runs operation by operation."""
     is_derived: bool = False
     """Whether it is a transformation of the user's function, such as `grad`, sharing its counts."""
+
+    def __post_init__(self) -> None:
+        if not self.is_derived:
+            ledger.note_definition(self.tally, definition_of(self.function))
 
     def flat_function(self, call: Call) -> FlatFunction:
         function = call.flat_function(self.function, self.advisor.note_lost_update)

@@ -260,6 +260,7 @@ class Family:
             out_shardings=(lambda _: options.out_shardings) if any(options.out_shardings) else None,
             is_of_a_family=True,
         )
+        signature.has_a_ladder = self._ladders is not None
         signature.round_rungs_for(variant)
         weakref.finalize(signature, self._store._forget, signature.serial).atexit = False
         self.is_foreign |= has_foreign_primitives(traced.jaxpr)

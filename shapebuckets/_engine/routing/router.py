@@ -198,8 +198,10 @@ class Router:
                 is_outdated = is_stale and not (isinstance(found, Variant) and found.patterns)
                 changed = [Refusal(idioms.fallback(idioms.CHANGED_STATE, ""), ())] * is_outdated
                 self.signatures.check_may_compile(signature, sizes, [*request.refusals, *changed])
+            is_repeated = method.traces_each_size and known and request.refusals
+            why = request.refusals[-1].fallback if is_repeated else None
             with (
-                compiles.tracing(self.definition.tally, bool(request.served)) as compiled_at,
+                compiles.tracing(self.definition.tally, bool(request.served), why) as compiled_at,
                 jax.no_tracing(False),
                 own_transfers(),
             ):

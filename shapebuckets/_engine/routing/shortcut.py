@@ -16,13 +16,16 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from ... import _jax
+from ..._errors import Fallback
 from ..._jax.dispatching import hide_from_tracebacks
 from ..._masking.closures import without_closures
 from ..._masking.table import has_foreign_primitives, prepare
+from ..._observe import retracing
+from ..._program import idioms
 from ..._program.comparison.patterns import Patterns
 from ..._program.symbolic.general import symbolic_trace
 from ..._program.templates.skeleton import are_identical
-from ..._program.trace import ArrayType, Subject, Trace
+from ..._program.trace import ArrayType, Refusal, Subject, Trace
 from ..._sizes.expr import Term, evaluate
 from ..._sizes.formulas import Fit, Formulas, count_varying
 from ..._sizes.region import Checklist
@@ -37,6 +40,7 @@ Numbers = tuple[int, ...]
 Sizes = Mapping[str, int]
 
 _METHOD = Symbolic()
+_CHANGED_STATE = idioms.fallback(idioms.CHANGED_STATE, "")
 _MOST_PATHS = 8
 _MOST_WATCHED_TRACES = 24
 # If a template already serves a function, a shortcut costs a compile, or about this many traces.
@@ -91,6 +95,8 @@ class Shortcut:
         self._first_to_watch = 2
         self.is_closed = False
         """Whether it has been given up. Sizes that it has served keep their programs, as in JAX."""
+        self.why_traced: Fallback | None = None
+        """For the report: why its calls are traced, if not to learn or to check a program."""
         self.warm: dict[Hashable, Any] = {}
         self.caller: Any = None
         self.objects: Any = None
@@ -115,6 +121,7 @@ class Shortcut:
     def observe(self, numbers: Numbers, trace: Callable[[], T]) -> T:
         """Let JAX trace, and watch it if a symbolic trace may follow."""
         self._traces += 1
+        self.why_traced = retracing.NEW_FUNCTION if self._traces == 1 else None
         is_known = self.is_current() and self._find(numbers)[0]
         if is_known or self._traces < self._first_to_watch or not self._lock.acquire(False):
             self._conduct.is_quiet = False
@@ -123,7 +130,7 @@ class Shortcut:
             self._watched += 1
             return self._conduct.watch(trace)
         finally:
-            if self._conduct.is_noticeable or self._watched >= _MOST_WATCHED_TRACES:
+            if self._conduct.noticeable or self._watched >= _MOST_WATCHED_TRACES:
                 self.close()
             self._lock.release()
 
@@ -167,7 +174,11 @@ class Shortcut:
             self.close()
         return has_failed
 
-    def close(self) -> None:
+    def close(self, why: Fallback | None = None) -> None:
+        if not self.is_closed:
+            is_outdated = not all(path.is_current for path in self._paths)
+            otherwise = _CHANGED_STATE if is_outdated else retracing.NO_GENERAL_PROGRAM
+            self.why_traced = self._conduct.noticeable or why or otherwise
         self.is_closed = True
         self._real.clear()
 
@@ -205,12 +216,15 @@ class Shortcut:
         outdated = [each for each in self._paths if not each.is_current]
         known = next((each for each in outdated if each.sizes_of(real.numbers)), None)
         # Another library's primitive has rules in Python, which no watch has seen.
-        if has_foreign_primitives(real.jaxpr) or options.zeros:
+        if (is_foreign := has_foreign_primitives(real.jaxpr)) or options.zeros:
+            self.close(retracing.FOREIGN if is_foreign else None)
             return None
         fit = known.fit if known else Fit(rows, Formulas({}))
         sizes, subject = fit.free_sizes(real.numbers), self._subject(fit.terms)
         trace = self._conduct.repeat(lambda: symbolic_trace(subject, sizes, on_data=False))
-        if not isinstance(trace, Trace) or self._conduct.is_noticeable or trace.has_effects:
+        if isinstance(trace, Refusal) or (trace and trace.has_effects):
+            self.close(trace.fallback if isinstance(trace, Refusal) else retracing.CALLBACK)
+        if not isinstance(trace, Trace) or self._conduct.noticeable or self.is_closed:
             return None
         if known:  # the state has changed, which matters only if the program has
             is_same = are_identical(trace, known.trace, without_closures)

@@ -56,6 +56,8 @@ class Signature:
         self.compiler_options, self.out_shardings = compiler_options, out_shardings
         self.is_of_a_family = is_of_a_family
         """Whether it belongs to the process-wide mode, where JAX traces calls; see `family.py`."""
+        self.has_a_ladder = False
+        """For the report: whether the process-wide mode was given a ladder to obey."""
         self.serial = next(_serials)
         self.freshness = Freshness(subject.function)
         self.subject = dataclasses.replace(subject, function=self.freshness.followed())

@@ -31,7 +31,7 @@ from ..._jax.dispatching import Miss
 from ..._jax.entering import Entry, Traced
 from ..._jax.guards import results_are_checked
 from ..._jax.source import BELOW, owner_of
-from ..._observe import compiles, totals
+from ..._observe import compiles, retracing, totals
 from ..._observe.tally import OTHER, Tally, label, new_tally
 from ..._program.workload import Workload
 from ..._sizes.ladders import Ladders
@@ -98,7 +98,11 @@ class Mode:
         if not (is_debugged or _jax.outside_any_trace()):
             return self._gradients.enter(entry)
         if is_debugged or not (sighting := self._shortcuts.find(entry)):
-            return entry.trace()
+            traced = entry.trace()
+            compiles.explain_trace(
+                retracing.EAGER_BODY if entry.primitive else retracing.NEW_FUNCTION
+            )
+            return traced
         if planned := self._plan_untraced(sighting):
             with paused():
                 outputs = self._serve(planned, sighting.leaves, entry.run_exactly)
@@ -128,6 +132,7 @@ class Mode:
         has_a_trace = shortcut.warm.get(key := sighting.key, False) is None
         is_hopeless = shortcut.is_closed or has_a_trace
         traced = entry.trace() if is_hopeless else shortcut.observe(numbers, entry.trace)
+        compiles.explain_trace(shortcut.why_traced)
         if not shortcut.is_closed or key in shortcut.warm:
             remember(shortcut.warm, key, None, _MOST_SHAPES)
         if not shortcut.is_closed and is_as_given(traced, leaves):
@@ -149,7 +154,12 @@ class Mode:
         if warm is None and key in known:  # JAX sends a program with effects here at every call
             return miss.left_to_jax()
         with paused(), transforms.untransformed():
-            found = self._plan_again(miss, vote, warm) if warm else self._plan(miss, vote, just)
+            if warm:
+                found = self._plan_again(miss, vote, warm)
+            else:
+                with compiles.after_a_trace(miss.name) as trace:
+                    found = self._plan(miss, vote, just)
+                    trace.is_served = isinstance(found, Planned | Pieces)
             if isinstance(found, Pieces):
                 known[key] = found
                 return miss.answered(found.run(miss.arguments))
@@ -172,12 +182,13 @@ class Mode:
     ) -> Planned | Pieces | Exactly | Fallback:
         bound_traces(len(miss.jaxpr.eqns), also_the_users=True)
         if is_only_pieces(miss):
+            compiles.explain_trace(retracing.PIECES)
             return self._programs.in_pieces(miss.jaxpr, miss.arguments)
         real = None
         if just and just.jaxpr() is miss.jaxpr and (shortcut := just.shortcut()):
             real = RealTrace(shortcut, just.numbers, miss.jaxpr, just.out_tree)
         if real and not may_take_a_shortcut(miss):
-            real.shortcut.close()
+            real.shortcut.close(retracing.SEVERAL_DEVICES)
             real = None
         found = self._programs.plan(self._missed(miss, vote, real))
         if isinstance(found, Planned):

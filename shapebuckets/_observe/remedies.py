@@ -1,0 +1,76 @@
+"""What to do about the time that a line loses to traces, padding and transfers."""
+
+from .._errors import NOTHING_TO_DO, Fallback
+from .._program import idioms
+from . import retracing
+from .ledger import Entry
+
+# The first traces of a function are for learning its program, and each power of two checks it.
+_FEWEST_TRACES = 4
+# Less is not worth an edit, since one compile takes about as long.
+_NOTABLE_SECONDS = 0.05
+# No ladder removes the masks, or all of the padding.
+_TOLERATED_PADDING = 1 / 2
+
+_FINER = "pad less, with finer buckets such as `buckets=sb.PowersOfTwo(min=1, steps=4)`"
+_NO_LADDER = (
+    "pad less: give the mode finer `buckets`, or none, so that it chooses them by their cost"
+)
+_KEEP_PADDING = (
+    'copy less: pass `returns="padded"` and give the results straight to the next bucketed call, '
+    "or make one bucketed function of the calls"
+)
+_FEWER_CALLS = "make fewer calls: jit the function around this line"
+_PROMOTED = (
+    f"{NOTHING_TO_DO}: the mode compiles a tighter bucket, or the exact shape, once that would pay"
+)
+
+
+def why_traced(entry: Entry) -> Fallback | None:
+    """Why the line is traced at each size, or None if it is not."""
+    for why, count in entry.why_traced.most_common(1):
+        # JAX's own functions often have a static value, such as an axis, that takes a few values.
+        is_normal = entry.origin.kind == "eager" and why is retracing.NEW_FUNCTION
+        if count >= _FEWEST_TRACES and not is_normal:
+            return why
+    return None
+
+
+def in_words(why: Fallback) -> str:
+    where = f" at {why.source}" if why.source else ""
+    cause = f"of {why.reason}" if why.reason in idioms.REWRITES else why.reason
+    return f"at each size, because {cause}{where}"
+
+
+def for_traces(entry: Entry) -> str:
+    if (why := why_traced(entry)) is None:
+        return ""
+    is_theirs = entry.origin.kind == "eager" or entry.library
+    if why.library or (is_theirs and why not in retracing.OF_THE_CALLER):
+        owner = why.library or entry.library or "JAX"
+        return f"{NOTHING_TO_DO}: only a change in {owner} would save the traces"
+    return why.detail
+
+
+def for_padding(entry: Entry) -> str:
+    losses = entry.losses
+    if losses.padding_seconds < _NOTABLE_SECONDS:
+        return ""
+    if losses.padding_seconds < _TOLERATED_PADDING * losses.useful_seconds:
+        return f"{NOTHING_TO_DO}: padding and masks add little to the time of these calls"
+    if entry.origin.kind == "bucketed":
+        return _FINER
+    return _NO_LADDER if entry.has_a_ladder else _PROMOTED
+
+
+def for_transfers(entry: Entry) -> str:
+    losses, kind = entry.losses, entry.origin.kind
+    if losses.transfer_seconds < _NOTABLE_SECONDS:
+        return ""
+    if kind == "eager" and not entry.library:
+        return _FEWER_CALLS
+    if losses.transfer_seconds < _TOLERATED_PADDING * losses.useful_seconds:
+        return f"{NOTHING_TO_DO}: copies add little to the time of these calls"
+    if losses.padding_seconds > _TOLERATED_PADDING * losses.useful_seconds:  # it is copied too
+        return ""
+    return _KEEP_PADDING if kind == "bucketed" else _PROMOTED

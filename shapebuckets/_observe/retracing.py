@@ -1,0 +1,60 @@
+"""Why the process-wide mode traces a function at each size, and what to do about it.
+
+A function that needs a size as a real int has its reason in `_program/idioms.py`.
+"""
+
+from .._errors import NOTHING_TO_DO, Fallback
+
+OUTPUT = Fallback("it prints, logs or warns", "move that out of the jitted function")
+INPUT = Fallback(
+    "it reads a clock or a file, or a profiler or a debugger hides what it does",
+    "do the reading outside the jitted function, and pass the result as an argument",
+)
+WRITES = Fallback(
+    "it changes a global, an attribute or a container, or draws from a random generator",
+    "do that outside the jitted function, and pass any result as an argument",
+)
+MUCH_STATE = Fallback(
+    "it can reach too much data to check for changes, such as over 32 MiB of NumPy arrays",
+    "pass the large arrays as arguments",
+)
+TYPE_TEST = Fallback(
+    "it tells ints from other sizes", "write `isinstance(n, int)` for `type(n) is int`"
+)
+CALLBACK = Fallback(
+    "it has a callback or a `jax.debug.print`",
+    "return the value, and use it outside the jitted function",
+)
+SEVERAL_DEVICES = Fallback(
+    "it runs on several devices, or asks for a sharding",
+    "replace its `jit` with `sb.bucketed()`",
+)
+TRANSFORMED = Fallback(
+    "it is called under a `grad`, `jvp` or `vmap` that is not jitted",
+    "put a `jit` outside the transformation, as in `jax.jit(jax.grad(f))`, and keep the result",
+)
+NEW_FUNCTION = Fallback(
+    "the function, or one of its static values, is new at each call",
+    "define and jit the function once, and pass what changes as an ordinary argument",
+)
+EAGER_BODY = Fallback(
+    "it is a loop or a branch outside any `jit`", "jit the function around this line"
+)
+PIECES = Fallback(
+    "each number of pieces is a program of its own",
+    "cut or join NumPy arrays instead, as with `np.split` and `np.stack`",
+)
+CLEARED = Fallback(
+    "`jax.clear_caches()` drops its traces", "call `jax.clear_caches()` less often, or not at all"
+)
+FOREIGN = Fallback(
+    "it uses another library's primitive",
+    f"{NOTHING_TO_DO}: only a trace runs that library's rules",
+)
+NO_GENERAL_PROGRAM = Fallback(
+    "no one program was found to hold for all its sizes",
+    f"{NOTHING_TO_DO}: each trace shows which compiled program serves the size",
+)
+
+OF_THE_CALLER = (TRANSFORMED, EAGER_BODY, PIECES, CLEARED)
+"""The reasons that the user can remove, even if the function is JAX's or a library's."""
