@@ -221,8 +221,11 @@ def tune(
         typer.Option(min=1, help="Rungs to add to the powers of two. Default: all that pay."),
     ] = None,
     power: Annotated[
-        float, typer.Option(min=0.1, max=8, help="A call costs its bucket to this power.")
-    ] = 1,
+        float | None,
+        typer.Option(
+            min=0.1, max=8, help="A call costs its bucket to this power. Default: the cost model."
+        ),
+    ] = None,
 ) -> None:
     """Print the best ladder for a worker's traffic, and what it would save."""
     from . import tune

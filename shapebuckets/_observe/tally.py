@@ -11,16 +11,19 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from .._errors import Fallback
 from .._sizes.ladders import DEFAULT, Ladders
+from . import overlap
+from .warm_up import is_warming_up
 
 EXACT = "exact"
 OTHER = "other"
 METHODS = ("symbolic", "template", EXACT)
 COMPILE_SECONDS_EDGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 
+_UNNAMED = "(unnamed)"
 _MOST_ROWS = 256
 _MOST_REASONS = 32
 _MOST_DIMENSIONS = 16
@@ -37,9 +40,18 @@ def label(row: Rungs | str) -> str:
     return row if isinstance(row, str) else ",".join(f"{n}={rung}" for n, rung in row) or EXACT
 
 
+class Price(NamedTuple):
+    """What one call of a bucket's program costs, by the engine's cost model."""
+
+    at: Callable[[Mapping[str, int]], float | None]
+    """It takes any rungs, by dimension. None if the program has gone, or cannot have such rungs."""
+    measure: Literal["time", "elements"]
+
+
 @dataclass(slots=True)
 class Row:
     rungs: Rungs = ()
+    price: Price | None = None
     hits: int = 0
     misses: int = 0
     compiles: int = 0
@@ -79,6 +91,10 @@ class Tally:
     traces: int = 0
     """How often the function's Python has run."""
     compile_seconds: float = 0.0
+    warm_up_seconds: float = 0.0
+    """The part of `compile_seconds` that was spent in a warm-up."""
+    overlap_seconds: float = 0.0
+    """The part of `warm_up_seconds` in which another thread was compiling too."""
     compiles_by_duration: Counter[int] = field(default_factory=Counter)
     recompile_cause: str | None = None
     """Why its latest compile was needed, if warming up would not have prevented it."""
@@ -166,6 +182,9 @@ class Tally:
     def compiled(self, bucket: Rungs | str, seconds: float) -> None:
         self.row(bucket).compiles += 1
         self.compile_seconds += seconds
+        if is_warming_up():
+            self.warm_up_seconds += seconds
+            self.overlap_seconds += overlap.in_warm_up.add(seconds)
         self.compiles_by_duration[bisect.bisect_left(COMPILE_SECONDS_EDGES, seconds)] += 1
 
 
@@ -193,6 +212,7 @@ def new_tally(name: str, occupancy: Callable[[], Occupancy]) -> Tally:
 
 def rename(tally: Tally, name: str) -> None:
     """Report it under `name`, with a suffix if that is taken."""
+    name = name if name.strip() else _UNNAMED
     candidates = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(2)))
     with _lock:
         _tallies.pop(tally.name, None)

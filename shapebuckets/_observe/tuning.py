@@ -2,21 +2,31 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypedDict
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypedDict
 
 from .._sizes.fitting import fit_buckets
-from .._sizes.ladders import DEFAULT, Ladder, Listed
+from .._sizes.ladders import DEFAULT, Ladder, Listed, Multiples
 from .tally import Tally
 
 WORTHWHILE = 0.03
-"""The least share of the work that is worth a compile, or a change to the code."""
+"""The least share of a function's cost that is worth a compile, or a change to the code."""
 
+Cost: TypeAlias = Callable[[int], float]
+"""What a whole call costs at one rung of a dimension."""
+
+_MOSTLY = 0.5
+# A rung for fewer calls than either of these would fit an outlier, which may never come again.
+_FEWEST_CALLS, _LEAST_SHARE_OF_CALLS = 3, 0.01
 # A tiny number of calls: enough to make a size a rung, and too few to move the other rungs.
 _TINY_WEIGHT: Any = 1e-6
 # A list has to end somewhere, and sizes are 32-bit.
 _SIZE_BITS = 32
+_LAST_RUNG = 2 ** (_SIZE_BITS - 1)
+_LONGEST_SPELLED_RUN = 8
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,16 @@ class Suggestion:
     rungs: list[int]
     saving: float
     """The share of today's cost that these rungs would save."""
+    padding: float = 0.0
+    """The share of the dimension's padded length that would still be padding."""
+    is_coarse: bool = False
+    """Whether today's rungs are, on average, over twice as long as powers of two would be."""
+    step: int | None = None
+    """The new step of an `sb.Multiples`."""
+
+    def is_worthwhile(self, waste: float) -> bool:
+        """`waste` is the function's. A ladder that is plainly wrong is worth a change anyway."""
+        return self.saving >= WORTHWHILE or (self.is_coarse and waste > _MOSTLY)
 
 
 class LadderFacts(TypedDict):
@@ -31,53 +51,84 @@ class LadderFacts(TypedDict):
 
     code: str
     listed: list[int]
+    step: int | None
     max: int | None
 
 
-def is_kept(ladders: Mapping[str, LadderFacts], name: str) -> bool:
-    """Whether a list would lose what the user chose: an alignment, or rungs that follow traffic."""
-    ladder = ladders.get(name) or ladders.get("")
-    return bool(ladder and ladder["code"].startswith(("sb.Multiples", "sb.Adaptive")))
+def is_kept(ladder: LadderFacts) -> bool:
+    """Whether the ladder follows the traffic by itself."""
+    return ladder["code"].startswith("sb.Adaptive")
 
 
 def suggest(
     histogram: Mapping[int, int],
     rungs: Sequence[int],
     count: int | None = None,
-    cost: Callable[[int], float] = float,
+    cost: Cost = float,
     dimensions: int = 1,
+    step: int | None = None,
 ) -> Suggestion | None:
     """Powers of two up to today's last rung, and the best `count` rungs between them.
 
     By default there are as many as are worthwhile. Traffic changes, and the powers of two bound
-    the padding of a size that has not been seen yet.
+    the padding of a size that has not been seen yet. An `sb.Multiples`, which has a `step`, gets a
+    smaller step instead.
     """
     served = {size: calls for size, calls in histogram.items() if rungs and 0 < size <= rungs[-1]}
     if not served:
         return None
-
-    def total(ladder: Sequence[int]) -> float:
-        return _total(served, ladder, cost)
-
     base = _with_powers_of_two(rungs[-1:])
     # A new rung adds a bucket for each rung of the other dimensions, so with more dimensions it
-    # must save more. It must also save a whole call's work, or with few calls each call would get
-    # its own rung.
-    least = max(WORTHWHILE * dimensions, 1 / sum(served.values())) if count is None else 0
-    best = base
-    for finer in itertools.islice(_finer(served, base, cost), count):
-        if total(finer) >= total(best) * (1 - least):
-            break
-        best = finer
-    if count is None:
-        best = min(_with_powers_of_two(rungs), best, key=total)
-    return Suggestion(best, 1 - total(best) / total(rungs))
+    # must save more.
+    least = WORTHWHILE * dimensions
+    if step:
+        step = _best_step(served, step, cost, least)
+        best = _multiples(served, step, rungs[-1])
+    elif count:
+        best = _refined(served, base, cost, 0, 0, count)
+    else:
+        fewest = max(_FEWEST_CALLS, _LEAST_SHARE_OF_CALLS * sum(served.values()))
+        ladders = _with_powers_of_two(rungs), _refined(served, base, cost, least, fewest)
+        best = min(ladders, key=lambda ladder: _total(served, ladder, cost))
+    saving = 1 - _total(served, best, cost) / _total(served, rungs, cost)
+    padding = 1 - sum(size * n for size, n in served.items()) / _total(served, best, float)
+    return Suggestion(best, saving, padding, _is_coarse(served, rungs), step)
 
 
-def _finer(
-    histogram: Mapping[int, int], base: Sequence[int], cost: Callable[[int], float]
-) -> Iterator[list[int]]:
-    """The best ladders with the rungs of `base` and one more, two more, and so on.
+def _best_step(histogram: Mapping[int, int], step: int, cost: Cost, least: float) -> int:
+    """Halve the step for as long as each added bucket saves a share `least` of the cost."""
+    sizes = sorted(histogram)
+    below = [*itertools.accumulate(histogram[size] for size in sizes)]
+    usual = sizes[bisect.bisect_left(below, (1 - _LEAST_SHARE_OF_CALLS) * below[-1])]
+
+    def score(step: int) -> float:
+        total = _total(histogram, _multiples(histogram, step), cost)
+        return math.log(total) + math.ceil(usual / step) * math.log1p(least)
+
+    halves = (step >> k for k in range(1, step.bit_length()))
+    steps = [step, *(each for each in halves if each >= DEFAULT.min)]
+    fine = [each for each in steps if not _is_coarse(histogram, _multiples(histogram, each))]
+    return min(fine or steps, key=score)
+
+
+def _is_coarse(histogram: Mapping[int, int], rungs: Sequence[int]) -> bool:
+    doublings = _with_powers_of_two(rungs[-1:])
+    return _total(histogram, rungs, float) > 2 * _total(histogram, doublings, float)
+
+
+def _multiples(sizes: Iterable[int], step: int, most: int | None = None) -> list[int]:
+    return sorted({*map(Multiples(step, most).rung, sizes)})
+
+
+def _refined(
+    histogram: Mapping[int, int],
+    base: Sequence[int],
+    cost: Cost,
+    least: float,
+    fewest_calls: float,
+    count: int | None = None,
+) -> list[int]:
+    """`base`, with up to `count` more rungs, each saving a share `least` and serving some calls.
 
     Each interval between the rungs of `base` is fitted separately. The next rung goes to the
     interval that gains most from it.
@@ -85,24 +136,30 @@ def _finer(
     stretches: dict[int, dict[int, int]] = {}
     for size, calls in histogram.items():
         stretches.setdefault(base[bisect.bisect_left(base, size)], {})[size] = calls
-    fitted = {top: [top] for top in base}
+    fitted, total = {top: [top] for top in base}, _total(histogram, base, cost)
 
     def offer(top: int) -> tuple[float, list[int]]:
         sizes, now = stretches[top], fitted[top]
         finer = fit_buckets({top: _TINY_WEIGHT, **sizes}, len(now) + 1, cost)
+        calls: Counter[int] = Counter()
+        for size, n in sizes.items():
+            calls[finer[bisect.bisect_left(finer, size)]] += n
+        if any(calls[rung] < fewest_calls for rung in finer[:-1]):
+            return 0, now
         return _total(sizes, now, cost) - _total(sizes, finer, cost), finer
 
     offers = {top: offer(top) for top in stretches}
-    while True:
+    for _ in itertools.islice(itertools.count(), count):
         top = max(offers, key=offers.__getitem__)
-        fitted[top] = offers[top][1]
-        yield [*itertools.chain(*fitted.values())]
+        gain, finer = offers[top]
+        if gain <= least * total:
+            break
+        fitted[top], total = finer, total - gain
         offers[top] = offer(top)
+    return [*itertools.chain(*fitted.values())]
 
 
-def _total(
-    histogram: Mapping[int, int], ladder: Sequence[int], cost: Callable[[int], float]
-) -> float:
+def _total(histogram: Mapping[int, int], ladder: Sequence[int], cost: Cost) -> float:
     return sum(n * cost(ladder[bisect.bisect_left(ladder, size)]) for size, n in histogram.items())
 
 
@@ -120,18 +177,21 @@ def ladder_facts(tally: Tally) -> dict[str, LadderFacts]:
 
 def _facts(ladder: Ladder) -> LadderFacts:
     listed = list(ladder.rungs) if isinstance(ladder, Listed) else []
-    return {"code": str(listed or f"sb.{ladder!r}"), "listed": listed, "max": ladder.max}
+    code = _spelled(listed) if listed else f"sb.{ladder!r}"
+    step = ladder.step if isinstance(ladder, Multiples) else None
+    return {"code": code, "listed": listed, "step": step, "max": ladder.max}
 
 
 def as_code(
     ladders: Mapping[str, LadderFacts],
     used: Mapping[str, Sequence[int]],
-    fitted: Mapping[str, Sequence[int]],
+    fitted: Mapping[str, Suggestion],
 ) -> str | None:
     """The whole `buckets=` argument, with the `fitted` rungs in place of the `used` ones."""
-    fitted = {name: rungs for name, rungs in fitted.items() if not is_kept(ladders, name)}
     if fitted and "" in ladders:
-        fitted = {"": sorted({rung for each in {**used, **fitted}.values() for rung in each})}
+        every = {**used, **{name: fit.rungs for name, fit in fitted.items()}}
+        finest = min(fitted.values(), key=lambda fit: fit.step or 0)
+        fitted = {"": replace(finest, rungs=sorted({*itertools.chain(*every.values())}))}
     if not fitted.keys() & ladders.keys():
         return None
     codes = {
@@ -144,11 +204,28 @@ def as_code(
     return "buckets={" + ", ".join(f'"{name}": {code}' for name, code in codes.items()) + "}"
 
 
-def _with_reach(rungs: Sequence[int], ladder: LadderFacts) -> str:
-    """The rungs as code, extended as far as `ladder` goes, since a list refuses larger sizes."""
-    top, end = rungs[-1], ladder["max"]
-    if end is None:
-        doublings = f"*(2**k for k in range({top.bit_length()}, {_SIZE_BITS}))"
-        return f"[{', '.join(map(str, _with_powers_of_two(rungs)))}, {doublings}]"
-    further = (rung for rung in [*ladder["listed"], end] if rung > top)
-    return str(_with_powers_of_two([*rungs, *further]))
+def _with_reach(fit: Suggestion, ladder: LadderFacts) -> str:
+    """A fit as code, extended as far as `ladder` goes, since a list refuses larger sizes."""
+    end = ladder["max"]
+    if fit.step:
+        return f"sb.Multiples({fit.step}, max={end})" if end else f"sb.Multiples({fit.step})"
+    further = (rung for rung in [*ladder["listed"], end or _LAST_RUNG] if rung > fit.rungs[-1])
+    return _spelled(_with_powers_of_two([*fit.rungs, *further]))
+
+
+def _spelled(rungs: Sequence[int]) -> str:
+    """A list as code, with each long run of powers of two written as a range."""
+    parts: list[str] = []
+    # In such a run, a rung's exponent less its position stays the same.
+    runs = itertools.groupby(
+        enumerate(rungs), lambda at: at[1].bit_length() - at[0] if at[1].bit_count() == 1 else None
+    )
+    for key, group in runs:
+        run = [rung for _, rung in group]
+        if key is None or len(run) <= _LONGEST_SPELLED_RUN:
+            parts += map(str, run)
+        else:
+            parts.append(
+                f"*(2**k for k in range({run[0].bit_length() - 1}, {run[-1].bit_length()}))"
+            )
+    return f"[{', '.join(parts)}]"

@@ -18,6 +18,7 @@ from ..._observe.warm_up import is_warming_up
 from ..routing.definition import Definition
 from ..routing.route import Route, smallest_valid
 from ..routing.signature import Signature
+from ..tuning.promises import price_of
 from .cache import Cache
 from .executable import Executable, Outline, Source
 from .inline import runs_inline
@@ -109,6 +110,8 @@ class Compiler:
             with signature.contexts(), own_transfers():
                 with signature.freshness.watching(is_for_later):
                     executable = self._build(self.source(route, name), signature, counted)
+                if route.rungs and not signature.is_of_a_family:
+                    tally.row(route.rungs).price = price_of(route)
                 if is_for_later:
                     signature.freshness.trust(route.variant)
                 has_fixed_sizes = traced.has_fixed_sizes if traced else route.is_exact

@@ -1,4 +1,5 @@
 // What to change. Advice rests on the last minute, so it goes away once it has been followed.
+// A line that cannot be masked keeps its advice, since a pause does not mend it.
 
 const FEWEST_CALLS_TO_FIT = 10;
 const MOST_NAMED = 3;
@@ -7,10 +8,15 @@ const STATUS_ADVICE = {
   401: "Check the clients' token.",
   403: "They named another site in Host or Origin. Behind a proxy, set a token.",
   404: "Check the model's name and version in the clients.",
+  408: "A client sent its body, or read its stream, too slowly. Check its network, or raise `--max-queue-seconds`.",
+  413: "Send less in each request, or raise `--max-body-bytes`.",
+  415: "Have the clients compress with gzip or deflate, or not at all: the worker reads no other `Content-Encoding`.",
   429: "Add a replica: the queue has been full.",
+  499: "The clients left before their answers. Raise their timeout, or add a replica.",
   500: "Read the worker's log for the model's error.",
   503: "The worker was not ready, or they waited too long in its queue.",
 };
+const OTHER_STATUS_ADVICE = "The worker's log has each reason.";
 
 const item = (key, ...parts) => keyed(key, html("li", parts));
 
@@ -28,8 +34,8 @@ function aboutTheWorker(data) {
       item(`stuck ${name}`, code(name), ` has been stuck on one run for ${duration(seconds)}, and refuses requests. `,
         "Restart the worker. If the run is only slow, raise ", code("--max-run-seconds"), ".")),
     ...recentRequests(data).failed
-      .filter(([status]) => status in STATUS_ADVICE && !(status === "503" && stuck.length))
-      .map(([status, n]) => item(status, `${plural(n, "request")} got ${status}. ${STATUS_ADVICE[status]}`)),
+      .filter(([status]) => !(status === "503" && stuck.length))
+      .map(([status, n]) => item(status, `${plural(n, "request")} got ${status}. `, prose(STATUS_ADVICE[status] ?? OTHER_STATUS_ADVICE))),
     ...unwell.map(({ name }) => item(`queue ${name}`, "Add a replica: the queue of ", code(name), " is nearly full.")),
   ];
 }
@@ -57,6 +63,12 @@ function aboutCompiles(data) {
       item(fix, html("strong", duration(lost(rows))), " lost by ", some(rows, (row) => culprit(row, data)), ": ", prose(fix), "."));
 }
 
+/** What a fitted ladder gains. The share is of the whole function's cost, by the engine's cost model. */
+function promise(name, { suggested: { saving, padding, is_coarse: isCoarse }, curve }) {
+  const saved = `save ${saving < 0.01 ? "under 1%" : `about ${percent(saving)}`} of the function's ${curve.measure}`;
+  return isCoarse ? `cut the padding of ${name} to ${percent(padding)} and ${saved}` : saved;
+}
+
 function aboutLadders({ functions }) {
   const worthIt = functions
     .filter((f) => f.better_buckets && f.calls >= FEWEST_CALLS_TO_FIT)
@@ -64,8 +76,7 @@ function aboutLadders({ functions }) {
   const [first, rest] = [worthIt.slice(0, MOST_NAMED), worthIt.slice(MOST_NAMED)];
   const savings = (f) => Object.entries(f.sizes)
     .filter(([, dimension]) => dimension.is_worth_changing)
-    .map(([name, { suggested }], i) =>
-      [i ? "; and " : "", ladder(suggested.rungs), ` for ${name}, to save ${percent(suggested.saving)} of its work`]);
+    .map(([name, dimension], i) => [i ? "; and " : "", ladder(dimension.suggested), ` for ${name}, to ${promise(name, dimension)}`]);
   return [
     ...first.map((f) => item(`ladder ${f.name}`, "Give ", code(f.name), " the buckets ", savings(f), ".", pasteable(f.better_buckets))),
     rest.length > 0 && item("ladders", "The cards of ", some(rest, (f) => link(anchor(f.name), f.name)), " have better buckets too."),

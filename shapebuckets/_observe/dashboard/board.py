@@ -9,6 +9,7 @@ import json
 import os
 import socket
 import threading
+import time
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -40,6 +41,9 @@ class Board:
     reached none.
     """
 
+    tells_its_end = False
+    """Whether the server also has `/dashboard/end`, where a page waits for the last figures."""
+
     def __init__(
         self,
         models: Callable[[], list[dict[str, Any]]] = list,
@@ -50,12 +54,15 @@ class Board:
         self._history = History(self._of_worker)
         # Tells the page of a restart, or of another replica behind the same address.
         self._process = {"id": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid()}
+        self._ended_at: float | None = None
         self.routes: Mapping[str, Callable[[], Document]] = {
             "/dashboard": _page,
             "/dashboard/data": self._data,
         }
 
     def close(self) -> None:
+        """From now on, the data says that its figures are the last."""
+        self._ended_at = time.time()
         self._history.close()
 
     def _data(self) -> Document:
@@ -64,6 +71,8 @@ class Board:
         data = {
             **compiles,
             "process": self._process,
+            "ended_at": self._ended_at,
+            "tells_its_end": self.tells_its_end,
             "models": self._models(),
             "unrouted": dict(self._unrouted()),
             "history": self._history.samples(),

@@ -38,7 +38,7 @@ function trends(data) {
   const grown = (key) => (before, after) => after[key] - before[key];
   const tile = (name, title, text, note, ...chart) =>
     html("section.card", html("h3", title),
-      html("div.heading", figure(name, text), html("span.quiet", note)), timeChart(even, ...chart));
+      html("div.heading", figure(name, text), html("span.quiet", note)), timeChart(even, !hasStopped(data), ...chart));
   // Short, so that a change shows at once and is not drowned by the calls before it.
   const rateSeconds = data.recent_seconds / 6;
   const latest = latestCalls(data, rateSeconds);
@@ -88,8 +88,7 @@ function functionCard(f, pixels) {
       html("h3", `Calls by ${name}`),
       sizeChart(dimension, pixels),
       dimension.is_worth_changing
-        ? html("p", html("span.suggested", "▲ "), "Fitted: ", ladder(dimension.suggested.rungs),
-          ` would save ${percent(dimension.suggested.saving)}`)
+        ? html("p", html("span.suggested", "▲ "), "Fitted: ", ladder(dimension.suggested), ` would ${promise(name, dimension)}`)
         : dimension.suggested && html("p.quiet", "No other ladder would save much."))));
   const buckets = f.buckets.map((row) => [
     phrases(row.bucket.split(","), ","), count(row.hits), count(row.misses), count(row.compiles),

@@ -8,7 +8,7 @@ const label = (x, y, anchor, text, kind = "") =>
   svg("text", { x, y, "text-anchor": anchor, class: kind }, text);
 
 /** `value(before, after)` is the height between two samples, or NaN for a gap. */
-function timeChart(history, value, format, ceiling = 0) {
+function timeChart(history, isLive, value, format, ceiling = 0) {
   const [top, height] = [16, 44];
   const start = history[0].time;
   const span = Math.max(history.at(-1).time - start, 1);
@@ -36,8 +36,8 @@ function timeChart(history, value, format, ceiling = 0) {
       svg("path", { class: "trace", d: trace.join("") }),
     ),
     label("100%", 10, "end", most ? scale : ""),
-    label(0, top + height + 14, "start", `${duration(span)} ago`),
-    label("100%", top + height + 14, "end", "now"),
+    label(0, top + height + 14, "start", isLive ? `${duration(span)} ago` : clockTime(start)),
+    label("100%", top + height + 14, "end", isLive ? "now" : clockTime(history.at(-1).time)),
   );
 }
 
@@ -47,7 +47,7 @@ function laneChart(bursts, start, end) {
   const bars = bursts.map((burst) =>
     svg("rect",
       { class: burst.is_warm_up ? "burst warm-up" : "burst", x: percent(at(burst.start), 2), width: percent(Math.max(at(burst.end) - at(burst.start), 1e-4), 2), height: 10 },
-      svg("title", {}, `${clockTime(burst.start)}: ${plural(burst.compiles, "compile")} took ${duration(burst.seconds)} at ${burst.where}`)));
+      svg("title", {}, `${clockTime(burst.start)}: ${plural(burst.compiles, "compile")} took ${duration(Math.min(burst.seconds, burst.end - burst.start))} at ${burst.where}`)));
   const description = `${plural(sum(bursts, (burst) => burst.compiles), "compile")} over time`;
   return svg("svg", { height: 10, role: "img", "aria-label": description }, svg("rect", { class: "band", width: "100%", height: 10 }), bars);
 }

@@ -5,11 +5,9 @@ const MOST_LANES = 5;
 const MOST_STALLS = 5;
 const LONGEST_PAUSE_IN_A_STALL = 0.25;
 
-const clockTime = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
-
-function finderRow(row, most) {
+function finderRow(row, most, data) {
   const detail = (name, text) => text && html("p", html("span.quiet", `${name}: `), prose(text));
-  const warmUp = row.seconds - row.lost_seconds;
+  const warmUp = row.warm_up_seconds;
   return withAttributes({ id: `row-${row.id}` }, keyed(row.id, html("li",
     html("div.cost",
       html("strong", duration(row.lost_seconds)),
@@ -22,13 +20,14 @@ function finderRow(row, most) {
         html("span.where", row.where), html("span.quiet", ` · ${row.what}`)),
       row.code && html("p", code(row.code)),
       detail("Changed", row.changed),
-      detail("Fix", row.fix)))));
+      detail("Fix", row.needs ? remedy(row, data) : row.fix)))));
 }
 
-function finder({ rows, more_rows: more }) {
+function finder(data) {
+  const { rows, more_rows: more } = data;
   return keyed("finder", html("section.card.stack.finder",
     html("h3", "Where it compiles, the most time lost first"),
-    html("ol.scroll", rows.map((row) => finderRow(row, rows[0].lost_seconds))),
+    html("ol.scroll", rows.map((row) => finderRow(row, rows[0].lost_seconds, data))),
     more > 0 && html("p.quiet", code("sb.compile_report()"), ` has ${plural(more, "cheaper row")}.`)));
 }
 
@@ -69,7 +68,7 @@ function timeline(data) {
       html("h3", "When it compiled", bursts.some((burst) => burst.is_warm_up) && "; warm-up is grey"),
       groups.slice(0, MOST_LANES).map((group) => lane(group[0].id, culprit(group[0], data), group)),
       others.length > 0 && lane("others", plural(others.length, "other line"), others.flat()),
-      html("div.heading.quiet", html("small", clockTime(start)), html("small", `now, ${clockTime(now)}`))),
+      html("div.heading.quiet", html("small", clockTime(start)), html("small", `${hasStopped(data) ? "" : "now, "}${clockTime(now)}`))),
     html("div.stalls",
       html("h3", "The longest stalls"),
       longest.length ? table(["Began", "Took", "Compiles", "Mostly"], longest) : html("p.quiet", "None outside warm-up."))));

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..._jax.source import Place
-from .. import compiles, ledger, totals
+from .. import compiles, ledger, overlap, totals
 from ..ledger import Burst, Entry
 from ..report import file_and_line, printable, row_of, shortened, what_compiled
+from ..tally import Tally
 from ..totals import Cause
 
 # Describing a row holds the GIL and slows calls, and nobody reads more rows than this.
@@ -35,6 +36,7 @@ def finder(recent_seconds: float) -> dict[str, Any]:
             "bursts": [*map(_burst, bursts)],
             "compiling": [*map(_running, compiles.in_progress())],
             "causes": {cause: vars(total).copy() for cause, total in totals.by_cause.items()},
+            "warm_up_seconds": totals.by_cause[Cause.WARM_UP].seconds - overlap.in_warm_up.seconds,
             "absorbable": vars(totals.absorbable).copy(),
             "avoided": vars(totals.avoided()),
             "mode": {
@@ -61,7 +63,10 @@ def _where(place: Place) -> str:
 def _row(entry: Entry, recent_since: float) -> dict[str, Any]:
     row, tally = row_of(entry), entry.tally()
     is_recent = entry.lost_at > recent_since
-    needs_an_edit = bool(is_recent and row.fix and _keeps_compiling(entry))
+    # A pause does not mend a line that cannot be masked: its next new size will compile.
+    is_there = tally is not None or entry.origin.kind != "bucketed"
+    is_unmasked = entry.falls_back and entry.lost_at and is_there
+    needs_an_edit = bool((is_recent or is_unmasked) and row.fix and _keeps_compiling(entry))
     is_cold = tally is not None and entry.waited_at > max(tally.warmed_at, recent_since)
     return {
         **_name(entry),
@@ -72,9 +77,17 @@ def _row(entry: Entry, recent_since: float) -> dict[str, Any]:
         "count": row.count,
         "seconds": row.seconds,
         "lost_seconds": entry.lost_seconds,
+        "warm_up_seconds": (entry.seconds - entry.lost_seconds) * _share_waited(tally),
         "card": tally and tally.name,
         "needs": "edit" if needs_an_edit else "warm-up" if is_cold else None,
     }
+
+
+def _share_waited(tally: Tally | None) -> float:
+    """How long a function's warm-up took, as a share of the sum of its parallel compiles."""
+    if not (tally and tally.warm_up_seconds):
+        return 1
+    return 1 - tally.overlap_seconds / tally.warm_up_seconds
 
 
 def _keeps_compiling(entry: Entry) -> bool:

@@ -3,7 +3,7 @@
 const HIGH_PADDING = 0.2;
 
 const code = (text) => html("code", text);
-const ladder = (rungs) => code(`[${rungs.join(", ")}]`);
+const ladder = ({ rungs, step }) => code(step ? `sb.Multiples(${step})` : `[${rungs.join(", ")}]`);
 const callsOf = ({ hits, misses }) => hits + misses;
 const paddedOf = (f) => sum(f.buckets, (row) => row.padded_elements);
 const anchor = (name) => `function-${encodeURIComponent(name)}`;
@@ -11,6 +11,8 @@ const link = (id, ...children) => withAttributes({ href: `#${id}` }, html("a", c
 const nowOf = (data) => data.history.at(-1).time;
 const ago = (seconds) => (seconds < 1 ? "just now" : `${duration(seconds)} ago`);
 const recently = (data) => `in the last ${duration(data.recent_seconds)}`;
+const clockTime = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
+const hasStopped = (data) => Boolean(data.ended_at || data.is_silent);
 
 /** A row of the compile report by its function and line, with a link if it is on the page. */
 function culprit({ id, function: name, where }, { rows }) {
@@ -55,6 +57,11 @@ function ranked(functions) {
 }
 
 function compiling(data) {
+  const last = data.bursts.at(-1);
+  if (hasStopped(data)) {
+    const why = last ? ["The last compile seen was of ", culprit(last, data), `, at ${clockTime(last.end)}.`] : "No compile was seen to end.";
+    return { tone: "plain", answer: data.ended_at ? "No, it has ended" : "Not known", why };
+  }
   const yes = (...why) => ({ tone: "warn", answer: "Yes", why });
   const program = (bucket) => (bucket === "exact" ? "one exact shape" : `the bucket ${bucket}`);
   // A brief trace is a template meeting a new size, and leads to no compile.
@@ -70,20 +77,19 @@ function compiling(data) {
     const since = `${running.is_warm_up ? "in warm-up, " : ""}${duration(running.seconds)} so far`;
     return yes(code(running.function), where, ` is ${what} (${since})${more}.`);
   }
-  const { latest_lost: lost, bursts } = data;
+  const lost = data.latest_lost;
   if (lost && nowOf(data) - lost.time < data.recent_seconds) {
     return yes(culprit(lost, data), ` compiled ${ago(nowOf(data) - lost.time)}.`);
   }
-  const last = bursts.at(-1);
   const why = last
     ? `The last compile was ${ago(nowOf(data) - last.end)}${last.is_warm_up ? ", in warm-up" : ""}.`
     : "Nothing has compiled.";
   return { tone: "good", answer: "No", why };
 }
 
-function lostTime({ causes: { warm_up: warmUp, ...others } }) {
+function lostTime({ causes: { warm_up: warmUp, ...others }, warm_up_seconds: warmUpSeconds }) {
   const total = (key) => sum(Object.values(others), (cause) => cause[key]);
-  const besides = warmUp.count > 0 && ` Warm-up took another ${duration(warmUp.seconds)}.`;
+  const besides = warmUp.count > 0 && ` Warm-up took another ${duration(warmUpSeconds)}.`;
   return { tone: "plain", answer: duration(total("seconds")), why: [`went on ${plural(total("count"), "compile")}.`, besides] };
 }
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .. import totals
+from .. import overlap, totals
 from ..tally import Tally, process_totals, tallies
 
 SAMPLE_SECONDS = 2.0
@@ -55,5 +55,6 @@ class History:
             # While a function is being collected, it is briefly neither alive nor retired.
             self._highest = {k: max(n, self._highest[k]) for k, n in process_totals().items()}
             every = totals.overall()
-            compiles = {"compiles": every.count, "compile_seconds": every.seconds}
+            seconds = every.seconds - overlap.in_warm_up.seconds
+            compiles = {"compiles": every.count, "compile_seconds": seconds}
             return {"time": time.time(), **self._highest, **compiles, **self._of_worker()}

@@ -8,6 +8,7 @@ const main = document.querySelector("main");
 let shown = null;
 let copied = null;
 let hasReplicas = false;
+let isAwaitingTheEnd = false;
 // The browser looks for the address's card before there is one.
 let unreached = location.hash.slice(1);
 
@@ -34,16 +35,16 @@ function say(selector, text) {
   return node;
 }
 
-function showStatus(text, trouble = "") {
-  say("#status", text).className = trouble ? "bad" : "good";
-  say("#trouble", trouble).hidden = !trouble;
-  main.classList.toggle("stale", Boolean(trouble));
+function showStatus(tone, text, trouble = "") {
+  say("#status", text).className = tone;
+  Object.assign(say("#trouble", trouble), { hidden: !trouble, className: `card ${tone}` });
+  main.classList.toggle("stale", tone === "bad");
 }
 
-async function ask() {
+async function ask(route = "data", seconds = 10) {
   // Not a relative URL, which `fetch` refuses if the page's own has a password in it.
-  const url = `${location.origin}${location.pathname.replace(/\/$/, "")}/data`;
-  const response = await fetch(url, { signal: AbortSignal.timeout(10_000) }).catch(() => null);
+  const url = `${location.origin}${location.pathname.replace(/\/$/, "")}/${route}`;
+  const response = await fetch(url, { signal: AbortSignal.timeout(seconds * 1000), cache: "no-store" }).catch(() => null);
   return { status: response?.status, data: response?.ok && (await response.json().catch(() => null)) };
 }
 
@@ -60,23 +61,52 @@ async function askTheSameProcess() {
   return answer;
 }
 
+function show(data) {
+  // A poll that was under way as the process ended must not replace its last figures.
+  if (shown?.ended_at && data.process?.id === shown.process.id) return;
+  try {
+    shown = data;
+    render();
+  } catch (error) {
+    shown = null;
+    showStatus("bad", "Out of date", "This page cannot read the process's data. Reload it.");
+    throw error;
+  }
+  if (data.ended_at) showStatus("plain", "Ended", `The process ended at ${clockTime(data.ended_at)}. These are its final figures.`);
+  else showStatus("good", "Live");
+}
+
+function showSilence() {
+  if (shown?.ended_at) return;
+  let figures = "";
+  if (shown) {
+    shown = { ...shown, is_silent: true };
+    render();
+    figures = ` These figures are from ${clockTime(nowOf(shown))}, and may not be its last.`;
+  }
+  showStatus("bad", "Not answering", `The process has gone, or cannot be reached.${figures} Still trying…`);
+}
+
+/** The process answers as it ends. Until then it answers 204 now and again, to see if we are still here. */
+async function awaitTheEnd() {
+  isAwaitingTheEnd = true;
+  let answer;
+  do answer = await ask("end", 60);
+  while (answer.status === 204);
+  isAwaitingTheEnd = false;
+  if (answer.data) show(answer.data);
+}
+
 async function poll() {
   const { status, data } = await askTheSameProcess();
   setTimeout(poll, POLL_MS);
   if (data) {
-    try {
-      shown = data;
-      render();
-      showStatus("Live");
-    } catch (error) {
-      shown = null;
-      showStatus("Out of date", "This page cannot read the process's data. Reload it.");
-      throw error;
-    }
+    if (data.tells_its_end && !data.ended_at && !isAwaitingTheEnd) awaitTheEnd();
+    show(data);
   } else if (status === 401) {
-    showStatus("Locked", "The worker wants its token. Reload, and give it as the password.");
+    showStatus("bad", "Locked", "The worker wants its token. Reload, and give it as the password.");
   } else {
-    showStatus("Not answering", "The process has gone, or cannot be reached. These are its last numbers. Still trying…");
+    showSilence();
   }
 }
 

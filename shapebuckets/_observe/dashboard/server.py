@@ -1,12 +1,14 @@
 """`sb.serve_metrics`: `/metrics` and `/dashboard` from any process."""
 
+import atexit
+import contextlib
 import http.server
 import ipaddress
 import os
 import re
 import threading
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from http import HTTPStatus
 
 import prometheus_client
@@ -15,7 +17,40 @@ from .board import Board
 
 # Relative, so that they work under a proxy's path prefix.
 _WAYS_TO_THE_PAGE = {"/": "dashboard", "/dashboard/": "../dashboard"}
+# In seconds. The first frees the thread of a page that was closed, and is below proxies' limits.
+_LONGEST_WAIT_FOR_THE_END, _LONGEST_FAREWELL = 25, 3
 _THIS_MACHINE = r"([\w.-]+\.)?localhost|127(\.\d+){3}|0\.0\.0\.0|\[::1?\]"
+
+
+class _Farewell:
+    """Gives each open page the last figures, which its next poll would be too late for.
+
+    A page keeps one request waiting here, since a browser slows the polls of a hidden tab.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._is_over = False
+        self._waiting = 0
+
+    @contextlib.contextmanager
+    def awaited(self) -> Iterator[bool]:
+        """Whether the end came in time. If so, the process lasts until the block has answered."""
+        with self._changed:
+            self._waiting += 1
+            is_over = self._changed.wait_for(lambda: self._is_over, _LONGEST_WAIT_FOR_THE_END)
+        try:
+            yield is_over
+        finally:
+            with self._changed:
+                self._waiting -= 1
+                self._changed.notify_all()
+
+    def say(self) -> None:
+        with self._changed:
+            self._is_over = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._waiting, _LONGEST_FAREWELL)
 
 
 class MetricsServer:
@@ -28,6 +63,8 @@ class MetricsServer:
             error.add_note(f"cannot serve metrics on {host}:{port}; port 0 takes any free one")
             raise
         self._board = vars(self._server)["board"] = Board()
+        self._board.tells_its_end = True
+        self._farewell = vars(self._server)["farewell"] = _Farewell()
         is_loopback = ipaddress.ip_address(self._server.socket.getsockname()[0]).is_loopback
         vars(self._server)["loopback_name"] = host if is_loopback else None
         self.port: int = self._server.server_port
@@ -40,15 +77,25 @@ class MetricsServer:
         if self not in _servers:
             return
         _servers.remove(self)
+        self._say_farewell()
         self._server.shutdown()
         self._server.server_close()
+
+    def _say_farewell(self) -> None:
         self._board.close()
+        self._farewell.say()
 
     def __repr__(self) -> str:
         return f"<metrics at {self.url}/metrics, dashboard at {self.url}/dashboard>"
 
 
 _servers: set[MetricsServer] = set()
+
+
+@atexit.register
+def _at_exit() -> None:
+    for server in [*_servers]:
+        server._say_farewell()
 
 
 def _leave_to_the_parent() -> None:
@@ -94,10 +141,24 @@ class _Handler(prometheus_client.MetricsHandler):
         elif route := vars(self.server)["board"].routes.get(path):
             document = route()
             self._send(HTTPStatus.OK, document.headers, document.body)
+        elif path == "/dashboard/end":
+            self._send_the_end()
         elif path in _WAYS_TO_THE_PAGE:
             self._send(HTTPStatus.FOUND, {"Location": _WAYS_TO_THE_PAGE[path]}, b"")
         else:
             self.send_error(HTTPStatus.NOT_FOUND)
+
+    def _send_the_end(self) -> None:
+        # The page may have been closed while its request waited.
+        with (
+            vars(self.server)["farewell"].awaited() as is_over,
+            contextlib.suppress(ConnectionError),
+        ):
+            if is_over:
+                document = vars(self.server)["board"].routes["/dashboard/data"]()
+                self._send(HTTPStatus.OK, document.headers, document.body)
+            else:
+                self._send(HTTPStatus.NO_CONTENT, {"Cache-Control": "no-store"}, b"")
 
     def _send(self, status: HTTPStatus, headers: dict[str, str], body: bytes) -> None:
         self.send_response(status)

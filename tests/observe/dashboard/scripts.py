@@ -7,7 +7,7 @@ import subprocess
 import sys
 import textwrap
 
-DESKTOP, PHONE = {"width": 1200, "height": 800}, {"width": 340, "height": 700}
+DESKTOP, PHONE = {"width": 1200, "height": 800}, {"width": 320, "height": 700}
 INTERPRETER = """
 import gc, json, sys, threading, warnings
 import jax, jax.numpy as jnp, numpy as np, shapebuckets as sb
@@ -22,6 +22,10 @@ history._SAMPLES *= 10  # or a hurried history would forget a call after nine se
 
 def summing(name, dims={"x": "n"}, **options):
     return sb.bucketed(dims, name=name, **options)(lambda x: x.sum())
+
+def costly(name, dims={"x": "n"}, **options):
+    work = lambda x: jnp.sin(x.sum(range(1, x.ndim))[:, None] * np.ones(256, "f4")).sum()
+    return sb.bucketed(dims, name=name, **options)(work)
 
 def call(f, sizes):
     for n in sizes:
@@ -45,6 +49,10 @@ class Script:
     def run(self, code):
         print(json.dumps(textwrap.dedent(code)), file=self._process.stdin, flush=True)
         assert self._process.stdout.readline() == "done\n"
+
+    def end(self):
+        self._process.stdin.close()
+        assert self._process.wait(60) == 0
 
 
 @contextlib.contextmanager

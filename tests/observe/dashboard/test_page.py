@@ -6,7 +6,7 @@ import re
 import pytest
 from browser import figure, needs, new_page
 from playwright.sync_api import expect
-from scripts import DESKTOP, HURRY, PHONE, running_script
+from scripts import DESKTOP, HURRY, PHONE, launched, running_script
 
 pytestmark = needs("chromium")
 # Of any text against its card, as WCAG defines it.
@@ -43,7 +43,7 @@ def test_it_stays_live_under_a_selection_and_across_a_restart(page):
     with running_script() as script:
         page.goto(script.url)
         expect(page.get_by_text("No data yet")).to_be_visible()
-        script.run("f = summing('f', buckets=[256, 999]); call(f, range(130, 141))")
+        script.run("f = costly('f', buckets=[256, 999]); call(f, range(130, 141))")
         expect(page.locator(".advice")).to_contain_text(
             "the buckets [8, 16, 32, 64, 128, 140, 256] for n"
         )
@@ -66,7 +66,7 @@ def test_it_stays_live_under_a_selection_and_across_a_restart(page):
         assert page.evaluate(LEAST_CONTRAST) >= 4.5
 
     with running_script(script.url.rpartition(":")[2]) as script:
-        script.run(f"f = summing('f', {pasted}); call(f, range(130, 141))")
+        script.run(f"f = costly('f', {pasted}); call(f, range(130, 141))")
         expect(page.get_by_text("of 11 calls in all")).to_be_visible()
         expect(page.locator("#status")).to_have_text("Live")
         expect(page.locator(".advice")).not_to_contain_text("the buckets")
@@ -157,7 +157,7 @@ def test_many_functions_are_ranked_and_readable_on_a_phone(page, script):
             call(f, [7] * 50)
         close = summing("close", buckets=sb.Multiples(2))
         call(close, [100_000, 100_001, 100_003, 8] * 3)
-        worst = summing("worst", {"x": "rows, columns"})
+        worst = costly("worst", {"x": "rows, columns"})
         call(worst, [(520, 130 + i) for i in range(11)])
     """)
     page.set_viewport_size(PHONE)
@@ -177,12 +177,12 @@ def test_many_functions_are_ranked_and_readable_on_a_phone(page, script):
     assert table.evaluate("node => [node.scrollLeft, node.scrollTop]") == [30, 40]
     expect(page.get_by_role("heading", name="close")).to_be_in_viewport()
     expect(page.locator("#status")).to_be_in_viewport()
-    assert page.evaluate("document.documentElement.scrollWidth") == 340
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
 
     boxes = "nodes => nodes.map((node) => node.getBoundingClientRect().toJSON())"
     labels = page.locator(".function svg text").evaluate_all(boxes)
     assert len(labels) > 30
-    assert all(label["left"] >= 0 and label["right"] <= 340 for label in labels)
+    assert all(label["left"] >= 0 and label["right"] <= 320 for label in labels)
     for a, b in itertools.combinations(labels, 2):
         assert a["top"] != b["top"] or a["right"] <= b["left"] or b["right"] <= a["left"]
     assert max(each["height"] for each in page.locator("td .whole").evaluate_all(boxes)) < 20
@@ -240,3 +240,152 @@ def test_following_the_advice_on_warm_up_and_the_cache_ends_the_misses(page, scr
         assert f.stats().misses == 0
     """)
     expect(advice).to_contain_text("Nothing stands out")
+
+
+def test_promises_are_of_the_whole_function_and_a_coarse_ladder_gets_advice(page, script):
+    script.run(f"""
+        both = sb.bucketed({{"x": "n", "y": "m"}}, name="both")(lambda x, y: x.sum() + y.sum())
+        for m in range(130, 141):
+            both(np.ones(2**20, "f4"), np.ones(m, "f4"))
+        {HURRY}
+    """)
+    page.goto(script.url)
+    advice = page.locator(".advice")
+    expect(advice).to_contain_text("Nothing stands out")
+    expect(page.locator("#function-both [data-key=m]")).to_contain_text("No other ladder")
+
+    script.run("del both; gc.collect(); f = summing('f', buckets=sb.Multiples(512))")
+    script.run("call(f, [10] * 20)")
+    expect(advice).to_contain_text("Give f the buckets sb.Multiples(16) for n, to cut the padding")
+    expect(advice).to_contain_text(re.compile("to 38% and save (under|about) 1% of the function"))
+    pasted = advice.locator(".paste code").inner_text()
+    script.run(f"del f; gc.collect(); f = summing('f', {pasted}); call(f, [10] * 20)")
+    expect(page.locator("#function-f tr").last).to_contain_text(re.compile("n=16.*38%"))
+    expect(advice).to_contain_text("Nothing stands out")
+
+
+def test_a_line_that_cannot_be_masked_keeps_its_advice(page, script):
+    script.run(f"""
+        warnings.simplefilter("ignore")
+        f = sb.bucketed({{"x": "n, n"}}, name="f")(lambda x: jnp.linalg.eigvalsh(x))
+        call(f, [(n, n) for n in range(3, 8)])
+        with sb.install():
+            call(jax.jit(lambda x: jnp.linalg.eigvalsh(x).sum()), [(n, n) for n in range(9, 15)])
+        {HURRY}
+    """)
+    page.goto(script.url)
+    expect(figure(page, "compiling")).to_have_text("No")
+    culprits = page.locator(".advice li a")
+    expect(culprits).to_have_count(2)
+    script.run("del f; gc.collect()")
+    expect(culprits).to_have_count(1)
+
+
+def test_the_advice_and_its_row_agree_on_warming_up(page, script):
+    script.run("f = summing('f'); call(f, [8, 16, 32])")
+    page.goto(script.url)
+    for place in ".advice li", ".finder li":
+        expect(page.locator(place)).to_contain_text(["call warmup before the first"])
+        expect(page.locator(place)).not_to_contain_text(["none is needed"])
+
+
+def test_parallel_compiles_take_no_longer_than_their_warm_up(page, tmp_path):
+    program = """
+        import os, pathlib, time, jax, numpy as np, shapebuckets as sb
+        jax.monitoring.register_scalar_listener(
+            lambda event, *_, **__: event.endswith("backend_compile_duration") and time.sleep(0.6)
+        )
+        f, g = (sb.bucketed({"x": "n"}, name=name)(lambda x: x.sum()) for name in "fg")
+        began = time.perf_counter()
+        for each in f, g:
+            each.warmup(np.ones(8), max_sizes={"n": 16})
+        took = time.perf_counter() - began
+        summed = f.stats().compile_seconds + g.stats().compile_seconds
+        pathlib.Path("times").write_text(f"{took} {summed}")
+    """
+
+    def seconds(locator):
+        expect(locator.first).to_be_visible()
+        found = re.findall(r"([\d.]+)\s(m?)s\b", " ".join(locator.all_inner_texts()))
+        return sum(float(n) / (1000 if is_small else 1) for n, is_small in found)
+
+    with launched(tmp_path, program, "--no-cache") as url:
+        took, summed = map(float, (tmp_path / "times").read_text().split())
+        if summed < took + 0.3:
+            pytest.skip("the warm-up did not compile in parallel")
+        page.goto(url)
+        for place in [
+            page.get_by_text("Warm-up took"),
+            page.get_by_text("in the whole process"),
+            page.locator(".finder").get_by_text("in warm-up"),
+            page.locator(".summary td:nth-child(5)"),
+        ]:
+            assert 1.1 < seconds(place) <= took + 0.1
+
+
+@pytest.mark.parametrize("viewport", [DESKTOP, PHONE], ids=["desktop", "phone"])
+def test_a_script_that_ends_leaves_its_final_figures(page, script, viewport):
+    script.run("f = summing('f'); call(f, [5])")
+    page.set_viewport_size(viewport)
+    page.clock.install()
+    with page.expect_request("**/dashboard/end"):
+        page.goto(script.url)
+    expect(page.get_by_text("of 1 call in all")).to_be_visible()
+    # As in a hidden tab, the page polls no more.
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 1)
+    script.run("call(f, [9, 17, 33] * 100)")
+    script.end()
+    expect(page.get_by_text("of 301 calls in all")).to_be_visible()
+    expect(figure(page, "compiles")).to_have_text("4")
+
+    with page.expect_event("requestfailed"):
+        page.clock.resume()
+    expect(page.get_by_role("alert")).to_have_text(
+        re.compile(r"The process ended at \d\d:\d\d:\d\d. These are its final figures.")
+    )
+    expect(page.locator("#status")).to_have_text("Ended")
+    expect(figure(page, "compiling")).to_have_text("No, it has ended")
+
+
+def test_a_killed_script_is_not_said_to_be_compiling_and_its_banner_covers_nothing(page):
+    def box(selector):
+        return page.locator(selector).bounding_box()
+
+    page.set_viewport_size(PHONE)
+    with running_script() as script:
+        script.run("""
+            many = [costly(f"f{i}") for i in range(4)]
+            for f in many:
+                call(f, range(130, 141))
+            jax.monitoring.register_scalar_listener(
+                lambda event, *_, **__: "backend_compile" in event and threading.Event().wait()
+            )
+            threading.Thread(target=call, args=(f, [5])).start()
+        """)
+        page.goto(script.url)
+        expect(page.locator("[data-key=compiling]")).to_contain_text("is compiling")
+    expect(page.get_by_role("alert")).to_contain_text(
+        re.compile(r"are from \d\d:\d\d:\d\d, and may not be its last")
+    )
+    expect(page.locator("main")).not_to_contain_text("is compiling")
+
+    page.locator(".summary").get_by_role("link", name="f1").click()
+    header = box("header")
+    assert 0 <= box("#function-f1")["y"] - (header["y"] + header["height"]) < 30
+    assert box("h1")["height"] < 30
+    assert box("h1")["x"] + box("h1")["width"] <= box("#status")["x"]
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    button = box("#function-f1 button")
+    assert min(button["width"], button["height"]) >= 44
+
+
+def test_a_function_with_an_empty_name_has_a_card(page, script):
+    script.run("""
+        def nameless(x): return x.sum()
+        nameless.__name__ = nameless.__qualname__ = ""
+        many = [sb.bucketed({"x": "n"})(nameless) for _ in range(2)] + [summing("f")]
+        for f in many:
+            call(f, [5])
+    """)
+    page.goto(script.url)
+    expect(page.locator(".function h2")).to_have_text(["(unnamed)", "(unnamed)_2", "f"])

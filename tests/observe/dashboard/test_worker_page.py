@@ -85,11 +85,11 @@ def test_the_pages_numbers_equal_the_metrics_and_move_with_traffic(worker, page)
             ("errors", "0.0%"),
         ]:
             expect(figure(page, name)).to_have_text(text)
-    card = page.locator("#function-project")
-    expect(card).to_contain_text("Fitted: [8, 9, 16, 18, 32, 33, 64]")
-    tuned = command("tune", worker.url, env={"SHAPEBUCKETS_TOKEN": TOKEN}).stdout
-    assert "best    [8, 9, 16, 18, 32, 33, 64]" in tuned
-    assert card.locator(".paste code").inner_text() in tuned
+    # This model is so cheap that its padding costs next to nothing.
+    expect(page.locator("#function-project")).to_contain_text("No other ladder would save much")
+    tune, env = ("tune", worker.url), {"SHAPEBUCKETS_TOKEN": TOKEN}
+    assert "decorator of project" not in command(*tune, env=env).stdout
+    assert "best    [8, 9, 16, 18, 32, 33, 64]" in command(*tune, "--power", 1, env=env).stdout
     expect(page.locator("h2", has_text="<img")).to_have_text("<img src=x onerror=console.error(1)>")
     expect(page.locator(".fallback code").last).to_contain_text("# <b>bold</b>")
 
@@ -97,8 +97,8 @@ def test_the_pages_numbers_equal_the_metrics_and_move_with_traffic(worker, page)
     for scheme in ("light", "dark"):
         page.emulate_media(color_scheme=scheme)
         backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
-    page.set_viewport_size({"width": 340, "height": 700})
-    assert (len(backgrounds), page.evaluate("document.documentElement.scrollWidth")) == (2, 340)
+    page.set_viewport_size({"width": 320, "height": 700})
+    assert (len(backgrounds), page.evaluate("document.documentElement.scrollWidth")) == (2, 320)
     assert all(url.startswith(worker.url) for url in requested)
 
 
@@ -114,6 +114,22 @@ def test_failures_are_on_the_first_screen_by_status(worker, page):
     expect(card).to_have_class(re.compile("bad"))
     expect(card).to_be_in_viewport(ratio=1)
     expect(page.locator(".advice")).to_contain_text("1 request got 401. Check the clients' token.")
+
+
+def test_requests_that_are_too_large_slow_or_oddly_encoded_get_advice(page):
+    options = "--max-body-bytes", 100, "--max-queue-seconds", 0.5
+    with running(*targets("pool"), *options) as worker:
+        page.goto(worker.url)
+        for status, headers, flag in [
+            (413, {"Content-Length": "101"}, "raise --max-body-bytes"),
+            (415, {"Content-Encoding": "br"}, "compress with gzip or deflate"),
+            (408, {"Content-Length": "50"}, "raise --max-queue-seconds"),
+        ]:
+            with contextlib.closing(worker.connect()) as connection:
+                connection.request("POST", "/v2/models/pool/infer", b"{}", headers)
+                assert connection.getresponse().status == status
+            expect(page.locator(".advice li", has_text=f"got {status}")).to_contain_text(flag)
+            expect(figure(page, "errors")).to_have_text("100.0%")
 
 
 def test_a_stream_shows_its_timings_and_that_it_is_running(worker, page):
