@@ -360,7 +360,7 @@ def test_rows_come_in_order_of_seconds_and_memory_is_bounded(monkeypatch):
     report = sb.compile_report()
     assert (len(report), report.count) == (4, 7)
     assert [row.seconds for row in report] == sorted((row.seconds for row in report), reverse=True)
-    assert "  elsewhere (3 compiles)\n" in str(report)
+    assert "  elsewhere (3 compiles)" in str(report)
 
 
 def test_a_series_of_values_is_bounded_and_keeps_its_extremes():
