@@ -59,7 +59,7 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy shapebuckets service pytest_shapebuckets
 
-bench: $(VENV)/bench.installed $(VENV)/reference.installed
+bench: $(VENV)/bench.installed $(VENV)/reference.installed $(LIBRARIES)/installed
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # Speed on a GPU, against exact shapes.

@@ -33,6 +33,7 @@ NAMES = [
     "stalls",
     "soak",
     "serving",
+    "undecorated",
     "streams",
 ]
 

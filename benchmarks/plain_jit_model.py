@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+import shapebuckets as sb
 from shapebuckets_service import Model
 from shapebuckets_service.models import minilm
 
@@ -10,7 +11,9 @@ _model, _encode = minilm.Embedder(), jax.jit(minilm.encode)
 
 
 def _embed(text: np.ndarray, truncate: bool = True) -> dict[str, np.ndarray]:
-    return {"embedding": np.stack([_encode(_model.weights, _model.tokenize(t)[0]) for t in text])}
+    with sb.paused():  # or the worker would bucket it
+        vectors = [_encode(_model.weights, _model.tokenize(each)[0]) for each in text]
+    return {"embedding": np.stack(vectors)}
 
 
 embed = Model("embed", _embed, example={"text": ["An example."]}, parameters={"truncate": bool})

@@ -25,8 +25,8 @@ PLAIN_JIT = ["benchmarks.plain_jit_model:embed", "--allow-fallback", "--max-queu
 
 
 @contextlib.contextmanager
-def worker(*options: str, cwd: str | None = None) -> Iterator[str]:
-    command = [sys.executable, "-m", "shapebuckets_service", "serve", "--port", "0", *options]
+def worker(*options: str, cwd: str | None = None, python: str = sys.executable) -> Iterator[str]:
+    command = [python, "-m", "shapebuckets_service", "serve", "--port", "0", *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=cwd) as process:
         try:
             log = ""

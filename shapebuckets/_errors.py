@@ -25,6 +25,10 @@ class StateChangedError(CompileForbiddenError):
     """The call needs a compile because of state that the function reads, and not its arguments."""
 
 
+class StrayCompileError(CompileForbiddenError):
+    """In a server, plain JAX needs a compile at a line that the warm-up never reached."""
+
+
 class FallbackWarning(UserWarning):
     """A function runs at its exact shape, so it compiles once per size."""
 

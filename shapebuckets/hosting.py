@@ -3,23 +3,28 @@
 The worker is released with the library, and imports nothing else from inside it.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from ._engine import batches
+from ._engine.arguments.commitments import Commitments
 from ._engine.arguments.examples import Each, Examples, has_each
 from ._engine.compiling.disk import write_atomically
 from ._engine.compiling.executable import Executable
+from ._engine.routing.description import facts
 from ._engine.routing.inferred import InferredDims
 from ._engine.routing.route import Route
 from ._engine.routing.signature import Signature
 from ._engine.routing.supervision import Supervisor
 from ._engine.transfers.padded import Padded
-from ._errors import StateChangedError
+from ._errors import StateChangedError, StrayCompileError
 from ._front.bucketed import Bucketed
+from ._front.mode.install import mode_for_a_server, serving
+from ._front.mode.served import Need, ServedMode
 from ._jax.source import user_line
+from ._observe.changes import Aspect, differences
 from ._observe.dashboard.board import Board, Document
 from ._observe.dashboard.server import other_site
 from ._observe.events import unbucketed as unbucketed_compiles
@@ -31,17 +36,23 @@ from ._sizes.spec import Axes, Spec
 __all__ = [
     "Axes",
     "Board",
+    "Commitments",
     "Document",
     "Each",
     "Inspector",
+    "Need",
+    "ServedMode",
     "Spec",
     "StateChangedError",
+    "StrayCompileError",
     "Supervisor",
     "Tally",
     "as_code",
     "is_kept",
+    "mode_for_a_server",
     "other_site",
     "rename",
+    "serving",
     "suggest",
     "tallies",
     "unbucketed_compiles",
@@ -49,6 +60,11 @@ __all__ = [
     "warming_up",
     "write_atomically",
 ]
+
+_OF_A_SHAPE = frozenset([Aspect.COUNT, Aspect.RANK, Aspect.LENGTH])
+_OF_A_PARAMETER = frozenset(
+    [Aspect.STATIC_INT, Aspect.STATIC_FLOAT, Aspect.STATIC, Aspect.TREE, Aspect.WEAK_TYPE]
+)
 
 
 class Inspector:
@@ -110,6 +126,29 @@ class Inspector:
             if type(call.leaves[i]) is Padded or i in signature.donated
         )
 
+    def could_come_from_a_request(
+        self,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        weights: Collection[Any],
+        has_parameters: bool,
+    ) -> bool:
+        """Whether a request could be why this call is unlike the warm ones.
+
+        A request sets shapes, but not those of `weights`. Its parameters may be static values.
+        """
+        args, kwargs = self._arguments(args, kwargs)
+        if has_each(args, kwargs):
+            args, kwargs = Examples(self._parameters.form(args, kwargs), args, kwargs).arguments(0)
+        call = self._parameters.take_apart(args, kwargs)
+        signature, _ = self._router.signatures.identify(call)
+        kept = {*map(id, weights)}
+        own = {path for path, x in zip(signature.paths, call.leaves, strict=True) if id(x) in kept}
+        aspects = _OF_A_SHAPE | _OF_A_PARAMETER if has_parameters else _OF_A_SHAPE
+        warm = (each for each in self._router.signatures if any(self._executables_of(each)))
+        changes = (differences(facts(x.description), facts(signature.description)) for x in warm)
+        return any(all(t.aspect in aspects and t.subject not in own for t in x) for x in changes)
+
     def input_axes(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Axes]:
         signature, _ = next(self._identify(args, kwargs))
         return {signature.paths[i]: axes for i, axes in signature.axes.items()}
@@ -131,7 +170,10 @@ class Inspector:
 
     def _executables(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Executable]:
         signature, _ = next(self._identify(args, kwargs))
-        return [executable for _, executable in self._compiler.compiled_routes(signature)]
+        return [*self._executables_of(signature)]
+
+    def _executables_of(self, signature: Signature) -> Iterator[Executable]:
+        return (executable for _, executable in self._compiler.compiled_routes(signature))
 
     def _identify(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]

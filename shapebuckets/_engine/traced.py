@@ -5,6 +5,7 @@ JAX's trace -> Family ---+
 no trace ---> Shortcut --+
 """
 
+import contextlib
 import dataclasses
 import functools
 import traceback
@@ -41,6 +42,7 @@ from .routing.policy import Policy
 from .routing.route import Route
 from .routing.shortcut import RealTrace
 from .transfers.moves import Transfers
+from .tuning.tiers import Preparation
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,9 @@ class Exactly(NamedTuple):
 class Programs:
     """One engine for any number of families. Each call names the tally that counts it."""
 
-    def __init__(self, name: str, ladders: Ladders | None, cache: Cache) -> None:
+    def __init__(
+        self, name: str, ladders: Ladders | None, cache: Cache, preparation: Preparation | None
+    ) -> None:
         self.tally = Tally(name, cache._occupancy)
         definition = Definition(
             function=already_traced,
@@ -117,7 +121,7 @@ class Programs:
             advisor=Advisor(self.tally),
         )
         self._engine = Engine(definition, cache)
-        self._families = Families(cache, ladders)
+        self._families = Families(cache, ladders, preparation)
         self._toolchain = Toolchain()
 
     def plan(self, call: "Missed") -> Planned | Exactly | Fallback:
@@ -159,6 +163,9 @@ class Programs:
         warm, executable, is_hit = planned
         warm.choice.note_call()
         return self._engine.serve(warm.plan, executable, leaves, is_hit)
+
+    def forget_exact_calls(self) -> None:
+        self._families.forget_exact_calls()
 
     def after_clearing(self) -> bool:
         """JAX has dropped its own caches. Ours are bounded, so they stay if they are still right.
@@ -217,6 +224,10 @@ class Programs:
         with compiles.on_behalf(route.rungs):
             compiler.compile(route, owner := call.owner())
         branch.chooser.note_compiled(route.bucket)
+        if not is_hit and (reserve := branch.chooser.reserve(route.bucket)):
+            with contextlib.suppress(CannotMask), compiles.on_behalf(reserve.rungs):
+                compiler.compile(dataclasses.replace(route, bucket=reserve), owner)
+                branch.chooser.note_compiled(reserve)
         return self._planned(routed, call.leaves, owner, is_hit) or Exactly(branch.family)
 
     def _planned(

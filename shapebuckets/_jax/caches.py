@@ -33,13 +33,33 @@ def bound_traces(equations: int, also_the_users: bool = False) -> None:
         return
     _traces_since_sweep = 0
     traces: Any = partial_eval.trace_to_jaxpr
-    functions = [each for key in traces.cache_keys() if (each := key[0]()) is not None]
-    counts = Counter(map(id, functions))
-    for function in {id(each): each for each in functions}.values():
-        is_jaxs = str(getattr(function, "__module__", "")).startswith("jax.")
-        if is_jaxs or (also_the_users and counts[id(function)] > _MOST_TRACES_OF_A_FUNCTION):
+    for function, count in _traced_functions():
+        if _is_jaxs(function) or (also_the_users and count > _MOST_TRACES_OF_A_FUNCTION):
             traces.evict_weakref(function)
     forget_input_types()
+
+
+def forget_users_traces(more_than: int) -> None:
+    """Have JAX trace again each function of the user's that it has more traces of than this."""
+    if not (versions.BOUNDED_TRACES.is_on() and versions.SHORTCUTS.is_on()):
+        return
+    caches: Any = partial_eval.trace_to_jaxpr, pjit._infer_params_cached
+    for function, count in _traced_functions():
+        if count > more_than and not _is_jaxs(function):
+            for cache in caches:
+                cache.evict_weakref(function)
+
+
+def _traced_functions() -> list[tuple[Any, int]]:
+    """Each function that JAX has traces of, and how many."""
+    traces: Any = partial_eval.trace_to_jaxpr
+    functions = [each for key in traces.cache_keys() if (each := key[0]()) is not None]
+    counts = Counter(map(id, functions))
+    return [*{id(each): (each, counts[id(each)]) for each in functions}.values()]
+
+
+def _is_jaxs(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("jax.")
 
 
 def forget_input_types() -> None:

@@ -83,6 +83,10 @@ class Entry:
             storage = cache_miss.shapebuckets = _Storage()
         return storage
 
+    def replace_arguments(self, replaced: Callable[[Any], Any]) -> None:
+        """Have JAX go on with other arrays of the same types. `replaced` maps (args, kwargs)."""
+        self._args, self._kwargs = replaced((self._args, self._kwargs))
+
     def split(self) -> tuple[list[Any], Any, Statics]:
         """The leaves, their tree and the static arguments. Bare arrays need no tree."""
         args, kwargs, info = self._args, self._kwargs, self._info

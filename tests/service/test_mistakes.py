@@ -70,29 +70,39 @@ def jitted(x):
     return x + 1
 
 
-def after_a_call(x):
-    return jnp.tanh(double(x))
-
-
 def on_tokens(text):
     return jitted(np.frombuffer(text.item().encode(), np.uint8))
 
 
+@jax.jit
+def unrolled(x):
+    return sum(x[i] for i in range(len(x)))
+
+
+def eigenvalues(x):
+    return jnp.linalg.eigvalsh(jnp.diag(x))
+
+
+LIMITED = {"dims": {"x": "n"}, "max_sizes": {"n": 500}}
+
+
 @pytest.mark.parametrize(
-    ("function", "changes", "line"),
+    ("function", "changes", "line", "fix"),
     [
-        (jitted, {"max_sizes": {}}, "@jax.jit"),
-        (after_a_call, {}, "return jnp.tanh(double(x))"),
-        (after_a_call, {"dims": {"x": "n"}, "max_sizes": {"n": 5}}, "return jnp.tanh(double(x))"),
-        (on_tokens, {"example": {"text": "Hello"}, "max_sizes": {}}, "return jitted(np."),
+        (jitted, {"max_sizes": {}}, "@jax.jit", "give max_sizes for 'x[0]'"),
+        (on_tokens, {"example": {"text": "Hi"}, "max_sizes": {}}, "return jitted(np.", '"tokens"'),
+        (unrolled, LIMITED, "@jax.jit", "jax.lax.scan"),
+        (eigenvalues, LIMITED, "return jnp.linalg.eigvalsh", "must not vary"),
     ],
 )
-def test_a_compile_for_each_length_is_a_warning_with_the_line(function, changes, line, caplog):
+def test_plain_jax_that_cannot_be_covered_is_refused_with_its_line_and_fix(
+    function, changes, line, fix
+):
     jax.clear_caches()
-    start(function, **changes)
-    (warning,) = caplog.messages
-    for part in ("compiles outside its bucketed functions", f"{__file__}:", line):
-        assert part in warning
+    with pytest.raises(UserError) as raised:
+        start(function, **changes)
+    for part in (f"{__file__}:", line, fix, "--allow-fallback"):
+        assert part in str(raised.value)
 
 
 @pytest.mark.parametrize(

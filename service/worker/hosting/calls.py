@@ -105,6 +105,11 @@ class Sharing:
                 if not (arrays and all(id(array) in self._arrays for array in arrays)):
                     own.add(at)
 
+    def weights(self, call: PendingCall) -> list[Any]:
+        """The arrays in the arguments that are the same for every request."""
+        own = {*call.mapped} or self._own.get(_form(call), {*call.values})
+        return _arrays([value for at, value in call.values.items() if at not in own])
+
     def as_map(self, call: PendingCall, max_batch: int) -> PendingCall:
         """A call that the example did not make, or that has nothing of its own, stays as it is."""
         if call.max_batch is None and (own := self._own.get(_form(call))):

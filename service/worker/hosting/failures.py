@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import shapebuckets as sb
-from shapebuckets.hosting import StateChangedError, user_line
+from shapebuckets.hosting import StateChangedError, StrayCompileError, user_line
 
 from ...errors import BadRequest, Refusal
 
@@ -25,14 +25,13 @@ def raised_at(error: BaseException) -> str:
     return user_line(frame for frame in reversed(frames) if not frame[0].startswith(_WORKER))
 
 
+def is_the_models(line: str) -> bool:
+    return bool(line) and not line.startswith(_WORKER)
+
+
 def defined_at(function: Callable[..., Any]) -> str:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return user_line([(code.co_filename, code.co_firstlineno)] if code else [])
-
-
-def is_stray_compile(error: BaseException) -> bool:
-    """Whether `jax.no_tracing` stopped a compile outside the bucketed functions."""
-    return isinstance(error, RuntimeError) and "no_tracing" in str(error)
 
 
 def one_line(error: BaseException) -> str:
@@ -46,7 +45,7 @@ def as_refusal(model: str, error: BaseException, inputs: Mapping[str, np.ndarray
         return error
     if isinstance(error, sb.SizeError):
         return BadRequest(str(error))
-    if isinstance(error, sb.CompileForbiddenError) and not isinstance(error, StateChangedError):
+    if type(error) is sb.CompileForbiddenError:
         return BadRequest(
             "this input would need a compile of its own, which a ready worker never does: "
             "it is empty or makes a size 0, or the model rejects its shape or was not warmed for it"
@@ -58,10 +57,10 @@ def as_refusal(model: str, error: BaseException, inputs: Mapping[str, np.ndarray
             f"model {model!r} would have to compile, because its own state has changed; "
             "see the worker's log",
         )
-    if is_stray_compile(error):
+    if isinstance(error, StrayCompileError):
         return BadRequest(
-            "this input would make the model compile outside its bucketed functions; "
-            "the worker's log has the line"
+            "this input would make the model compile outside its bucketed functions, at a line "
+            "that its warm-up did not reach; the worker's log has the line"
         )
     if empty := [name for name, array in inputs.items() if not array.size]:
         return BadRequest(

@@ -1,13 +1,14 @@
 """A model as the worker holds it: warmed, described, and run so that it cannot compile."""
 
 import copy
+import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import msgspec
+import numpy as np
 
 import shapebuckets as sb
 from shapebuckets.hosting import (
@@ -15,7 +16,8 @@ from shapebuckets.hosting import (
     StateChangedError,
     Supervisor,
     Tally,
-    unbucketed_compiles,
+    mode_for_a_server,
+    serving,
 )
 
 from ...errors import BadRequest, UserError
@@ -25,11 +27,14 @@ from ..scheduling.batching import STEPS_AT_ONCE
 from ..settings import Settings
 from . import mistakes
 from .calls import PendingCall, Sharing
-from .failures import defined_at, is_stray_compile, one_line, raised_at
+from .covering import Coverage, Uncovered
+from .failures import defined_at, one_line, raised_at
 from .function import Deliver, ModelFunction
 from .interface import Arguments, Input, require_within
 from .narrowing import Overflow, overflows_in_call
+from .probes import Probes
 from .results import as_tensors, joined, nothing_of
+from .state import OwnState
 from .tensors import Tensors, TensorType
 from .warming import Warmer
 
@@ -57,6 +62,11 @@ class HostedModel:
         self._bucketed = self._function.bucketed
         self.requests_per_run = self._function.requests_per_run
         self._sharing = Sharing()
+        self._state = OwnState(self._sharing)
+        self._mode = mode_for_a_server(
+            max([*filter(_is_a_size, self.max_sizes.values())], default=1)
+        )
+        self._limited_values: Collection[str] = ()
         self._falls_back = False
         self._first_pass: Supervisor | None = None
         self.functions: set[Tally] = set()
@@ -71,7 +81,18 @@ class HostedModel:
     def warm_up(
         self, on_function: Callable[[Inspector], None], progress: Callable[[int, int], None]
     ) -> None:
-        """Run the example, and warm each bucketed function that it reaches, just before it does."""
+        """Run the example, and warm each bucketed function that it reaches, just before it does.
+
+        What it does with JAX outside those functions is then warmed under the process-wide mode.
+        """
+        with serving(self._mode):
+            self._warm_up(on_function, progress)
+        self._mode.finish(may_compile=self._settings.allow_fallback)
+        self._state.finish(self.functions)
+
+    def _warm_up(
+        self, on_function: Callable[[Inspector], None], progress: Callable[[int, int], None]
+    ) -> None:
         if self.parameters and self._function.takes_lists:
             raise UserError("only plain Python that is not batched=True can take parameters")
         self._parameter_decoders = {
@@ -80,7 +101,6 @@ class HostedModel:
         example = as_tensors(self._model.example, "example")
         self._function.move_weights_to_device()
         self.inputs = self._function.describe_inputs(example)
-        compiles_before = unbucketed_compiles.total()
         warmer = Warmer(self.max_sizes, self._settings.max_batch, on_function, progress)
 
         def run_example() -> None:
@@ -89,6 +109,7 @@ class HostedModel:
         def warm(call: PendingCall) -> None:
             self._own_overflows.update(overflows_in_call(*call.arguments))
             self._sharing.see_first_run(call)
+            self._state.note(call)
             warmer.warm(call)
 
         def first_pass(inputs: Tensors = example) -> None:
@@ -107,21 +128,55 @@ class HostedModel:
             warmer.allow_fallbacks()
             first_pass()
         dimensions = warmer.dimensions.union(*(filter(None, x.axes) for x in self.inputs.values()))
-        if unused := self.max_sizes.keys() - dimensions:
+        coverage = self._scout(warmer.dimensions)
+        if not coverage and (unused := self.max_sizes.keys() - dimensions):
             raise UserError(
                 f"max_sizes has {min(unused)!r}, but the example meets only {sorted(dimensions)}"
             )
         for inputs in self._inputs_that_change_state(example) if self.functions else ():
             warmer.start_again()
             first_pass(inputs)
+        if self.functions and not self._bucketed:
+            warmer.watch(run_example, self._sharing.see_second_run)
+        self._cover(coverage)
         if not self._function.takes_lists and (warmer.cache_bytes or self.streams):
             self._prepare_for_concurrency(warmer, run_example)
         self.outputs = self._function.describe_outputs(example, self._try(example))
         if unknown := self._model.out_dims.keys() - self.outputs.keys():
             message = "%s: out_dims has %r, but the outputs are %s"
             _log.warning(message, self.name, min(unknown), list(self.outputs))
-        if not (self._bucketed or self._settings.allow_fallback):
-            self._warn_of_stray_compiles(unbucketed_compiles.total() > compiles_before)
+
+    def _scout(self, bucketed_dimensions: Collection[str]) -> Coverage | None:
+        """None unless the function uses plain JAX on shapes that vary."""
+        if self._bucketed:
+            return None
+        probes = Probes(self._model, self.inputs, bucketed_dimensions, self.requests_per_run)
+        run = functools.partial(self.run, deliver=lambda _results: None)
+        coverage = Coverage(
+            self._mode, probes, run, defined_at(self._model.function) or "its function"
+        )
+        if not coverage.scout(has_bucketed_functions=bool(self.functions)):
+            return None
+        self._mode.start_bucketing()
+        self._limited_values = probes.values
+        return coverage
+
+    def _cover(self, coverage: Coverage | None) -> None:
+        if coverage is None:
+            return self._mode.settle()
+        _log.info("%s uses plain JAX, so it is run at many sizes", self.name)
+        try:
+            try:
+                coverage.sweep()
+            finally:
+                self._mode.settle()
+            coverage.rehearse()
+        except Uncovered as error:
+            if not self._settings.allow_fallback:
+                raise UserError(f"{error}. To compile per size, pass --allow-fallback") from None
+            _log.warning("%s will compile for new sizes: %r", self.name, str(error))
+        message = "%s has %d buckets of plain JAX, after %d runs"
+        _log.info(message, self.name, self._mode.executables, coverage.runs)
 
     def _inputs_that_change_state(self, example: Tensors) -> Iterator[Tensors]:
         """Those of a few other lengths at which a bucketed function has to be warmed again.
@@ -161,7 +216,6 @@ class HostedModel:
             _log.info(message, self.name, self.max_runs, needed)
         self.shares_batches = self.max_runs > 1 and bool(warmer.cache_bytes)
         if self.shares_batches:
-            warmer.watch(run_example, self._sharing.see_second_run)
             warmer.watch(run_example, lambda call: warmer.warm(self._as_map(call)))
 
     def _as_map(self, call: PendingCall) -> PendingCall:
@@ -175,25 +229,6 @@ class HostedModel:
             return mistake
         is_about_a_spec = isinstance(error, sb.SizeError) and not raised_at(error)
         return str(error) if is_about_a_spec else one_line(error)
-
-    def _warn_of_stray_compiles(self, has_compiled: bool) -> None:
-        """Plain Python may use JAX on fixed shapes, so only trying another length can tell."""
-        trials = [*mistakes.other_shapes(self.inputs, self.max_sizes)]
-        if has_compiled:  # a string may be a name or a path, so it is not changed without cause
-            trials += mistakes.longer_texts(self.inputs)
-        for inputs in trials:
-            try:
-                self._try(inputs)
-            except (Exception, SystemExit) as error:  # a model is free to reject these inputs
-                if is_stray_compile(error):
-                    _log.warning(
-                        "%s compiles outside its bucketed functions at %s, so a request of another "
-                        "length will get 400. Use sb.bucketed or NumPy there, fix the lengths with "
-                        "dims, or pass --allow-fallback",
-                        self.name,
-                        raised_at(error) or defined_at(self._model.function) or "its function",
-                    )
-                    return
 
     def _as_example(self, inputs: Tensors) -> Arguments:
         return self.arguments(inputs, self._model.example_parameters)
@@ -220,6 +255,9 @@ class HostedModel:
 
     def arguments(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Arguments:
         """What a request leaves out is the example's input, or the parameter's default."""
+        given = {**inputs, **parameters}
+        limited = (name for name in self._limited_values if name in given)
+        require_within({name: np.max(given[name], initial=0) for name in limited}, self.max_sizes)
         examples = {name: each.example for name, each in self.inputs.items()}
         return Arguments(examples | inputs, copy.deepcopy(dict(self.defaults)) | dict(parameters))
 
@@ -239,24 +277,24 @@ class HostedModel:
             if not self._bucketed:  # a bucketed model's inputs were checked as they were read
                 self._require_in_range(args, kwargs)
 
-        def delegate(*parts: Any) -> Any:
-            assert in_batches is not None
-            call = PendingCall.of(*parts)
-            with direct.watching():
-                results = in_batches(self._as_map(call))
+        def make(call: PendingCall) -> Any:
+            if not (in_batches and self.shares_batches):
+                return call.make()
+            results = in_batches(self._as_map(call))
             return results[0] if call.max_batch is None else results
 
-        supervisor = replace(direct, before_call=before_call)
-        if in_batches and self.shares_batches:
-            supervisor = replace(supervisor, delegate=delegate)
-        # Plain Python could compile behind our back, with `jnp` on an array of a new size.
-        with supervisor.watching(), jax.no_tracing(not self._settings.allow_fallback):
+        has_parameters = any(each.parameters != self.defaults for each in requests)
+        delegate = self._state.delegate(direct, make, has_parameters)
+        supervisor = replace(direct, before_call=before_call, delegate=delegate)
+        with supervisor.watching(), serving(self._mode):
             self._function.call(requests, deliver)
 
     def supervisor_of_own_threads(self) -> Supervisor:
         """For the calls on threads that its function starts. They join no other request's."""
+        direct = self._limits(wants_numpy=False)
         return self._first_pass or replace(
-            self._limits(wants_numpy=False),
+            direct,
+            delegate=self._state.delegate(direct, PendingCall.make, bool(self.parameters)),
             before_call=lambda _function, args, kwargs: self._require_in_range(args, kwargs),
         )
 
@@ -273,3 +311,8 @@ class HostedModel:
         for overflow in overflows_in_call(args, kwargs):
             if overflow not in self._own_overflows:
                 raise BadRequest(str(overflow))
+
+
+def _is_a_size(value: object) -> bool:
+    """A wrong one is reported by whichever function has that dimension."""
+    return isinstance(value, int)

@@ -48,7 +48,7 @@ def other_shapes(
     }
     for dimension, size in sizes.items():
         if other := size - 1 if size == max_sizes.get(dimension) else size + 1:
-            yield {name: _resized(each, dimension, other) for name, each in inputs.items()}
+            yield {name: resized(each, {dimension: other}) for name, each in inputs.items()}
 
 
 def largest_shapes(
@@ -58,21 +58,13 @@ def largest_shapes(
     dimensions = {name for each in inputs.values() if each.example.size for name in each.axes}
     for dimension in filter(dimensions.__contains__, max_sizes):
         size = max_sizes[dimension]
-        yield {name: _resized(each, dimension, size) for name, each in inputs.items()}
+        yield {name: resized(each, {dimension: size}) for name, each in inputs.items()}
 
 
-def _resized(given: Input, dimension: str, size: int) -> np.ndarray:
+def resized(given: Input, sizes: Mapping[str, int]) -> np.ndarray:
+    """The example, repeated or cut along these dimensions."""
     array = given.example
     for axis, name in enumerate(given.axes):
-        if name == dimension:
-            array = array.take(np.arange(size), axis, mode="wrap")
+        if name and name in sizes:
+            array = array.take(np.arange(sizes[name]), axis, mode="wrap")
     return array
-
-
-def longer_texts(inputs: Mapping[str, Input]) -> Iterator[dict[str, np.ndarray]]:
-    """For each input of strings, the example with those said twice."""
-    example = {name: each.example for name, each in inputs.items()}
-    for name, array in example.items():
-        if array.dtype == object:
-            twice = [x + (" " if isinstance(x, str) else b" ") + x for x in array.flat]
-            yield example | {name: np.array(twice, object).reshape(array.shape)}

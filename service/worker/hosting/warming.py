@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import shapebuckets as sb
 from shapebuckets.hosting import Inspector, Supervisor, Tally
 
 from ...errors import UserError
@@ -71,7 +72,8 @@ class Warmer:
         self._on_function(inspector)
         limits = {name: size for name, size in self._max_sizes.items() if name in sizes}
         options = {"max_batch": call.max_batch or 1, "progress": self._progress}
-        call.function.warmup(*args, **kwargs, max_sizes=limits, **options)  # type: ignore[arg-type]
+        with sb.paused():  # what a warm-up does with JAX is not the model's doing
+            call.function.warmup(*args, **kwargs, max_sizes=limits, **options)  # type: ignore[arg-type]
         needed = inspector.cache_bytes(args, kwargs, limits)
         self.cache_bytes[tally] = max(needed, self.cache_bytes.get(tally, 0))
 

@@ -7,6 +7,7 @@
 
 A larger bucket that is warm serves a call if it loses little. Once such calls have lost as much as
 a tighter bucket takes to compile, that bucket is compiled. A user's own ladder is simply obeyed.
+A server cannot wait for such losses, so its warm-up compiles tight buckets from the start.
 """
 
 import math
@@ -16,7 +17,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..._errors import Fallback
+from ..._errors import Fallback, SizeError
 from ..._observe.forbidding import compiles_are_forbidden
 from ..._sizes.expr import variables
 from ..._sizes.ladders import DEFAULT, Ladders, PowersOfTwo
@@ -25,12 +26,13 @@ from ..._tables import remember
 from ..methods import Variant
 from ..tuning import tiers
 from ..tuning.prices import COST_OF_MASKS, MASKED_COMPILE, Prices, Quote
-from ..tuning.tiers import Standing, Traffic
+from ..tuning.tiers import Preparation, Standing, Traffic
 from .signature import Signature
 
 Sizes = Mapping[str, int]
 
-_FINER = (DEFAULT, *(PowersOfTwo(1, steps=steps) for steps in (1, 2, 4, 8, 16)))
+_POWERS_OF_TWO = PowersOfTwo(1)
+_FINER = (DEFAULT, _POWERS_OF_TWO, *(PowersOfTwo(1, steps=steps) for steps in (2, 4, 8, 16)))
 # If a run takes this many compiles, a bucket could save little, and would risk memory.
 _LONGEST_RUN = 4
 # A call may take this share longer, or this share more memory, or else `_SPARE_BYTES` more.
@@ -41,6 +43,11 @@ _SPARE_BYTES = 2**25
 _SMALL_ALLOWANCE, _LARGE_ALLOWANCE = 1 / 16384, 1 / 64
 _WIDEST_RUNG = 2**16
 _FEWEST_BUCKETS_TO_JUDGE = 8
+# In a server, what padding may cost a call beyond `_TOLERANCE`, as a share of a compile.
+_SERVERS_ALLOWANCE = 1 / 512
+# Past this many buckets, a server's program gets only powers of two.
+_MOST_TIGHT_BUCKETS = 24
+_MOST_BYTES_OF_A_RESERVE = 2**28
 _MOST_SHAPES = 1024
 
 TOO_LARGE = Fallback(
@@ -165,6 +172,21 @@ class Chooser:
                 self._savings.clear()
                 self.reviews += 1
 
+    def reserve(self, bucket: Bucket) -> Bucket | None:
+        """For a server, a bucket like this one that holds its longest size in every dimension.
+
+        A length that depends on the data, as after `x[x > 0]`, may be longer than any in a warm-up.
+        """
+        preparation = self.traffic.preparation
+        if not preparation or self._ladders:
+            return None
+        top = DEFAULT.rung(preparation.longest)
+        sizes = {name: rung and max(rung, preparation.longest) for name, rung in bucket.rungs}
+        if self.has_a_bucket_for(sizes):
+            return None
+        offer = self._offer({name: rung and max(rung, top) for name, rung in bucket.rungs})
+        return offer.bucket if offer.quote.memory <= _MOST_BYTES_OF_A_RESERVE else None
+
     def _of_a_repeated_heavy_argument(self, choice: Choice) -> tuple[str, ...]:
         """The dimensions of an argument that is most of the copying, if its shape has come before.
 
@@ -183,9 +205,11 @@ class Chooser:
 
     def _best(self, choice: Choice) -> _Warm | _Offer | Fallback:
         exact, prices = choice.exact, self.prices
+        warm = next((each for each in self._warm if each.offer.holds(choice.sizes)), None)
+        if self.traffic.preparation:
+            return self._for_a_server(self.traffic.preparation, choice, warm)
         if self._ladders:
             return self._on_the_ladder(self._ladders, choice.sizes)
-        warm = next((each for each in self._warm if each.offer.holds(choice.sizes)), None)
         if warm and compiles_are_forbidden():
             return warm
         if exact.run > _LONGEST_RUN * prices.compile and not prices.has_a_while:
@@ -202,6 +226,31 @@ class Chooser:
         likely = {name: high * high / low for name, (low, high) in self._ranges.copy().items()}
         offers = self._candidates(choice, likely)
         return next((offer for offer in offers if self._is_tolerable(offer, exact)), TOO_LARGE)
+
+    def _for_a_server(
+        self, preparation: Preparation, choice: Choice, warm: _Warm | None
+    ) -> _Warm | _Offer | Fallback:
+        if preparation.is_over:
+            if warm is None:
+                lengths = ", ".join(map(str, choice.sizes.values()))
+                raise SizeError(f"the input leads to a size of {lengths}, past this model's limit")
+            return warm
+        if self._ladders:
+            return self._on_the_ladder(self._ladders, choice.sizes)
+        warm = None if warm and _pads_a_weight(warm.offer, choice) else warm
+        if warm and self._is_tight(warm.offer, choice.exact):
+            return warm
+        if len(self._warm) < _MOST_TIGHT_BUCKETS:
+            offers = [*self._candidates(choice, {})]
+            best = next((x for x in offers if self._is_tight(x, choice.exact)), offers[-1])
+        else:
+            best = self._offer(_rungs(_POWERS_OF_TWO, choice), choice.pinned)
+        return warm if warm and warm.offer.quote.seconds <= best.quote.seconds else best
+
+    def _is_tight(self, offer: _Offer, exact: Quote) -> bool:
+        allowance = 0 if self.prices.has_a_while else _SERVERS_ALLOWANCE * self.prices.compile
+        is_quick = offer.quote.seconds <= (1 + _TOLERANCE) * exact.seconds + allowance
+        return is_quick and offer.quote.memory <= (1 + _TOLERANCE) * exact.memory + _SPARE_BYTES
 
     def _on_the_ladder(self, ladders: Ladders, sizes: Sizes) -> _Offer | Fallback:
         if not all(ladders.holds(name, size) for name, size in sizes.items()):
@@ -232,10 +281,7 @@ class Chooser:
     def _candidates(self, choice: Choice, likely: Mapping[str, float]) -> Iterator[_Offer]:
         """The buckets that might be compiled for a call, from the widest to the tightest."""
         for ladder in _FINER:
-            rungs = {
-                name: ladder.rung(size) if size and name not in choice.pinned else size
-                for name, size in choice.sizes.items()
-            }
+            rungs = _rungs(ladder, choice)
             if ladder is _FINER[0]:
                 yield self._widened(rungs, choice, likely)
             yield self._offer(rungs, choice.pinned)
@@ -249,7 +295,8 @@ class Chooser:
         least_loss = widest.quote.loss(exact)
         if self.prices.has_a_while:  # the smallest loss may be repeated any number of times
             return widest
-        growing = [n for n, rung in rungs.items() if 0 < rung < _WIDEST_RUNG and n not in pinned]
+        tops = {name: self._widest_useful(size) for name, size in choice.sizes.items()}
+        growing = [n for n, rung in rungs.items() if 0 < rung < tops[n] and n not in pinned]
         while growing:
             name = min(growing, key=rungs.__getitem__)
             wider = self._offer(doubled := rungs | {name: 2 * rungs[name]}, pinned)
@@ -259,9 +306,16 @@ class Chooser:
                 is_cheap = rungs[name] < max(self.prices.longest_fixed_axis, *rungs.values())
             if can_grow := is_cheap and self._is_tolerable(wider, exact):
                 widest, rungs = wider, doubled
-            if not can_grow or rungs[name] >= _WIDEST_RUNG:
+            if not can_grow or rungs[name] >= tops[name]:
                 growing.remove(name)
         return widest
+
+    def _widest_useful(self, size: int) -> int:
+        """In a server, a size that is within the requests' limit is likely to stay so."""
+        preparation = self.traffic.preparation
+        if preparation and size <= preparation.longest:
+            return min(preparation.longest, _WIDEST_RUNG)
+        return _WIDEST_RUNG
 
     def _is_tolerable(self, offer: _Offer, exact: Quote) -> bool:
         """Whether the call is never much worse off in this bucket than under plain JAX."""
@@ -282,6 +336,13 @@ class Chooser:
             offer = _Offer(bucket, self.prices.padded(bucket))
             remember(self._offers, key, offer, _MOST_SHAPES)
         return offer
+
+
+def _rungs(ladder: PowersOfTwo, choice: Choice) -> dict[str, int]:
+    return {
+        name: ladder.rung(size) if size and name not in choice.pinned else size
+        for name, size in choice.sizes.items()
+    }
 
 
 def _pads_a_weight(offer: _Offer, choice: Choice) -> bool:

@@ -36,14 +36,14 @@ from ..._sizes.region import Bucket
 from ..methods import NOTHING_BOUND, Binding, Instance, Method, Variant
 from ..methods.symbolic import masked
 from ..methods.template import Templates, serves
-from ..tuning.tiers import Credit, Traffic
+from ..tuning.tiers import Credit, Preparation, Traffic
 from .chooser import TOO_VARIED, Chooser
 from .signature import Signature
 from .signatures import Executables
 
 _METHOD = Templates()
 # Most programs see one shape, or two with a short last batch. Padding must not slow those.
-_EXACT_CALLS = 2
+EXACT_CALLS = 2
 # A large program stays exact for longer, until there is `Credit` for its first bucket.
 _MOST_EXACT_CALLS = 5
 # Learning a program and masking it adds this many times its exact compile.
@@ -82,7 +82,7 @@ class TracedCall:
     compile_seconds: Callable[[], float]
     """What JAX would take to compile it, by the cost model."""
     learn: Callable[["Family", Options, bool], "Member | None"] | None = None
-    """Tries the symbolic method, given whether a template serves the call; see `shortcut.py`."""
+    """Tries the symbolic method, given whether a template will do for now; see `shortcut.py`."""
 
 
 class Branch(NamedTuple):
@@ -124,8 +124,11 @@ def real_trace(jaxpr: _jax.Jaxpr, out_tree: Any) -> Trace:
 class Families:
     """All the families. The least recently used is dropped first, along with its executables."""
 
-    def __init__(self, store: Executables, ladders: Ladders | None) -> None:
+    def __init__(
+        self, store: Executables, ladders: Ladders | None, preparation: Preparation | None
+    ) -> None:
         self._store, self._ladders, self._credit = store, ladders, Credit()
+        self._preparation = preparation
         self._lock = threading.Lock()
         self._all: cachetools.LRUCache[Hashable, Family]
         self._all = cachetools.LRUCache(_MOST_FAMILIES, _weight)
@@ -135,10 +138,10 @@ class Families:
         with self._lock:
             known = self._all.get(key)
         family = known or Family(
-            self._store, self._ladders, self._credit, int(call.has_run_before())
+            self._store, self._ladders, self._traffic(self._credit), int(call.has_run_before())
         )
         members = family.members(call)
-        if not known and _weight(family) <= _MOST_FAMILIES:
+        if not (known or family.is_final) and _weight(family) <= _MOST_FAMILIES:
             with self._lock:
                 self._all.setdefault(key, family)
         return family, members
@@ -147,12 +150,19 @@ class Families:
         """The family of a cut or a join, whatever the number of its pieces; see `pieces.py`."""
         with self._lock:
             if (family := self._all.get(equation.primitive)) is None:
-                family = self._all[equation.primitive] = Family(self._store, None, Credit(), 0)
+                family = Family(self._store, None, self._traffic(Credit()), 0)
+                self._all[equation.primitive] = family
             return family
 
     def clear(self) -> None:
         with self._lock:
             self._all.clear()
+
+    def forget_exact_calls(self) -> None:
+        """Let the families that have no buckets be new again."""
+        with self._lock:
+            for family in self._all.values():
+                family.forget_exact_calls()
 
     def drop_foreign(self) -> None:
         """Forget the programs that use another library's primitive, whose rules we cannot watch."""
@@ -160,14 +170,17 @@ class Families:
             for key in [key for key, family in self._all.items() if family.is_foreign]:
                 del self._all[key]
 
+    def _traffic(self, credit: Credit) -> Traffic:
+        return Traffic(credit, self._preparation)
+
 
 class Family:
     """Programs with one skeleton. Each length that differs is a dimension, or a formula of them."""
 
     def __init__(
-        self, store: Executables, ladders: Ladders | None, credit: Credit, calls: int
+        self, store: Executables, ladders: Ladders | None, traffic: Traffic, calls: int
     ) -> None:
-        self.traffic = Traffic(credit)
+        self.traffic = traffic
         self.quickest_compile_seconds = 0.0
         """How long JAX took to compile one of its programs. It is for the report alone."""
         self.nbytes = 0
@@ -179,22 +192,35 @@ class Family:
         self._template: Template | None = None
         self._branches: list[Branch] = []
 
+    @property
+    def is_final(self) -> bool:
+        """Whether a server is ready. A call that no branch serves must then change nothing."""
+        return bool(self.traffic.preparation and self.traffic.preparation.is_over)
+
+    def forget_exact_calls(self) -> None:
+        self._calls = self._calls if self._is_bucketed else 0
+
     def is_new(self) -> bool:
         """Count a call, and say whether it is one of the first few, which JAX compiles exactly."""
         self._calls += 1
-        return self._calls <= _EXACT_CALLS
+        return self._calls <= EXACT_CALLS
 
     def members(self, call: TracedCall) -> list[Member] | Fallback:
         """A member for each template that fits a call, newest first. Empty for a new family."""
         parts = call.parts
         with self._lock:
+            if self.is_final and not self._is_bucketed:
+                return []
             if not (self._is_bucketed or self._starts_bucketing(call)):
                 self._fit(parts)
                 return []
             branches = [each for each in self._branches[::-1] if serves(each.variant, {}, parts)]
         # Not under the lock, since this runs the function's Python.
-        if call.learn and (member := call.learn(self, call.options, bool(branches))):
+        may_wait = bool(branches) and not self.traffic.preparation
+        if call.learn and (member := call.learn(self, call.options, may_wait)):
             return [member]
+        if self.is_final and not branches:
+            return []
         with self._lock:
             branches = branches or self._new_template(call)
         return [Member(x, x.variant.template.free_sizes(parts)) for x in branches] or TOO_VARIED
@@ -205,7 +231,8 @@ class Family:
     def _starts_bucketing(self, call: TracedCall) -> bool:
         credit, seconds = self.traffic.credit, call.compile_seconds()
         if not self.is_new():
-            must = bool(self._ladders) or self._calls > _MOST_EXACT_CALLS
+            is_wanted = bool(self._ladders or self.traffic.preparation)
+            must = is_wanted or self._calls > _MOST_EXACT_CALLS
             self._is_bucketed = credit.take(_LEARNING * seconds, must)
         if not self._is_bucketed:
             credit.note_exact_compile(seconds)

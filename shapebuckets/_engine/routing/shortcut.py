@@ -127,7 +127,7 @@ class Shortcut:
             self._conduct.is_quiet = False
             return trace()
         try:
-            self._watched += 1
+            self._watched += not any(path.branch.family.is_final for path in self._paths)
             return self._conduct.watch(trace)
         finally:
             if self._conduct.noticeable or self._watched >= _MOST_WATCHED_TRACES:
@@ -156,13 +156,17 @@ class Shortcut:
             conduct, is_waiting = self._conduct, self._traces < _TRACES_PER_COMPILE
             if self.is_closed or not conduct.is_quiet or not count_varying(self._rows):
                 return None
+            # A ready server compiles no new path, but may find that an old one is true again.
+            if family.is_final and not any(each.sizes_of(real.numbers) for each in self._paths):
+                return None
             if has_template and is_waiting and not (conduct.is_only_jax or self._paths):
                 self._first_to_watch = _TRACES_PER_COMPILE
                 return None
             path = self._new_path(real, family, options)
             earlier, self._real = self._real, []
             if not (path and all(_check(path, *each) for each in (*earlier[:-1], real[1:]))):
-                self.close()
+                if path or not family.is_final:  # one odd request must not end it for the rest
+                    self.close()
                 return None
             self._paths = [path, *(each for each in self._paths if each is not path)]
             return Member(path.branch, path.fit.free_sizes(real.numbers))

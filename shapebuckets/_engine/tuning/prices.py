@@ -66,6 +66,10 @@ class Quote(NamedTuple):
     memory: float
     copied_bytes: float
 
+    @property
+    def seconds(self) -> float:
+        return self.run + self.masks + self.copying
+
     def loss(self, exact: "Quote") -> float:
         """The seconds that a call loses in this bucket, against an executable of its own."""
         return DETOUR + self.copying + self.masks + self.run - exact.run

@@ -4,6 +4,7 @@
 """
 
 import math
+from dataclasses import dataclass
 
 from ..routing.route import Route
 from .prices import COST_OF_MASKS
@@ -46,11 +47,20 @@ class Credit:
         return is_taken
 
 
+@dataclass
+class Preparation:
+    """A server's terms: every bucket is compiled before the traffic, so no shape is ever hot."""
+
+    longest: int
+    """The greatest size that a request may have."""
+    is_over: bool = False
+
+
 class Traffic:
     """How the shapes of one family come and go."""
 
-    def __init__(self, credit: Credit) -> None:
-        self.credit = credit
+    def __init__(self, credit: Credit, preparation: Preparation | None = None) -> None:
+        self.credit, self.preparation = credit, preparation
         self.calls = self.shapes = self.proved_hot = 0
         self._calls_at_newest_shape = 0
 
@@ -90,7 +100,7 @@ class Standing:
 
     @property
     def is_hot(self) -> bool:
-        if self.lost < EARLY * self._compile:
+        if self.lost < EARLY * self._compile or self._traffic.preparation:
             return False
         return is_hot(self.lost, self._compile) or self._traffic.favours_exact_shapes
 

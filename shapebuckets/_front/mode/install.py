@@ -1,16 +1,21 @@
 """Turns the process-wide mode on and off."""
 
 import contextlib
+import contextvars
 import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+
 from ..._engine.compiling.cache import Cache
 from ..._jax import dispatching, entering
+from ..._observe import compiles
 from ..._sizes.ladders import Ladders, OneLadder
 from .mode import Mode
 from .scans import Scans
+from .served import ServedMode
 
 # A program has hundreds of eager operations, which must not push a bucketed function's buckets out.
 _DEFAULT_CACHE_SIZE = 1024
@@ -24,6 +29,9 @@ class _Thread(threading.local):
 _thread, _lock = _Thread(), threading.RLock()
 _installed: Mode | None = None
 _patch = contextlib.ExitStack()
+_serving: list[ServedMode] = []
+"""The mode of each run of a server's model that is under way."""
+_served: contextvars.ContextVar[ServedMode | None] = contextvars.ContextVar("served", default=None)
 
 
 def install(
@@ -89,6 +97,33 @@ def in_this_thread() -> Iterator[None]:
         _thread.is_falling_back = outer
 
 
+def mode_for_a_server(longest: int) -> ServedMode:
+    """It keeps the ladder of a mode that the model's own code has installed."""
+    return ServedMode(_installed.ladders if _installed else None, longest)
+
+
+@contextlib.contextmanager
+def serving(mode: ServedMode) -> Iterator[None]:
+    """Put the code in this block under a server's mode, in place of any that is installed."""
+    if _fallbacks_mode() is None:  # on an unknown JAX, all that can be done is to refuse
+        with jax.no_tracing(mode.refuses_compiles):
+            yield
+        return
+    with _lock:
+        if not (_installed or _serving):
+            _intercept()
+        _serving.append(mode)
+    token = _served.set(mode)
+    try:
+        yield
+    finally:
+        _served.reset(token)
+        with _lock:
+            _serving.remove(mode)
+            if not (_installed or _serving):
+                _patch.close()
+
+
 def load_ipython_extension(_shell: object) -> None:
     """`%load_ext shapebuckets`."""
     install()
@@ -104,10 +139,14 @@ def _use(mode: Mode | None) -> Mode | None:
     with _lock:
         before, _installed = _installed, mode
         _patch.close()
-        if mode:
-            _patch.enter_context(_intercepting())
-            _patch.enter_context(_SCANS.installed())
+        if mode or _serving:
+            _intercept()
     return before
+
+
+def _intercept() -> None:
+    _patch.enter_context(_intercepting())
+    _patch.enter_context(_SCANS.installed())
 
 
 @functools.cache
@@ -123,7 +162,21 @@ def _fallbacks_mode() -> Mode | None:
 def _current() -> Mode | None:
     if _thread.is_paused:
         return None
+    if _serving and (mode := _servers_mode()):
+        return mode
     return _installed or (_fallbacks_mode() if _thread.is_falling_back else None)
+
+
+def _servers_mode() -> ServedMode | None:
+    """What a bucketed function does is its own affair, since the server limits that itself."""
+    if _thread.is_falling_back or compiles.is_working_for_a_function():
+        return None
+    return _served.get() or next((x for x in _serving.copy() if x.claims_this_thread()), None)
+
+
+def _served_lengths_vary() -> bool | None:
+    mode = _servers_mode() if _serving else None
+    return mode.is_bucketing if mode else None
 
 
 def _answer(miss: dispatching.Miss) -> Any:
@@ -144,5 +197,5 @@ def _intercepting() -> Iterator[None]:
 
 _MISSES = dispatching.intercepting(_answer, _current)
 _ENTRIES = entering.intercepting(_enter, _current, _MISSES)
-_SCANS = Scans(_current)
+_SCANS = Scans(_current, _served_lengths_vary)
 dispatching.hide_from_tracebacks(__file__)

@@ -22,6 +22,7 @@ from ..._engine.routing.shortcut import Numbers, RealTrace, Shortcut
 from ..._engine.traced import Bug, Exactly, Missed, Planned, Programs, WarmProgram
 from ..._engine.transfers.moves import copied
 from ..._engine.tuning.prices import compile_seconds
+from ..._engine.tuning.tiers import Preparation
 from ..._errors import CannotMask, Fallback
 from ..._jax import dispatching, transforms
 from ..._jax.caches import OnClear, bound_traces
@@ -79,8 +80,15 @@ class _JustTraced(NamedTuple):
 
 
 class Mode:
-    def __init__(self, ladders: Ladders | None, cache: Cache, check: bool = False) -> None:
-        self._programs, self._shortcuts = Programs(EAGER, ladders, cache), Shortcuts()
+    def __init__(
+        self,
+        ladders: Ladders | None,
+        cache: Cache,
+        check: bool = False,
+        preparation: Preparation | None = None,
+    ) -> None:
+        self.ladders = ladders
+        self._programs, self._shortcuts = Programs(EAGER, ladders, cache, preparation), Shortcuts()
         self._gradients, self._cache, self._check = Gradients(), cache, check
         self._lock, self._thread = threading.Lock(), threading.local()
         self._known: weakref.WeakKeyDictionary[Any, dict[Hashable, WarmProgram | Pieces | None]]

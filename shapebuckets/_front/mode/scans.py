@@ -19,8 +19,9 @@ from ..._program.scans.staging import SCANS
 class Scans:
     """A program whose scans all have one length is left to JAX's own traces, and pays nothing."""
 
-    def __init__(self, is_on: Callable[[], object]) -> None:
-        self._is_on = is_on
+    def __init__(self, is_on: Callable[[], object], is_served: Callable[[], bool | None]) -> None:
+        """`is_served` says whether a server's model has lengths that vary. It is None elsewhere."""
+        self._is_on, self._is_served = is_on, is_served
         self._first_length: int | None = None
         self._have_varied = False
         """True once scan lengths have varied. From then on JAX's caches may hold our equations."""
@@ -39,6 +40,8 @@ class Scans:
     def _takes(self, length: object) -> bool:
         if type(length) is not int or not self._is_on():  # `jax.export` has symbols of its own
             return False
+        if (varies := self._is_served()) is not None:  # its traces must not depend on other models
+            return varies
         self._first_length = self._first_length or length
         # Several processes must trace a shared call alike, whatever each has traced alone.
         self._have_varied |= length != self._first_length or processes.are_several()

@@ -59,6 +59,12 @@ class Shortcuts:
                 if keeps_programs and not each.objects and each.forget_state()
             }
 
+    def forget_calls(self) -> None:
+        """Make every size new again, so that its next call checks the state that a trace read."""
+        for function in [*self._of_primitives.values(), *self._of_functions.values()]:
+            for each in [*function.shortcuts.values()]:
+                each.warm.clear()
+
     def find(self, entry: Entry) -> Sighting | None:
         """None for a call that can have no shortcut, or whose error is JAX's to raise."""
         numbers: list[int] = []
