@@ -1,5 +1,5 @@
-// What to change. Advice rests on the last minute, so it goes away once it has been followed.
-// A line that cannot be masked keeps its advice, since a pause does not mend it.
+// What to change. Advice on requests and compiles rests on the last minute, so it goes away once it
+// has been followed. A loss that a pause does not mend keeps its advice; see `finder.py`.
 
 const FEWEST_CALLS_TO_FIT = 10;
 const MOST_NAMED = 3;
@@ -56,7 +56,7 @@ function aboutCompiles(data) {
     const fix = remedy(row, data);
     groups.set(fix, [...(groups.get(fix) ?? []), row]);
   }
-  const lost = (rows) => sum(rows, (row) => row.lost_seconds);
+  const lost = (rows) => sum(rows, (row) => row.lost.seconds);
   return [...groups]
     .sort(([, a], [, b]) => lost(b) - lost(a))
     .map(([fix, rows]) =>

@@ -8,24 +8,17 @@ import importlib.resources
 import json
 import os
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..tally import hold_during_forks
-from .history import History
+from .history import READING, History
 from .report import report
 
 _SCRIPTS = ("dom.js", "charts.js", "findings.js", "advice.js", "finder.js", "cards.js", "page.js")
 _TIMINGS = ("p99_seconds", "first_token_seconds", "token_seconds")
-
-# A poll takes the locks of the counts. A child that was forked meanwhile would find them held for
-# ever, so a fork waits for the poll.
-_polling = threading.RLock()
-hold_during_forks(_polling)
 
 
 @dataclass(frozen=True)
@@ -66,7 +59,7 @@ class Board:
         self._history.close()
 
     def _data(self) -> Document:
-        with _polling:
+        with READING:
             compiles = report(self._history)
         data = {
             **compiles,

@@ -20,13 +20,14 @@ function answers(data) {
       card("compiling", "Still compiling?", compiling(data)),
       isWorker(data)
         ? card("errors", "Are requests failing?", failing(data))
-        : card("lost", "What has compiling cost?", lostTime(data)),
+        : card("lost", "How much time was lost?", lostTime(data)),
       hasBuckets(data)
         ? card("waste", "What does padding cost?", padding(data))
         : data.absorbable.count > 0 && card("avoidable", "What could be avoided?", couldAvoid(data)))),
     keyed("advice", advice.length
       ? html("section.card.answer.advice.warn", html("h3", `What to change (${advice.length})`), html("ul.scroll", advice))
-      : html("section.card.answer.advice.good", html("h3", "What to change"), html("p", "Nothing stands out."))),
+      : html("section.card.answer.advice.good", html("h3", "What to change"), html("p", "Nothing stands out.",
+        wasteOf(data) > HIGH_PADDING && " There is much padding, but no other ladder is known to be worth the change."))),
   ];
 }
 
@@ -52,7 +53,8 @@ function trends(data) {
     keyed("calls", html("div.row",
       hasBuckets(data) && tile("hit-rate", `Hit rate, ${latest.when}`, share(latest.hits, callsOf(latest)),
         `${share(now.hits, callsOf(now))} of ${plural(callsOf(now), "call")} in all`, hitRate, percent, 1),
-      tile("compiles", "Compiles", count(now.compiles), `${duration(now.compile_seconds)} in the whole process`, grown("compiles"), count),
+      tile("compiles", "Compiles", count(now.compiles),
+        [`${duration(now.compile_seconds)} in the whole process`, now.loads > 0 && `, and ${count(now.loads)} from disk`], grown("compiles"), count),
       now.traces > 0 && tile("traces", "Traces", count(now.traces), "runs of the functions' Python", grown("traces"), count))),
     isWorker(data) && keyed("requests", html("div.row",
       tile("request-rate", "Request rate", perSecond(requestRate(...period(history, rateSeconds)) || 0),
@@ -135,14 +137,14 @@ function footer(data) {
 /** `pixels` is the least width of a function's chart. */
 function cards(given, pixels) {
   const data = { ...given, functions: ranked(given.functions) };
-  const hasData = data.history.at(-1).compiles || data.functions.length || data.compiling.length || isWorker(data);
+  const hasData = data.rows.length || data.functions.length || data.compiling.length || isWorker(data);
   if (!hasData) {
     return [html("section.card.empty", html("h2", "No data yet"),
       html("p.quiet", "Whatever JAX compiles in this process will appear here."))];
   }
   const found = data.rows.length > 0 && [finder(data), timeline(data)];
   // A worker that has compiled only in warm-up has nothing to find, so its traffic comes first.
-  const isSteady = isWorker(data) && !data.latest_lost;
+  const isSteady = isWorker(data) && !data.latest_lost && !data.rows.some((row) => row.needs);
   return [
     answers(data),
     isUnderTheMode(data) && modeCard(data),

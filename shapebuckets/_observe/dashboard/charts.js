@@ -47,7 +47,7 @@ function laneChart(bursts, start, end) {
   const bars = bursts.map((burst) =>
     svg("rect",
       { class: burst.is_warm_up ? "burst warm-up" : "burst", x: percent(at(burst.start), 2), width: percent(Math.max(at(burst.end) - at(burst.start), 1e-4), 2), height: 10 },
-      svg("title", {}, `${clockTime(burst.start)}: ${plural(burst.compiles, "compile")} took ${duration(Math.min(burst.seconds, burst.end - burst.start))} at ${burst.where}`)));
+      svg("title", {}, `${clockTime(burst.start)}: ${plural(burst.compiles, burst.is_from_disk ? "load" : "compile")} took ${duration(Math.min(burst.seconds, burst.end - burst.start))} at ${burst.where}`)));
   const description = `${plural(sum(bursts, (burst) => burst.compiles), "compile")} over time`;
   return svg("svg", { height: 10, role: "img", "aria-label": description }, svg("rect", { class: "band", width: "100%", height: 10 }), bars);
 }

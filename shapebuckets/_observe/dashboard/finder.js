@@ -1,4 +1,4 @@
-// The compile finder: where each compile came from, when, and what the process-wide mode made of it.
+// The compile finder: where time was lost, when each compile came, and what the process-wide mode made of it.
 
 const TIMELINE_SECONDS = 900;
 const MOST_LANES = 5;
@@ -7,27 +7,31 @@ const LONGEST_PAUSE_IN_A_STALL = 0.25;
 
 function finderRow(row, most, data) {
   const detail = (name, text) => text && html("p", html("span.quiet", `${name}: `), prose(text));
-  const warmUp = row.warm_up_seconds;
+  const { lost, warm_up_seconds: warmUp } = row;
   return withAttributes({ id: `row-${row.id}` }, keyed(row.id, html("li",
     html("div.cost",
-      html("strong", duration(row.lost_seconds)),
-      html("span.quiet", plural(row.count, "compile")),
+      html("strong", duration(lost.seconds)),
+      lost.compiles > 0 && html("span.quiet", plural(lost.compiles, "compile")),
+      lost.loads > 0 && html("span.quiet", `${count(lost.loads)} from disk`),
+      lost.traces > lost.compiles + lost.loads && html("span.quiet", plural(lost.traces, "trace")),
       warmUp > 1e-6 && html("span.quiet", `${duration(warmUp)} in warm-up`),
-      meter(row.lost_seconds / (most || 1), `wide ${row.needs === "edit" ? "warn" : ""}`)),
+      meter(lost.seconds / (most || 1), `wide ${row.needs === "edit" ? "warn" : ""}`)),
     html("div.cause",
       html("p",
         row.function && [html("strong", row.card ? link(anchor(row.card), row.function) : row.function), " at "],
         html("span.where", row.where), html("span.quiet", ` · ${row.what}`)),
       row.code && html("p", code(row.code)),
+      lost.seconds >= LEAST_SHOWN && html("p.losses", html("span.quiet", "Lost: "), breakdown(lost)),
       detail("Changed", row.changed),
+      detail("Traced", row.traced),
       detail("Fix", row.needs ? remedy(row, data) : row.fix)))));
 }
 
 function finder(data) {
   const { rows, more_rows: more } = data;
   return keyed("finder", html("section.card.stack.finder",
-    html("h3", "Where it compiles, the most time lost first"),
-    html("ol.scroll", rows.map((row) => finderRow(row, rows[0].lost_seconds, data))),
+    html("h3", "Where time is lost, the most first"),
+    html("ol.scroll", rows.map((row) => finderRow(row, rows[0].lost.seconds, data))),
     more > 0 && html("p.quiet", code("sb.compile_report()"), ` has ${plural(more, "cheaper row")}.`)));
 }
 
@@ -65,13 +69,13 @@ function timeline(data) {
   ]);
   return keyed("timeline", html("section.card.split.timeline",
     html("div",
-      html("h3", "When it compiled", bursts.some((burst) => burst.is_warm_up) && "; warm-up is grey"),
+      html("h3", "When it compiled", bursts.some((burst) => burst.is_from_disk) && " or loaded from disk", bursts.some((burst) => burst.is_warm_up) && "; warm-up is grey"),
       groups.slice(0, MOST_LANES).map((group) => lane(group[0].id, culprit(group[0], data), group)),
       others.length > 0 && lane("others", plural(others.length, "other line"), others.flat()),
       html("div.heading.quiet", html("small", clockTime(start)), html("small", `${hasStopped(data) ? "" : "now, "}${clockTime(now)}`))),
     html("div.stalls",
       html("h3", "The longest stalls"),
-      longest.length ? table(["Began", "Took", "Compiles", "Mostly"], longest) : html("p.quiet", "None outside warm-up."))));
+      longest.length ? table(["Began", "Took", data.lost.loads ? "Programs" : "Compiles", "Mostly"], longest) : html("p.quiet", "None outside warm-up."))));
 }
 
 const isUnderTheMode = ({ causes }) => Object.entries(causes).some(([name, cause]) => name.startsWith("mode_") && cause.count);

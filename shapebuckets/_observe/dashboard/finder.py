@@ -3,15 +3,20 @@
 import functools
 import heapq
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
+from ..._errors import NOTHING_TO_DO
 from ..._jax.source import Place
-from .. import compiles, ledger, overlap, totals
+from .. import compiles, ledger, overlap, remedies, totals
 from ..ledger import Burst, Entry
+from ..losses import Losses
 from ..report import file_and_line, printable, row_of, shortened, what_compiled
+from ..sightings import Origin
 from ..tally import Tally
 from ..totals import Cause
+from ..wording import cut
+from .lost import lost_by, lost_in_all
 
 # Describing a row holds the GIL and slows calls, and nobody reads more rows than this.
 _MOST_ROWS = 50
@@ -19,16 +24,28 @@ _MOST_LISTED = 20
 _LONGEST_CODE = 300
 # Two shapes may be a whole batch and a last short one, which is no reason to edit a program.
 _FEWEST_OCCURRENCES = 3
+# A line that compiled nothing gets a row once it has lost the first, and advice at the second.
+_VISIBLE_SECONDS, _NOTABLE_SECONDS = 0.005, 0.05
+_USE_THE_FIT = "pad less, with the fitted ladder on its card"
 
 
-def finder(recent_seconds: float) -> dict[str, Any]:
+def finder(recent_seconds: float, fitted: Container[str] = ()) -> dict[str, Any]:
+    """`fitted` names the functions for which the page has a better ladder."""
     now = time.time()
-    with ledger.reading() as (entries, bursts):
+    with ledger.reading() as (every, bursts):
+        entries = [e for e in every if e.compiles or e.losses.seconds >= _VISIBLE_SECONDS]
         recent = [entry for entry in entries if now - entry.lost_at < recent_seconds]
         shown = {e.serial: e for e in (*_worst(entries, _MOST_ROWS), *_worst(recent, _MOST_ROWS))}
-        latest = max(entries, key=lambda entry: entry.lost_at, default=None)
+        compiled = (entry for entry in entries if entry.losses.compiles)
+        latest = max(compiled, key=lambda entry: entry.lost_at, default=None)
+        # A line that has only made warm calls does not know its function's tally. Another may.
+        known = {_function_of(entry): tally for entry in every if (tally := entry.tally())}
+        tallies = {e.serial: e.tally() or known.get(_function_of(e)) for e in shown.values()}
         return {
-            "rows": [_row(entry, now - recent_seconds) for entry in shown.values()],
+            "rows": [
+                _row(e, tallies[e.serial], now - recent_seconds, fitted) for e in shown.values()
+            ],
+            "lost": _losses(lost_in_all(every)),
             "more_rows": len(entries) - len(shown),
             "latest_lost": {**_name(latest), "time": latest.lost_at}
             if latest and latest.lost_at
@@ -47,7 +64,7 @@ def finder(recent_seconds: float) -> dict[str, Any]:
 
 
 def _worst(entries: Iterable[Entry], most: int) -> list[Entry]:
-    return heapq.nlargest(most, entries, key=lambda entry: (entry.lost_seconds, entry.seconds))
+    return heapq.nlargest(most, entries, key=lambda entry: (lost_by(entry).seconds, entry.seconds))
 
 
 def _name(entry: Entry) -> dict[str, Any]:
@@ -60,27 +77,47 @@ def _where(place: Place) -> str:
     return printable(file_and_line(place.file, place.line))
 
 
-def _row(entry: Entry, recent_since: float) -> dict[str, Any]:
-    row, tally = row_of(entry), entry.tally()
-    is_recent = entry.lost_at > recent_since
-    # A pause does not mend a line that cannot be masked: its next new size will compile.
+def _function_of(entry: Entry) -> Origin:
+    return entry.origin._replace(place=Place())
+
+
+def _losses(losses: Losses) -> dict[str, Any]:
+    return {**vars(losses), "seconds": losses.seconds}
+
+
+def _row(
+    entry: Entry, tally: Tally | None, recent_since: float, fitted: Container[str]
+) -> dict[str, Any]:
+    row = row_of(entry)
+    fix, for_padding = row.fix, remedies.for_padding(entry)
+    if for_padding and tally and tally.name in fitted:  # the fitted ladder is the better advice
+        fix = fix.replace(for_padding, _USE_THE_FIT) if row.needs_action else _USE_THE_FIT
+        for_padding = ""
+    # Only compiles end by themselves. Any other loss comes back with the line's next call, as does
+    # the compile of a line that cannot be masked, so that advice outlasts a pause.
     is_there = tally is not None or entry.origin.kind != "bucketed"
-    is_unmasked = entry.falls_back and entry.lost_at and is_there
-    needs_an_edit = bool((is_recent or is_unmasked) and row.fix and _keeps_compiling(entry))
+    is_slow = _is_action(for_padding) or _is_action(remedies.for_transfers(entry))
+    if entry.losses.trace_seconds >= _NOTABLE_SECONDS:
+        is_slow |= _is_action(remedies.for_traces(entry))
+    is_current = entry.lost_at > recent_since or (entry.falls_back and entry.lost_at and is_there)
+    needs_an_edit = (is_current and _keeps_compiling(entry)) or (is_slow and is_there)
     is_cold = tally is not None and entry.waited_at > max(tally.warmed_at, recent_since)
     return {
         **_name(entry),
         "what": printable(what_compiled(row)),
-        "code": row.code[:_LONGEST_CODE] + "..." * (len(row.code) > _LONGEST_CODE),
+        "code": cut(row.code, _LONGEST_CODE),
         "changed": printable(row.changed),
-        "fix": printable(shortened(row.fix)),
-        "count": row.count,
-        "seconds": row.seconds,
-        "lost_seconds": entry.lost_seconds,
+        "traced": printable(shortened(row.traced)),
+        "fix": printable(shortened(fix)),
+        "lost": _losses(lost_by(entry)),
         "warm_up_seconds": (entry.seconds - entry.lost_seconds) * _share_waited(tally),
         "card": tally and tally.name,
-        "needs": "edit" if needs_an_edit else "warm-up" if is_cold else None,
+        "needs": "edit" if needs_an_edit and row.needs_action else "warm-up" if is_cold else None,
     }
+
+
+def _is_action(fix: str) -> bool:
+    return bool(fix) and not fix.startswith(NOTHING_TO_DO)
 
 
 def _share_waited(tally: Tally | None) -> float:
@@ -100,7 +137,7 @@ def _keeps_compiling(entry: Entry) -> bool:
 
 def _burst(burst: Burst) -> dict[str, Any]:
     fields = {key: value for key, value in vars(burst).items() if key != "entry"}
-    return _name(burst.entry) | fields
+    return _name(burst.entry) | fields | {"is_from_disk": not burst.entry.losses.compiles}
 
 
 def _running(running: compiles.Compile) -> dict[str, Any]:

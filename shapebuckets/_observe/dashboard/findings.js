@@ -1,6 +1,15 @@
 // Reads the data as an operator would: is it compiling or failing, and what does that cost?
 
 const HIGH_PADDING = 0.2;
+const NOTABLE_SECONDS = 0.05;
+const LEAST_SHOWN = 0.0005;
+const LOSSES = [
+  { key: "compile_seconds", name: "compiles" },
+  { key: "load_seconds", name: "loads from disk" },
+  { key: "trace_seconds", name: "traces" },
+  { key: "padding_seconds", name: "padding", isEstimate: true },
+  { key: "transfer_seconds", name: "transfers", isEstimate: true },
+];
 
 const code = (text) => html("code", text);
 const ladder = ({ rungs, step }) => code(step ? `sb.Multiples(${step})` : `[${rungs.join(", ")}]`);
@@ -57,7 +66,7 @@ function ranked(functions) {
 }
 
 function compiling(data) {
-  const last = data.bursts.at(-1);
+  const last = data.bursts.findLast((burst) => !burst.is_from_disk);
   if (hasStopped(data)) {
     const why = last ? ["The last compile seen was of ", culprit(last, data), `, at ${clockTime(last.end)}.`] : "No compile was seen to end.";
     return { tone: "plain", answer: data.ended_at ? "No, it has ended" : "Not known", why };
@@ -83,14 +92,21 @@ function compiling(data) {
   }
   const why = last
     ? `The last compile was ${ago(nowOf(data) - last.end)}${last.is_warm_up ? ", in warm-up" : ""}.`
-    : "Nothing has compiled.";
-  return { tone: "good", answer: "No", why };
+    : data.lost.compiles ? "The last compile was long ago." : "Nothing has compiled.";
+  const loads = data.lost.loads > 0 && ` ${plural(data.lost.loads, "executable")} came from disk.`;
+  return { tone: "good", answer: "No", why: [why, loads] };
 }
 
-function lostTime({ causes: { warm_up: warmUp, ...others }, warm_up_seconds: warmUpSeconds }) {
-  const total = (key) => sum(Object.values(others), (cause) => cause[key]);
-  const besides = warmUp.count > 0 && ` Warm-up took another ${duration(warmUpSeconds)}.`;
-  return { tone: "plain", answer: duration(total("seconds")), why: [`went on ${plural(total("count"), "compile")}.`, besides] };
+/** What the time was lost to, the most first. */
+function breakdown(lost) {
+  const parts = LOSSES.filter(({ key }) => lost[key] >= LEAST_SHOWN).sort((a, b) => lost[b.key] - lost[a.key]);
+  return phrases(parts.map(({ key, name, isEstimate }) => `${isEstimate ? "about " : ""}${duration(lost[key])} to ${name}`), ", ");
+}
+
+function lostTime({ lost, causes, warm_up_seconds: warmUp }) {
+  const besides = causes.warm_up.count > 0 && html("div", `Warm-up took another ${duration(warmUp)}.`);
+  const why = lost.seconds >= LEAST_SHOWN ? [breakdown(lost), "."] : "Next to nothing.";
+  return { tone: "plain", answer: duration(lost.seconds), why: [why, besides] };
 }
 
 function failing(data) {
@@ -105,9 +121,17 @@ function failing(data) {
   return { tone, answer: share(failures, requests), why };
 }
 
-function padding({ history }) {
+function wasteOf({ history }) {
   const { padded_elements: padded, useful_elements: useful } = history.at(-1);
-  const waste = padded / (padded + useful) || 0;
-  const why = "of the elements in varying arguments are padding, or spare slots in a batch.";
-  return { tone: waste > HIGH_PADDING ? "warn" : "good", answer: percent(waste, 1), why };
+  return padded / (padded + useful) || 0;
+}
+
+/** Much padding is worth a warning only if it costs time, or if there is a better ladder. */
+function padding(data) {
+  const { padding_seconds: lost, useful_seconds: useful } = data.lost;
+  const isCostly = (lost > NOTABLE_SECONDS && lost > HIGH_PADDING * useful) || aboutLadders(data).length > 0;
+  const tone = wasteOf(data) <= HIGH_PADDING ? "good" : isCostly ? "warn" : "plain";
+  const why = ["of the elements in varying arguments are padding, or spare slots in a batch.",
+    lost > 0 && ` That has cost about ${duration(lost)}.`];
+  return { tone, answer: percent(wasteOf(data), 1), why };
 }

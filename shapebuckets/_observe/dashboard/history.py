@@ -7,12 +7,17 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .. import overlap, totals
-from ..tally import Tally, process_totals, tallies
+from .. import overlap
+from ..tally import Tally, hold_during_forks, process_totals, tallies
+from .lost import spent_in_all
 
 SAMPLE_SECONDS = 2.0
 RECENT_SAMPLES = 30
 _SAMPLES = 450
+
+READING = threading.RLock()
+"""Held while the counts are read. A fork waits for it, or the child would find their locks held."""
+hold_during_forks(READING)
 
 
 class History:
@@ -20,7 +25,6 @@ class History:
 
     def __init__(self, of_worker: Callable[[], Mapping[str, Any]]) -> None:
         self._of_worker = of_worker
-        self._lock = threading.Lock()
         self._highest = process_totals()
         self._samples = collections.deque([self._sample()], maxlen=_SAMPLES)
         # The first is empty, so that calls made just before the history began count as recent.
@@ -51,10 +55,16 @@ class History:
             self._by_function.append(weakref.WeakKeyDictionary({t: t.totals() for t in tallies()}))
 
     def _sample(self) -> dict[str, Any]:
-        with self._lock:
+        with READING:
             # While a function is being collected, it is briefly neither alive nor retired.
             self._highest = {k: max(n, self._highest[k]) for k, n in process_totals().items()}
-            every = totals.overall()
-            seconds = every.seconds - overlap.in_warm_up.seconds
-            compiles = {"compiles": every.count, "compile_seconds": seconds}
-            return {"time": time.time(), **self._highest, **compiles, **self._of_worker()}
+            spent = spent_in_all()
+        # Parallel compiles and loads are taken to overlap alike.
+        summed = spent.compile_seconds + spent.load_seconds
+        share_waited = 1 - overlap.in_warm_up.seconds / summed if summed else 1
+        compiles = {
+            "compiles": spent.compiles,
+            "loads": spent.loads,
+            "compile_seconds": spent.compile_seconds * max(share_waited, 0),
+        }
+        return {"time": time.time(), **self._highest, **compiles, **self._of_worker()}

@@ -33,10 +33,12 @@ _fits = weakref.WeakKeyDictionary()
 def report(history: History) -> dict[str, Any]:
     functions = [tally for tally in tallies() if tally.rows]
     caches = {tally.occupancy().identity: tally.occupancy() for tally in functions}
+    cards = [{**_function(tally), "recent": history.recent(tally)} for tally in functions]
+    fitted = {card["name"] for card in cards if card["better_buckets"]}
     return {
-        "functions": [{**_function(tally), "recent": history.recent(tally)} for tally in functions],
+        "functions": cards,
         "caches": [*map(dataclasses.asdict, caches.values())],
-        **finder(history.recent_seconds),
+        **finder(history.recent_seconds, fitted),
     }
 
 

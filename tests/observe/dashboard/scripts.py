@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -72,7 +73,9 @@ def launched(folder, source, *options):
     (folder / "train.py").write_text(f"{textwrap.dedent(source)}\nprint(flush=True); input()")
     command = [sys.executable, "-m", "shapebuckets", "--metrics-port", "0", *options, "train.py"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen(command, cwd=folder, text=True, **pipes) as process:
+    # A module's fixture starts before any test has been given its own cache folder.
+    env = os.environ | {"XDG_CACHE_HOME": str(folder)}
+    with subprocess.Popen(command, cwd=folder, env=env, text=True, **pipes) as process:
         try:
             url = re.search(r"http\S+", process.stderr.readline())[0]
             assert process.stdout.readline(), process.stderr.read()

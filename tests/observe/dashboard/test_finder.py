@@ -45,6 +45,17 @@ def under_the_mode(tmp_path_factory):
         yield url
 
 
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """The second run of a program."""
+    program = "import jax, numpy as np\nfor n in 3, 4: jax.numpy.cumsum(np.ones(n))"
+    arguments = tmp_path_factory.mktemp("stored"), program, "--cache-dir", "cache"
+    with launched(*arguments):
+        pass
+    with launched(*arguments) as url:
+        yield url
+
+
 def test_a_watched_program_gets_each_line_its_change_and_its_fix(page, watched):
     page.goto(watched)
     expect(figure(page, "compiles")).to_have_text("22")
@@ -57,7 +68,7 @@ def test_a_watched_program_gets_each_line_its_change_and_its_fix(page, watched):
         "Fix: replace the jit of <lambda> (line 2) with sb.bucketed()",
     ]:
         expect(row).to_contain_text(text)
-    lost = page.evaluate("shown.rows.map((row) => row.lost_seconds)")
+    lost = page.evaluate("shown.rows.map((row) => row.lost.seconds)")
     assert (len(lost), lost) == (4, sorted(lost, reverse=True))
 
     # The two eager lines have one fix, and so one piece of advice.
@@ -105,3 +116,49 @@ def test_plain_jit_stays_on_the_page_after_its_compiles_have_ended(page):
         expect(figure(page, "compiling")).to_have_text("No")
         expect(page.locator(".finder li")).to_contain_text(["took 3 lengths"])
         expect(page.locator(".advice")).to_contain_text("Nothing stands out")
+
+
+def test_a_line_that_is_slow_with_few_compiles_shows_where_its_time_goes(page):
+    with running_script() as script:
+        script.run(f"""
+            def noisy(x):
+                log.append(x.shape)
+                for _ in range(20):
+                    x = jnp.tanh(x)
+                return x.sum()
+
+            log, wide = [], costly("wide", {{"x": "n, _"}}, buckets=[8192])
+            with sb.install():
+                call(jax.jit(noisy), range(65, 110))
+            wide.warmup(np.ones((8, 64), "f4"), max_sizes={{"n": 8192}})
+            for _ in range(12):
+                wide(np.ones((100, 64), "f4"))
+            {HURRY}
+        """)
+        page.goto(script.url)
+        expect(figure(page, "compiling")).to_have_text("No")
+        expect(page.locator("[data-key=lost]")).to_contain_text(
+            re.compile(r"(?=.*s to traces)(?=.*about [\d.]+\sm?s to padding)(?=.*to transfers)")
+        )
+        traced = page.locator(".finder li", has_text="noisy")
+        for text in "45 traces", "s to traces", "Traced: at each size, because it changes a global":
+            expect(traced).to_contain_text(text)
+        expect(page.locator(".advice li", has_text="noisy")).to_contain_text("outside the jitted")
+
+        # The row and the advice name the same ladder, and the row links to it.
+        padded = page.locator(".finder li", has_text="the fitted ladder on its card")
+        expect(padded.locator(".losses")).to_contain_text(re.compile("^Lost: about .* to padding"))
+        expect(padded.get_by_role("link", name="wide")).to_be_visible()
+        expect(page.locator(".advice li", has_text="wide")).to_contain_text(["Give wide"])
+        expect(page.locator(".advice li")).to_have_count(2)
+
+
+def test_loads_from_disk_are_not_called_compiles(page, stored):
+    page.goto(stored)
+    expect(page.locator("[data-key=compiling]")).to_contain_text(
+        "NoNothing has compiled. 2 executables came from disk."
+    )
+    expect(figure(page, "compiles")).to_have_text("0")
+    for place in ".finder li", "[data-key=lost]":
+        expect(page.locator(place)).to_contain_text("to loads from disk")
+        expect(page.locator(place)).not_to_contain_text("compile")

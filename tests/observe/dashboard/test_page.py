@@ -122,7 +122,7 @@ def test_advice_gives_the_cause_and_goes_away_once_followed(page, script):
     advice = page.locator(".advice")
     expect(advice.locator("li")).to_have_text(
         [
-            re.compile(r"1.5\ss lost by wide at <string>:\d: name the axis of x that varies"),
+            re.compile(r"1.\d\ss lost by wide at <string>:\d: name the axis of x that varies"),
             re.compile("lost by scaled at .*: if k is a size, move it to size_argnames"),
             re.compile("lost by cold at .*: calls waited for a bucket; call warmup"),
         ]
