@@ -53,9 +53,11 @@ class Board:
             "/dashboard/data": self._data,
         }
 
-    def close(self) -> None:
-        """From now on, the data says that its figures are the last."""
+    def note_exit(self) -> None:
+        """From now on, the data says that its figures are the final ones."""
         self._ended_at = time.time()
+
+    def close(self) -> None:
         self._history.close()
 
     def _data(self) -> Document:

@@ -77,13 +77,10 @@ class MetricsServer:
         if self not in _servers:
             return
         _servers.remove(self)
-        self._say_farewell()
+        self._farewell.say()
         self._server.shutdown()
         self._server.server_close()
-
-    def _say_farewell(self) -> None:
         self._board.close()
-        self._farewell.say()
 
     def __repr__(self) -> str:
         return f"<metrics at {self.url}/metrics, dashboard at {self.url}/dashboard>"
@@ -95,7 +92,8 @@ _servers: set[MetricsServer] = set()
 @atexit.register
 def _at_exit() -> None:
     for server in [*_servers]:
-        server._say_farewell()
+        server._board.note_exit()
+        server._farewell.say()
 
 
 def _leave_to_the_parent() -> None:

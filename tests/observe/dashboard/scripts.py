@@ -32,7 +32,8 @@ def call(f, sizes):
     for n in sizes:
         f(np.ones(n, "f4"))
 
-print(sb.serve_metrics(int(sys.argv[1])).url, flush=True)
+server = sb.serve_metrics(int(sys.argv[1]))
+print(server.url, flush=True)
 for line in sys.stdin:
     exec(json.loads(line))
     print("done", flush=True)

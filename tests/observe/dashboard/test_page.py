@@ -347,6 +347,14 @@ def test_a_script_that_ends_leaves_its_final_figures(page, script, viewport):
     expect(figure(page, "compiling")).to_have_text("No, it has ended")
 
 
+def test_a_closed_server_leaves_its_last_figures_and_is_not_called_an_end(page, script):
+    with page.expect_request("**/dashboard/end"):
+        page.goto(script.url)
+    script.run("call(summing('f'), [5] * 7); server.close()")
+    expect(page.locator("#status")).to_have_text("Not answering")
+    expect(page.get_by_text("of 7 calls in all")).to_be_visible()
+
+
 def test_a_killed_script_is_not_said_to_be_compiling_and_its_banner_covers_nothing(page):
     def box(selector):
         return page.locator(selector).bounding_box()
