@@ -186,7 +186,6 @@ def serve(
     if not ray and (replicas > 1 or gpus_per_replica or route_prefix):
         raise UserError("--replicas, --gpus-per-replica and --route-prefix need --ray")
 
-    from .worker import server
     from .worker.hosting.loading import Selection
 
     selection = Selection(
@@ -194,7 +193,9 @@ def serve(
     )
     try:
         if warm_and_exit:
-            server.warm_and_exit(selection, settings)
+            from .worker import serving
+
+            serving.warm_and_exit(selection, settings)
         elif ray:
             # Ray reads these on import.
             os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -205,6 +206,8 @@ def serve(
             placement = Placement(host, port, route_prefix, replicas, gpus_per_replica)
             serve_on_ray(selection, settings, placement)
         else:
+            from .worker import server
+
             server.serve(selection, settings, host, port)
     except UserError as error:
         if log_format is LogFormat.TEXT:

@@ -5,5 +5,6 @@
 - `scheduling` queues the request, gives it a thread, and batches its calls with those of others;
 - `hosting` calls the model's function, which it has warmed so that nothing compiles.
 
-The modules beside them run the process: its start and stop, settings, log and metrics.
+All that runs in a child process, one for each release of the models, which starts in `child` and
+`serving`. Its parent holds the port: that is `server` or `on_ray`, which use `releases`.
 """

@@ -7,7 +7,6 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from ..errors import Refusal
@@ -21,13 +20,7 @@ from .protocols.openai_routes import openai_routes
 from .protocols.v2_routes import v2_routes
 
 
-def all_routes(worker: Worker) -> list[Route]:
-    return [*v2_routes(worker), *openai_routes(worker), *monitoring_routes(worker)]
-
-
-def application(
-    routes: list[Route], worker: Worker, host: str, returns_ids: bool = True
-) -> ASGIApp:
+def application(worker: Worker, host: str) -> ASGIApp:
     """`host` is the address that it will listen on."""
     guards = []
     if token := worker.settings.token:
@@ -35,11 +28,11 @@ def application(
     elif is_loopback(host):
         guards = [Middleware(RefuseOtherSites, host, worker.unrouted.add)]
     app = Starlette(
-        routes=routes,
+        routes=[*v2_routes(worker), *openai_routes(worker), *monitoring_routes(worker)],
         middleware=guards,
         exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _error),
     )
-    return LogRequests(app, worker.settings.access_log, returns_ids)
+    return LogRequests(app, worker.settings.access_log)
 
 
 async def _error(request: Request, error: Exception) -> Response:

@@ -1,7 +1,9 @@
-"""The models of one load, by name and version."""
+"""The models of one release, by name and version."""
 
 import re
 from collections.abc import Callable, Sequence
+
+from packaging.version import InvalidVersion, Version
 
 from ..errors import UserError
 from ..model import Model
@@ -9,7 +11,7 @@ from .scheduling.runner import Runner
 
 
 class Catalog:
-    """It never changes, so that a reload can replace it while other threads read it."""
+    """It never changes, so that any thread may read it."""
 
     def __init__(self, models: Sequence[Model], runner_for: Callable[[Model], Runner]) -> None:
         _require_distinct(models)
@@ -24,9 +26,16 @@ class Catalog:
         return [versions[-1] for versions in self.versions.values()]
 
 
-def _rank(version: str) -> list[str | int]:
-    """Numbers count as numbers, so 10 is above 9, and 1.10 above 1.9."""
-    return [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", version))]
+def _rank(version: str) -> tuple[object, ...]:
+    """As pip orders versions, so 1.10 is above 1.9 and above 1.10-rc1.
+
+    Those that pip would not accept are below the rest. In them too, numbers count as numbers.
+    """
+    natural = [int(x) if i % 2 else x for i, x in enumerate(re.split(r"(\d+)", version))]
+    try:
+        return True, Version(version), natural
+    except InvalidVersion:
+        return False, natural
 
 
 def _require_distinct(models: Sequence[Model]) -> None:

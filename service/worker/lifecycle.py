@@ -1,11 +1,10 @@
-"""A worker's models, from warm-up, through any reloads, to the last save."""
+"""A worker's models, from warm-up to the last save."""
 
-import functools
 import gc
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -16,18 +15,10 @@ from shapebuckets.hosting import Board, Inspector, Tally, warming_up
 from ..errors import Refusal, UserError
 from ..model import Model
 from .catalog import Catalog
-from .hosting.failures import one_line
-from .hosting.handover import Handover
 from .hosting.hosted import HostedModel
 from .hosting.sizes_file import SizesFile
-from .metrics import (
-    READY,
-    RELOADS_DONE,
-    RELOADS_FAILED,
-    ModelMetrics,
-    report_device_memory,
-    unrouted_counts,
-)
+from .messages import Observed
+from .metrics import READY, ModelMetrics, report_device_memory, unrouted_counts
 from .scheduling.admission import Admission
 from .scheduling.own_threads import OwnThreads
 from .scheduling.runner import Runner
@@ -53,15 +44,13 @@ class Worker:
         self.unrouted = unrouted_counts()
         self.arriving = Admission(settings)
         """Requests that name their model in a body which is still being read."""
-        self._replaced: set[Runner] = set()
-        """Those from before a reload, until they have answered their last request."""
         self._metrics: dict[str, ModelMetrics] = {}
-        self._own_threads = OwnThreads(self._runners, settings.allow_fallback)
+        self._own_threads = OwnThreads(lambda: self.catalog.runners, settings.allow_fallback)
         self._is_warm = False
         self._stuck_since: dict[str, float] = {}
         """For each model that is stuck, when the run began."""
         self._drain_by: float | None = None
-        self._sizes_file: SizesFile | None = None
+        self.sizes = SizesFile(None)
         self._closed = threading.Event()
         self._saver = threading.Thread(target=self._keep_saving, name="sizes", daemon=True)
         self._reported_at = time.monotonic()
@@ -87,7 +76,7 @@ class Worker:
 
     @property
     def busy_models(self) -> list[str]:
-        return [runner.model.name for runner in self._runners() if runner.is_busy]
+        return [runner.model.name for runner in self.catalog.runners if runner.is_busy]
 
     def require_ready(self, runner: Runner) -> None:
         if reason := self.why_unready(runner):
@@ -111,62 +100,32 @@ class Worker:
             )
         return None
 
-    def warm_up(self) -> None:
+    def warm_up(self, inherited: Observed | None = None) -> str:
+        """Returns a summary for the log."""
         report_device_memory()
         if self.settings.cache_dir:
             _open_cache(self.settings.cache_dir)
+        self.sizes = SizesFile(self.settings.cache_dir, inherited)
         self._own_threads.start()
-        self._sizes_file, summary = self._warm(self.catalog, Handover([]))
-        _collect_and_freeze()
+        summary = self._warm()
+        self.sizes.begin()
+        # Keep later collections off the models' traces. Going over those stalls every stream.
+        gc.collect()
+        gc.freeze()
         self._saver.start()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
         self._is_warm = True
-        _log.info("ready %s", summary)
+        return summary
 
-    def load_again(self, load: Callable[[], Sequence[Model]]) -> Callable[[], None]:
-        """Load the models in this thread. Returns the rest of the work, which suits any thread.
-
-        That warms them, and puts them in the place of those that have served meanwhile.
-        """
-        _log.info("loading the models again")
-        handover = Handover({f for each in self.catalog.runners for f in each.model.functions})
-        self._own_threads.is_loading = True
-        try:
-            with warming_up():
-                catalog = Catalog(load(), self._runner_for)
-        except Exception as error:  # no failure may stop the models that are serving
-            return functools.partial(_give_up, handover, _reason(error))
-        finally:
-            self._own_threads.is_loading = False
-        return functools.partial(self._replace_with, catalog, handover)
-
-    def _replace_with(self, catalog: Catalog, handover: Handover) -> None:
-        self._save_sizes()  # so that the new functions start with the rungs that these have learned
-        try:
-            sizes_file, summary = self._warm(catalog, handover)
-        except UserError as error:
-            self._replaced |= {*catalog.runners}
-            return _give_up(handover, str(error))
-        replaced, self.catalog = self.catalog, catalog
-        self._replaced |= {*replaced.runners}
-        self._save_sizes()
-        self._sizes_file = sizes_file
-        RELOADS_DONE.inc()
-        _log.info("reloaded %s", summary)
-
-    def _warm(self, catalog: Catalog, handover: Handover) -> tuple[SizesFile | None, str]:
-        """Returns the file that its functions' sizes go to, and a summary for the log."""
-        start, directory = time.monotonic(), self.settings.cache_dir
-        sizes_file = SizesFile(directory) if directory else None
+    def _warm(self) -> str:
+        start = time.monotonic()
         evictions: dict[Tally, int] = {}
 
         def found(function: Inspector) -> None:
-            handover.keep(function.tally)
             evictions.setdefault(function.tally, function.tally.evictions)
-            if sizes_file:
-                sizes_file.attach(function)
+            self.sizes.attach(function)
 
-        for runner in catalog.runners:
+        for runner in self.catalog.runners:
             self._own_threads.warming = model = runner.model
             _log.info("warming %s", model.name)
             try:
@@ -182,9 +141,7 @@ class Worker:
                 f"the models need more executables than the cache of {pushed_out[0]} holds; give "
                 "it a larger sb.Cache, or lower --max-batch or max_sizes"
             )
-        if sizes_file:
-            sizes_file.begin()
-        return sizes_file, (
+        return (
             f"after {time.monotonic() - start:.1f} s, "
             f"with {sum(tally.executables for tally in evictions)} executables "
             f"({sum(tally.disk_hits for tally in evictions)} from disk)"
@@ -199,7 +156,7 @@ class Worker:
         self.begin_draining()
         assert self._drain_by is not None
         deadline = max(self._drain_by, time.monotonic() + _SECONDS_TO_NOTICE)
-        for runner in self._runners():
+        for runner in self.catalog.runners:
             runner.close(deadline - time.monotonic())
         self._closed.set()
         self._own_threads.stop()
@@ -208,14 +165,11 @@ class Worker:
         if self._saver.is_alive():
             self._saver.join()
 
-    def _runners(self) -> list[Runner]:
-        return [*self.catalog.runners, *self._replaced.copy()]
-
     def _runner_for(self, model: Model) -> Runner:
         if (name := model.name) not in self._metrics:
 
             def versions() -> list[Runner]:
-                return [each for each in self._runners() if each.model.name == name]
+                return self.catalog.versions.get(name, [])
 
             self._metrics[name] = ModelMetrics(name, self.settings.max_queue, versions)
         return Runner(HostedModel(model, self.settings), self.settings, self._metrics[name])
@@ -239,13 +193,9 @@ class Worker:
 
     def _keep_saving(self) -> None:
         is_last = False
-        while self._sizes_file and not is_last:
+        while not is_last:
             is_last = self._closed.wait(_SAVE_SECONDS)
-            self._save_sizes()
-
-    def _save_sizes(self) -> None:
-        if self._sizes_file:
-            self._sizes_file.save()
+            self.sizes.save()
 
     def _watch(self) -> None:
         while not self._closed.wait(1):
@@ -256,33 +206,6 @@ class Worker:
                 _log.info("%s is no longer stuck", name)
             began = time.monotonic() - self.settings.max_run_seconds
             self._stuck_since = {name: reported.get(name, began) for name in stuck}
-            if self._drop_replaced():
-                _collect_and_freeze()  # old weights are in cycles, and may be most of the memory
-
-    def _drop_replaced(self) -> bool:
-        idle = {each for each in self._replaced.copy() if not (each.queue_depth or each.is_busy)}
-        for runner in idle:
-            runner.close(_SECONDS_TO_NOTICE)
-        self._replaced -= idle
-        return bool(idle)
-
-
-def _collect_and_freeze() -> None:
-    """Keep later collections off the models' traces. Going over those stalls every stream."""
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()
-
-
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, UserError) else one_line(error)
-
-
-def _give_up(handover: Handover, reason: str) -> None:
-    handover.cancel()
-    _collect_and_freeze()
-    RELOADS_FAILED.inc()
-    _log.error("the reload failed, so the models that were serving go on: %s", reason)
 
 
 def _open_cache(directory: Path) -> None:

@@ -23,7 +23,7 @@ DROPPED_FOR_HEADER_SIZE = _DROPPED.labels("header_size")
 DROPPED_FOR_HEADER_TIME = _DROPPED.labels("header_time")
 DROPPED_FOR_ROOM = _DROPPED.labels("too_many")
 _RELOADS = Counter("shapebuckets_reloads", "Loads of the models after SIGHUP.", ["result"])
-RELOADS_DONE, RELOADS_FAILED = _RELOADS.labels("done"), _RELOADS.labels("failed")
+_reloads_counted = collections.Counter[str]()
 _STUCK = Gauge("shapebuckets_stuck", "1 while a run is past --max-run-seconds.", ["model"])
 _REQUESTS = Counter("shapebuckets_requests", "Inference requests.", ["model", "status"])
 _LATENCY = Histogram(
@@ -57,6 +57,16 @@ _RUNNING = Gauge("shapebuckets_running_sequences", "Requests that are running.",
 _RUNNING_LIMIT = Gauge("shapebuckets_running_limit", "The most that may run at once.", ["model"])
 _QUEUE_DEPTH = Gauge("shapebuckets_queue_depth", "Requests arriving or waiting.", ["model"])
 _QUEUE_LIMIT = Gauge("shapebuckets_queue_limit", "The most requests that may wait.", ["model"])
+
+
+def count_reloads(done: int, failed: int) -> None:
+    """The parent process keeps the totals, so that they outlast each release."""
+    for result, total in (("done", done), ("failed", failed)):
+        _RELOADS.labels(result).inc(total - _reloads_counted[result])
+        _reloads_counted[result] = total
+
+
+count_reloads(0, 0)
 
 
 class RequestCounts:

@@ -1,4 +1,8 @@
-"""The same worker as replicas on Ray Serve."""
+"""The same worker as replicas on Ray Serve.
+
+Each replica is the parent of its own releases. Ray's rolling update would do for a reload only on
+a cluster with a spare GPU, and it cuts long streams short.
+"""
 
 import asyncio
 import contextlib
@@ -10,6 +14,7 @@ import re
 import sys
 import threading
 import time
+from concurrent.futures import Future
 from typing import Any
 
 import ray
@@ -17,22 +22,17 @@ from ray import serve
 from ray.exceptions import ActorAlreadyExistsError
 from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.routing import Router
 from starlette.types import ASGIApp
 
-from shapebuckets.hosting import warming_up
-
 from ..errors import UserError
-from .app import all_routes, application
 from .hosting.loading import Selection
-from .http.listening import HttpServer, address, is_loopback, listen, warn_if_open
-from .http.monitoring import monitoring_routes
-from .lifecycle import Worker
+from .http.listening import address, is_loopback, listen, warn_if_open
 from .logs import log_to_stderr
+from .relay import Relay
+from .releases import Releases
 from .settings import Settings
-from .signals import Hangups, stop_on_signal
+from .signals import Hangups, exit_now, stop_on_signal
 
 _log = logging.getLogger(__name__)
 _BEAT_SECONDS = 2
@@ -85,71 +85,69 @@ class Roster:
 
 
 class Replica:
-    """Through Ray's proxy a scrape would reach any replica, so each also has a port of its own."""
+    """Through Ray's proxy a scrape would reach any replica, so each lists its release's port."""
 
     async def __init__(  # type: ignore[misc]  # Ray awaits it
-        self, selection: Selection, settings: Settings, host: str, proxy_host: str, roster: Any
+        self, selection: Selection, settings: Settings, proxy_host: str, roster: Any
     ) -> None:
         log_to_stderr(settings.log_format)
-        self._reloads: int = await roster.reloads.remote()
-        self._worker = await asyncio.to_thread(_warm_worker, selection, settings)
         self._roster = roster
-        self._selection = selection
-        self._proxy_host = proxy_host
-        host = host if is_loopback(host) else ray.util.get_node_ip_address()
+        self._reloads_asked = self._reloads_begun = await roster.reloads.remote()
+        host = proxy_host if is_loopback(proxy_host) else ray.util.get_node_ip_address()
         listener = listen(host, 0)
-        monitoring = application(monitoring_routes(self._worker), self._worker, host)
-        HttpServer(monitoring, listener, settings).start()
-        self._heart = asyncio.create_task(self._beat(address(*listener.getsockname()[:2])))
+        target = address(*listener.getsockname()[:2])
+        os.environ["FORWARDED_ALLOW_IPS"] = listener.getsockname()[0]  # so the log has the client
+        self._releases = Releases(selection, settings, proxy_host, listener)
+        ready: Future[None] = Future()
+        self._parent = threading.Thread(target=self._run, args=[ready], name="parent", daemon=True)
+        self._parent.start()
+        await asyncio.wrap_future(ready)
+        self._relay = Relay(f"http://{target}", roster.targets.remote)
+        self._heart = asyncio.create_task(self._beat(target))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        routes = [*all_routes(self._worker), Route("/replicas", self._replicas)]
-        # Ray's proxy returns the requests' ids.
-        return application(routes, self._worker, self._proxy_host, returns_ids=False)
+        return Router(default=self._relay)  # which also answers ASGI's lifespan events
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this keeps raising."""
-        if stuck := self._worker.stuck_models:
-            raise RuntimeError(f"{stuck[0]} is stuck: a run has lasted past --max-run-seconds")
+        if not await self._relay.is_ready():
+            raise RuntimeError("a model is stuck: a run has lasted past --max-run-seconds")
 
-    async def _replicas(self, _request: Request) -> Response:
-        return JSONResponse(await self._roster.targets.remote())
+    def _run(self, ready: Future[None]) -> None:
+        try:
+            self._releases.run(lambda: ready.set_result(None), self._take_reload)
+        except (UserError, ImportError) as error:
+            if not ready.done():
+                return ready.set_exception(error)
+            _log.error("%s", error)
+        if not self._releases.is_stopping:
+            exit_now(1)  # Ray sees that at once, and a failed health check only much later
+
+    def _take_reload(self) -> bool:
+        begun, self._reloads_begun = self._reloads_begun, self._reloads_asked
+        return bool(begun != self._reloads_begun)
 
     async def _beat(self, target: str) -> None:
         replica = serve.get_replica_context().replica_id.unique_id
         labels = {"replica": replica, "__meta_pid": str(os.getpid())}
-        reloading = threading.Thread()
         while True:
             beat = self._roster.beat.remote(target, labels)
             (reloads,) = await asyncio.gather(beat, return_exceptions=True)
-            if isinstance(reloads, int) and reloads != self._reloads and not reloading.is_alive():
-                self._reloads = reloads
-                reloading = threading.Thread(target=self._reload, name="warm-up", daemon=True)
-                reloading.start()
+            if isinstance(reloads, int):
+                self._reloads_asked = reloads
             await asyncio.sleep(_BEAT_SECONDS)
 
-    def _reload(self) -> None:
-        self._worker.load_again(self._selection.load_again)()
-
     def __del__(self) -> None:
-        if hasattr(self, "_worker"):
-            self._worker.close()
-
-
-def _warm_worker(selection: Selection, settings: Settings) -> Worker:
-    with warming_up():
-        worker = Worker(selection.load(), settings)
-    worker.warm_up()
-    return worker
+        if hasattr(self, "_parent"):
+            self._releases.stop()
+            self._parent.join()
 
 
 def gpu_memory_variables(gpus: float) -> dict[str, str]:
-    """JAX takes 75% of a GPU at the start, which leaves too little for a replica that shares it."""
+    """A replica with a fraction of a GPU may take that fraction of JAX's usual 75%."""
     if chosen := {name: os.environ[name] for name in _GPU_MEMORY_VARIABLES if name in os.environ}:
         return chosen
-    if gpus == 0:  # no GPU is reserved, so any number of replicas may be using the same one
-        return {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    return {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{0.75 * gpus:g}"} if gpus < 1 else {}
+    return {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{0.75 * gpus:g}"} if 0 < gpus < 1 else {}
 
 
 def _deployment(
@@ -157,6 +155,9 @@ def _deployment(
 ) -> Any:
     if settings.cache_dir:
         settings = dataclasses.replace(settings, cache_dir=settings.cache_dir.absolute())
+    # Room for the worker's own queue to fill, so that it is the worker that refuses.
+    requests = 2 * (settings.max_queue + settings.max_batch)
+    settings = dataclasses.replace(settings, max_connections=settings.max_connections + requests)
     gpus = placement.gpus_per_replica
     replica = serve.deployment(
         serve.ingress()(Replica),
@@ -165,15 +166,14 @@ def _deployment(
             "num_gpus": gpus,
             "runtime_env": {"env_vars": gpu_memory_variables(gpus)},
         },
-        # Room for the worker's own queue to fill, so that it is the worker that refuses.
-        max_ongoing_requests=2 * (settings.max_queue + settings.max_batch),
+        max_ongoing_requests=requests,
         max_queued_requests=settings.max_queue,
         max_constructor_retry_count=1,
         graceful_shutdown_timeout_s=settings.max_drain_seconds,
         logging_config={"enable_access_log": False},
     )
     # The token goes in `settings`. Serve's details show a deployment's options, not its arguments.
-    return replica.bind(selection, settings, placement.host, proxy_host, roster)
+    return replica.bind(selection, settings, proxy_host, roster)
 
 
 def _application_name(prefix: str) -> str:

@@ -51,3 +51,8 @@ class Settings:
     fast_matmul: bool = False
     cache_dir: Path | None = None
     token: str = field(default_factory=read_token, repr=False)
+
+    @property
+    def seconds_to_stop(self) -> float:
+        """To drain, and then to save the observed sizes."""
+        return self.max_drain_seconds + 15

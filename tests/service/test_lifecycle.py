@@ -1,6 +1,8 @@
 import contextlib
+import errno
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -127,6 +129,16 @@ def test_a_damaged_sizes_file_is_kept_aside_and_a_newer_one_is_refused(tmp_path)
     (tmp_path / "sizes.json").write_text('{"format_version": 2, "functions": []}')
     with pytest.raises(UserError, match="format version 2"):
         SizesFile(tmp_path)
+
+
+def test_a_damaged_sizes_file_in_a_read_only_cache_is_ignored(tmp_path, monkeypatch, caplog):
+    def refuse(*_):  # permissions would not stop root
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    (tmp_path / "sizes.json").write_text(VERSION_1[:50])
+    monkeypatch.setattr(Path, "rename", refuse)
+    assert SizesFile(tmp_path).observed().sizes == {}
+    assert "is damaged" in caplog.text
 
 
 def test_a_model_that_would_fall_back_is_refused_in_one_line():

@@ -5,9 +5,14 @@ import signal
 import subprocess
 import sys
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import psutil
 import pytest
+import tritonclient.http as triton
+from reloading import SOAK_RELOADS, clients, has_ended, observed, reload, serving
 from workers import (
     Endpoint,
     command,
@@ -101,6 +106,17 @@ def assert_streams_and_notices_a_departure(worker):
     assert worker.request("/v1/models/absent")[1]["error"]["code"] == "model_not_found"
 
 
+def assert_takes_bodies_of_every_kind(worker):
+    x = np.arange(10**5, dtype="f4").reshape(1, -1)
+    with triton.InferenceServerClient(worker.address + worker.prefix) as client:
+        squeezed = {f"{way}_compression_algorithm": "gzip" for way in ("request", "response")}
+        answer = client.infer("echo", triton_inputs(FP32=x), **squeezed)
+    np.testing.assert_array_equal(answer.as_numpy("FP32"), x)
+    assert worker.request("/v2/models/echo/infer", iter([b'{"inputs"', b": []}"]))[0] == 200
+    assert worker.request("/v2/models/echo/infer", b" " * (2**24 + 1))[0] == 413
+    assert "'a b?'" in worker.request("/v2/models/a%20b%3F")[1]["error"]
+
+
 def test_workers_share_a_cluster_and_restart_on_it(cluster):
     def worker(*names, gpus=0, **options):
         flags = "--ray", "--gpus-per-replica", gpus
@@ -119,6 +135,7 @@ def test_workers_share_a_cluster_and_restart_on_it(cluster):
             assert variable(second, "XLA_PYTHON_CLIENT_PREALLOCATE") == "false"
             assert (first.infer("echo")[0], second.infer("echo")[0]) == (404, 200)
             assert_streams_and_notices_a_departure(second)
+            assert_takes_bodies_of_every_kind(second)
             taken = command("serve", "--ray", "--route-prefix", "/2", env=cluster.variables)
             assert "another worker is serving /2" in taken.stderr
 
@@ -136,19 +153,37 @@ def test_workers_share_a_cluster_and_restart_on_it(cluster):
             assert starting.stop() == 0
 
 
-def test_sighup_reloads_each_replica(tmp_path):
-    def write(answer):
-        source = f"Model('m', lambda x: {answer}, {{'x': 1}})"
-        (tmp_path / "m.py").write_text(f"from shapebuckets_service import Model\nmodel = {source}")
+def test_a_soak_across_reloads_of_each_replica(tmp_path):
+    def reload_all(scale, result, count):
+        reload(proxy, tmp_path, scale)
+        eventually(lambda: {r.metric("reloads_total", result=result) for r in replicas} == {count})
 
-    def answers():
-        return {proxy.infer("m", x=1)[1]["outputs"][0]["data"][0] for _ in range(20)}
+    with serving(tmp_path, "--ray", "--replicas", 2, "--max-drain-seconds", 2) as proxy:
+        proxy.wait_for_log("ready with 2 replicas")
+        eventually(lambda: len(proxy.request("/replicas")[1]) == 2)
+        listed = proxy.request("/replicas")[1]
+        replicas = [Endpoint(each["targets"][0]) for each in listed]
+        parents = [psutil.Process(int(each["labels"]["__meta_pid"])) for each in listed]
+        for path in ("/v2", "/replicas"):
+            assert proxy.request(path, None, {"Origin": "https://site.example"})[0] == 403
 
-    write(1)
-    with running(f"{tmp_path}/m.py:model", "--ray", "--replicas", 2) as proxy:
-        assert answers() == {1}
-        assert proxy.request("/v2", None, {"Origin": "https://site.example"})[0] == 403
-        write(2)
-        proxy.process.send_signal(signal.SIGHUP)
-        eventually(lambda: answers() == {2})
+        stream = {"model": "stream", "prompt": "wait", "max_tokens": None, "stream": True}
+        with clients(proxy) as seen, proxy.events("/v1/completions", stream) as events:
+            reload_all("(", "failed", 1)
+            for turn in range(SOAK_RELOADS):
+                reload_all(3 + turn % 2, "done", turn + 1)
+                eventually(lambda: all(r.metric("requests_total") > 10 for r in replicas))
+            (tmp_path / "finish").touch()
+            assert [next(events)["choices"][0]["text"] for _ in "ab"] == ["1", "1"]
+        assert set().union(*seen.values()) == {1, 3, 4}
+        sent = {n: len(scales) for n, scales in seen.items()}
+        eventually(
+            lambda: sum((Counter(observed(r)) for r in replicas), Counter()) >= Counter(sent)
+        )
+        eventually(lambda: [len(each.children()) for each in parents] == [1, 1])
+
+        (first,), (second,) = (each.children() for each in parents)
+        first.kill()
+        eventually(lambda: has_ended(parents[0]), 10)
         assert proxy.stop() == 0
+        eventually(lambda: has_ended(second), 10)

@@ -13,16 +13,18 @@ import msgspec
 from shapebuckets.hosting import Inspector, write_atomically
 
 from ...errors import UserError
+from ..messages import Observed, Sizes
 
 FORMAT_VERSION = 1
 
 _log = logging.getLogger(__name__)
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _Rung = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+_Histograms = dict[str, dict[_Count, _Count]]
 
 
 class _Function(msgspec.Struct):
-    sizes: dict[str, dict[_Count, _Count]] = {}
+    sizes: _Histograms = {}
     learned_rungs: dict[str, list[_Rung]] = {}
 
 
@@ -35,70 +37,122 @@ class _Contents(_Versioned):
 
 
 class SizesFile:
-    """Workers may share it: each adds only what it has seen since it last wrote."""
+    """Workers may share it: each adds only what it has seen since it last wrote.
 
-    def __init__(self, directory: Path) -> None:
-        self._file = directory / "sizes.json"
+    After a reload it starts from what the release before had `inherited` and seen, which works
+    with a read-only directory, or with none.
+    """
+
+    def __init__(self, directory: Path | None, inherited: Observed | None = None) -> None:
+        self._file = directory and directory / "sizes.json"
         try:
-            self._at_start = self._read()
+            self._earlier = inherited or _observed(_read(self._file) if self._file else {})
         except OSError as error:
             raise UserError(f"cannot use {directory} as a cache: {error}") from None
-        self._saving = threading.Lock()
+        self._lock = threading.Lock()
         self._functions: dict[str, Inspector] = {}
-        self._written: dict[str, dict[str, dict[int, int]]] = {}
+        self._not_traffic = Sizes()
+        """The counts in the functions' histograms that this process's requests did not make."""
+        self._written = Sizes()
 
     def attach(self, function: Inspector) -> None:
         name = function.tally.name
         if name not in self._functions:
-            if stored := self._at_start.functions.get(name):
-                function.restore(stored.sizes, stored.learned_rungs)
+            function.restore(_of(name, self._earlier.sizes), self._earlier.rungs.get(name, {}))
             self._functions[name] = function
 
     def begin(self) -> None:
-        """Count from here. The sizes so far came from the file or from the warm-up."""
-        self._written = self._histograms()
+        """Count from here. The sizes so far came from earlier or from the warm-up."""
+        self._not_traffic = self._counts()
+
+    def add(self, sizes: Sizes) -> None:
+        """Take in sizes that another process has seen, and has saved itself."""
+        with self._lock:
+            self._earlier.sizes.update(sizes)
+            self._not_traffic += sizes
+            for name, function in self._functions.items():
+                function.restore(_of(name, sizes), {})
+
+    def observed(self) -> Observed:
+        with self._lock:
+            rungs = {name: self._earlier.rungs.get(name, {}) | x for name, x in self._rungs()}
+            return Observed(self._earlier.sizes + self._traffic(), self._earlier.rungs | rungs)
 
     def save(self) -> None:
-        with self._saving:  # two at once would both add the same new sizes
-            self._save()
+        if self._file:
+            with self._lock:  # two at once would both add the same new sizes
+                try:
+                    self._save(self._file)
+                except (OSError, UserError) as error:
+                    _log.warning("cannot save the observed sizes: %s", error)
 
-    def _save(self) -> None:
-        histograms = self._histograms()
+    def _save(self, file: Path) -> None:
+        traffic = self._traffic()
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with filelock.FileLock(file.with_suffix(".lock"), timeout=10):
+            functions = _read(file)
+            sizes = _observed(functions).sizes + (traffic - self._written)
+            for name, rungs in self._rungs():
+                before = functions.get(name, _Function())
+                functions[name] = _Function(_of(name, sizes), before.learned_rungs | rungs)
+            write_atomically(file, msgspec.json.encode(_Contents(FORMAT_VERSION, functions)))
+        self._written = traffic
+
+    def _traffic(self) -> Sizes:
+        return self._counts() - self._not_traffic
+
+    def _counts(self) -> Sizes:
+        return _flat({name: each.tally.histograms() for name, each in self._functions.items()})
+
+    def _rungs(self) -> list[tuple[str, dict[str, list[int]]]]:
+        return [
+            (name, {dimension: [*rungs] for dimension, rungs in each.learned_rungs.items()})
+            for name, each in self._functions.items()
+        ]
+
+
+def _flat(functions: dict[str, _Histograms]) -> Sizes:
+    return Counter(
+        {
+            (name, dimension, size): calls
+            for name, histograms in functions.items()
+            for dimension, histogram in histograms.items()
+            for size, calls in histogram.items()
+        }
+    )
+
+
+def _of(function: str, sizes: Sizes) -> _Histograms:
+    histograms: _Histograms = {}
+    for (name, dimension, size), calls in sizes.items():
+        if name == function:
+            histograms.setdefault(dimension, {})[size] = calls
+    return histograms
+
+
+def _observed(functions: dict[str, _Function]) -> Observed:
+    sizes = _flat({name: each.sizes for name, each in functions.items()})
+    return Observed(sizes, {name: each.learned_rungs for name, each in functions.items()})
+
+
+def _read(file: Path) -> dict[str, _Function]:
+    try:
+        text = file.read_text("utf-8-sig")
+        version = msgspec.json.decode(text, type=_Versioned).format_version
+        if version != FORMAT_VERSION:
+            raise UserError(
+                f"{file} has format version {version}, but this release reads "
+                f"{FORMAT_VERSION}; upgrade, or use another --cache-dir"
+            )
+        return msgspec.json.decode(text, type=_Contents).functions
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        kept = file.with_suffix(f".damaged-{time.time_ns()}")
         try:
-            self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with filelock.FileLock(self._file.with_suffix(".lock"), timeout=10):
-                contents = self._read()
-                for name, dimensions in histograms.items():
-                    self._merge(contents.functions.setdefault(name, _Function()), name, dimensions)
-                write_atomically(self._file, msgspec.json.encode(contents))
-            self._written = histograms
-        except (OSError, UserError) as error:
-            _log.warning("cannot save the observed sizes: %s", error)
-
-    def _merge(self, stored: _Function, name: str, dimensions: dict[str, dict[int, int]]) -> None:
-        for dimension, histogram in dimensions.items():
-            news = Counter(histogram) - Counter(self._written[name].get(dimension))
-            stored.sizes[dimension] = dict(Counter(stored.sizes.get(dimension)) + news)
-        for dimension, rungs in self._functions[name].learned_rungs.items():
-            stored.learned_rungs[dimension] = list(rungs)
-
-    def _histograms(self) -> dict[str, dict[str, dict[int, int]]]:
-        return {name: each.tally.histograms() for name, each in self._functions.items()}
-
-    def _read(self) -> _Contents:
-        try:
-            text = self._file.read_text("utf-8-sig")
-            version = msgspec.json.decode(text, type=_Versioned).format_version
-            if version != FORMAT_VERSION:
-                raise UserError(
-                    f"{self._file} has format version {version}, but this release reads "
-                    f"{FORMAT_VERSION}; upgrade, or use another --cache-dir"
-                )
-            return msgspec.json.decode(text, type=_Contents)
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            kept = self._file.with_suffix(f".damaged-{time.time_ns()}")
-            _log.warning("%s is damaged (%s), and is kept as %s", self._file, error, kept.name)
-            self._file.rename(kept)
-        return _Contents(FORMAT_VERSION)
+            file.rename(kept)
+        except OSError as failure:  # the directory is read-only, so no save will overwrite it
+            _log.warning("%s is damaged (%s), and is ignored: %s", file, error, failure.strerror)
+        else:
+            _log.warning("%s is damaged (%s), and is kept as %s", file, error, kept.name)
+        return {}

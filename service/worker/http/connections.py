@@ -5,8 +5,12 @@ Its limit on connections answers 503 to health checks, and keeps the connections
 """
 
 import asyncio
+import contextlib
 import json
+import os
+import socket
 import time
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -18,25 +22,54 @@ from ..settings import Settings
 
 
 class LimitedConnection(HttpToolsProtocol):
-    """Uvicorn's HTTP connection, within the `--max-header-*` and `--max-connections` limits."""
+    """Uvicorn's HTTP connection, within the `--max-header-*` and `--max-connections` limits.
 
-    def __init__(self, settings: Settings, **options: Any) -> None:
+    One that `was_kept_alive` comes from the release before, and may be idle for as long as any.
+    """
+
+    def __init__(self, settings: Settings, was_kept_alive: bool = False, **options: Any) -> None:
         super().__init__(**options)
         self._settings = settings
         self._header_bytes_left = settings.max_header_bytes
         self._header_timer: asyncio.TimerHandle | None = None
         self._is_in_header = False
+        self._is_in_request = False
         self._used_at = time.monotonic()
+        self._was_kept_alive = was_kept_alive
+        self._pass_on: Callable[[socket.socket], None] | None = None
+        self._leaving: socket.socket | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._start_timer()
+        if self._was_kept_alive:
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.timeout_keep_alive_handler
+            )
+        else:
+            self._start_timer()
         if len(self.connections) > self._settings.max_connections:
             self._make_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
         super().connection_lost(exc)
+        if self._pass_on and self._leaving:
+            with self._leaving:
+                self._pass_on(self._leaving)
+
+    def leave_when_idle(self, pass_on: Callable[[socket.socket], None]) -> None:
+        """Give the socket away, still open, once every byte that was read has been answered."""
+        self._pass_on = pass_on
+        if self._is_idle and not (self._is_in_request or self.transport.is_closing()):
+            with contextlib.suppress(OSError):  # no descriptor is free; it is asked again later
+                descriptor = self.transport.get_extra_info("socket").fileno()
+                self._leaving = socket.socket(fileno=os.dup(descriptor))
+                self.transport.close()  # it reads no more, and sends what is in its buffer
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self._pass_on:
+            self.leave_when_idle(self._pass_on)
 
     def data_received(self, data: bytes) -> None:
         # The parser is fed no more than a header may still take. Each callback resets that.
@@ -80,7 +113,7 @@ class LimitedConnection(HttpToolsProtocol):
         return self.parser.should_upgrade() and any(name == b"upgrade" for name, _ in self.headers)
 
     def on_message_begin(self) -> None:
-        self._is_in_header = True
+        self._is_in_header = self._is_in_request = True
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
@@ -91,6 +124,7 @@ class LimitedConnection(HttpToolsProtocol):
             super().on_headers_complete()
 
     def on_message_complete(self) -> None:
+        self._is_in_request = False
         if not self._offers_upgrade:
             super().on_message_complete()
 

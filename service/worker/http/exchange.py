@@ -152,9 +152,6 @@ class Exchange:
                 _log.info("%s answered %d: %r", self._runner.model.name, status, str(refusal))
             raise
         except asyncio.CancelledError:
-            if not self._worker.is_draining:  # this is how Ray says that the client has gone
-                status = ClientGone().status
-                raise
             status = HTTPStatus.SERVICE_UNAVAILABLE
             message = "the worker stopped before it could answer (--max-drain-seconds)"
             raise Refusal(status, message) from None

@@ -1,18 +1,11 @@
-"""The socket, and the HTTP server on it."""
+"""The listening socket, and its address."""
 
-import functools
 import ipaddress
 import logging
 import socket
-import threading
-from typing import Any
-
-import uvicorn
-from starlette.types import ASGIApp
 
 from ...errors import UserError
 from ..settings import TOKEN_VARIABLE, Settings
-from .connections import LimitedConnection
 
 _log = logging.getLogger(__name__)
 
@@ -37,30 +30,3 @@ def warn_if_open(host: str, settings: Settings) -> None:
 
 def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-class HttpServer(threading.Thread):
-    """Uvicorn on a thread of its own, so that it answers while the main one loads the models."""
-
-    def __init__(self, app: ASGIApp, listener: socket.socket, settings: Settings) -> None:
-        super().__init__(name="http", daemon=True)
-        connection: Any = functools.partial(LimitedConnection, settings)
-        config = uvicorn.Config(
-            app,
-            http=connection,
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            timeout_keep_alive=75,  # longer than a load balancer's usual minute
-            timeout_graceful_shutdown=settings.max_drain_seconds,  # type: ignore[arg-type]
-        )
-        self._server = uvicorn.Server(config)
-        self._listener = listener
-
-    def run(self) -> None:
-        self._server.run([self._listener])
-
-    def drain(self) -> None:
-        """Stop listening, and end once the accepted requests are answered or the time is up."""
-        self._server.should_exit = True

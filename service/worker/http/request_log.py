@@ -20,10 +20,9 @@ _ids = random.Random()  # our own, since a model may seed the shared one
 class LogRequests:
     """Gives each request an id, which is the client's own if it is safe to print, and logs it."""
 
-    def __init__(self, app: ASGIApp, access_log: bool, returns_id: bool) -> None:
+    def __init__(self, app: ASGIApp, access_log: bool) -> None:
         self._app = app
         self._access_log = access_log
-        self._returns_id = returns_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -37,8 +36,7 @@ class LogRequests:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = int(message["status"])
-                if self._returns_id:
-                    MutableHeaders(scope=message).append(_HEADER, identity)
+                MutableHeaders(scope=message).append(_HEADER, identity)
             await send(message)
 
         traced = [("traceparent", trace)] if _TRACEPARENT.fullmatch(trace) else []
