@@ -56,6 +56,7 @@ from . import versions as versions  # first, so that a missing name gets a clear
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -94,6 +95,7 @@ ShardingTypeError = core.ShardingTypeError
 ArrayImpl: Any = xla_client.ArrayImpl
 DebugNansError = api_util.InternalFloatingPointError  # `jit` translates it; a `Compiled` does not
 is_array_like: Callable[[object], bool] = core.valid_jaxtype
+is_committed: Callable[[Any], bool] = operator.attrgetter("_committed")  # without a property
 flatten: Callable[..., tuple[list[Any], Any]] = jax.tree_util.default_registry.flatten
 
 _trace_context = config.trace_context

@@ -6,6 +6,7 @@ hand them back when JAX comes to run it.
 """
 
 import contextlib
+import functools
 import inspect
 import sys
 import weakref
@@ -20,8 +21,8 @@ from .dispatching import Answered
 from .hooks import Hooks
 from .stored import UnspecifiedValue
 
-Statics = tuple[tuple[Any, Any], ...]
-"""The static arguments, each with its position or its name."""
+Statics = Mapping[Any, Any]
+"""The static arguments by their positions, in order, and then by their names."""
 
 _MISS = None
 if not versions.SHORTCUTS.lacks:
@@ -60,7 +61,8 @@ class Entry:
         self.primitive = self._params = None
         # For an eager primitive, JAX jits a new closure for each set of parameters.
         if getattr(function, "_apply_primitive", False):
-            self._params, self.primitive = (cell.cell_contents for cell in function.__closure__)
+            params, primitive = function.__closure__
+            self._params, self.primitive = params.cell_contents, primitive.cell_contents
 
     @property
     def identity(self) -> int:
@@ -89,20 +91,19 @@ class Entry:
 
     def split(self) -> tuple[list[Any], Any, Statics]:
         """The leaves, their tree and the static arguments. Bare arrays need no tree."""
-        args, kwargs, info = self._args, self._kwargs, self._info
-        statics: Statics = (*self._params.items(),) if self._params else ()
+        args, kwargs, info = [*self._args], self._kwargs, self._info
+        if self._params is not None:
+            return args, None, self._params
+        statics: dict[Any, Any] = {}
         if info.static_argnums or info.static_argnames:
-            count = len(args)
-            positions = sorted({i % count for i in info.static_argnums if -count <= i < count})
-            names = [name for name in kwargs if name in info.static_argnames]
-            statics = (
-                *[(i, args[i]) for i in positions],
-                *[(name, kwargs[name]) for name in names],
-            )
-            args = [arg for i, arg in enumerate(args) if i not in positions]
-            kwargs = {name: arg for name, arg in kwargs.items() if name not in names}
-        if self.primitive or (not kwargs and _BARE.issuperset(map(type, args))):
-            return [*args], None, statics
+            kwargs = kwargs.copy()
+            for place in _static_places(
+                info.static_argnums, info.static_argnames, len(args), *kwargs
+            ):
+                is_named = type(place) is str
+                statics[place] = kwargs.pop(place) if is_named else args.pop(place - len(statics))
+        if not kwargs and _BARE.issuperset(map(type, args)):
+            return args, None, statics
         return *flatten(((*args,), kwargs)), statics
 
     def caller(self, tree: Any) -> Callable[[Sequence[Any], Statics], Any]:
@@ -111,10 +112,10 @@ class Entry:
 
         def call(leaves: Sequence[Any], statics: Statics) -> Any:
             if primitive:
-                return primitive.bind(*leaves, **dict(statics))
+                return primitive.bind(*leaves, **statics)
             positional, named = tree.unflatten(leaves) if tree else (leaves, {})
             args = [*positional]
-            for place, value in statics:
+            for place, value in statics.items():
                 if type(place) is int:
                     args.insert(place, value)
                 else:
@@ -133,6 +134,15 @@ class Entry:
         params, arguments = self.trace().for_jax
         call = self.function, self._args, self._kwargs
         return [*pjit._run_python_pjit(params, [*map(copy, arguments)], *call)[1]]
+
+
+@functools.lru_cache(maxsize=1024)
+def _static_places(
+    positions: tuple[int, ...], names: tuple[str, ...], count: int, *given: str
+) -> tuple[Any, ...]:
+    """The keys of the `Statics` of a call with `count` positional arguments and these keywords."""
+    present = {i % count for i in positions if -count <= i < count}
+    return *sorted(present), *(name for name in given if name in names)
 
 
 class _Storage(weakref.WeakKeyDictionary[Any, Any]):

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from .expr import Term, Var, evaluate
+from .expr import Expr, Term, Var, evaluate
 
 Samples = tuple[int, ...]
 
@@ -84,14 +84,19 @@ class Fit:
         self._free = {name: first[values] for name, values in formulas.free.items()}
         """The variables that `formulas` made up, each with its position in a row."""
         self.samples = [*map(self.free_sizes, rows)]
+        self._expressions = [*{term: None for term in self.terms if isinstance(term, Expr)}]
+        self._constants = [*{term for term in self.terms if not isinstance(term, Expr)}]
+        place = {term: i for i, term in enumerate([*self._constants, *self._expressions])}
+        self._places = [*map(place.__getitem__, self.terms)]
+        """For each term, its position among the distinct ones."""
 
     def free_sizes(self, row: Sequence[int]) -> dict[str, int]:
         return {name: row[place] for name, place in self._free.items()}
 
     def gives(self, row: Sequence[int], sizes: Mapping[str, int]) -> bool:
         """Whether the formulas give this row. `sizes` includes the row's `free_sizes`."""
-        values = {term: evaluate(term, sizes) for term in self.distinct}
-        is_equal = [*map(values.__getitem__, self.terms)] == [*row]
+        values = [*self._constants, *map(evaluate, self._expressions, itertools.repeat(sizes))]
+        is_equal = [*map(values.__getitem__, self._places)] == [*row]
         return is_equal and min(sizes.values(), default=0) >= 0
 
 

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -35,8 +35,7 @@ class Guard:
         return f"{self.expr} {_SPELLING[self.relation]} 0"
 
 
-@dataclass(frozen=True)
-class Bucket:
+class Bucket(NamedTuple):
     """The padded length of each dimension."""
 
     rungs: tuple[tuple[str, int], ...]

@@ -657,7 +657,7 @@ def test_a_jitted_call_can_be_answered_before_it_is_traced():
     with entering.intercepting(answer, lambda: not seen, misses).installed():
         f.trace({"a": 1}, 3, scale=1)  # only a call is answered
         assert f({"a": 2}, 3, scale=5)["given"].tolist() == [0, 0]
-    assert (seen[0][:3], f({"a": 2}, 3, scale=5)) == (([2, 5], ((1, 3),), 40), 40)
+    assert (seen[0][:3], f({"a": 2}, 3, scale=5)) == (([2, 5], {1: 3}, 40), 40)
     storage, generation = weakref.ref(seen.pop()[3]), entering.generation()
     assert (storage() is not None, entering.generation() is generation) == (True, True)
     f.clear_cache()
@@ -668,7 +668,7 @@ def test_a_jitted_call_can_be_answered_before_it_is_traced():
 
 def test_an_eager_primitive_shows_its_parameters_before_it_is_traced():
     def note(entry):
-        seen.append((entry.primitive, dict(entry.split()[2])["dimensions"]))
+        seen.append((entry.primitive, entry.split()[2]["dimensions"]))
         return entry.trace()
 
     seen, x = [], normal(3, 19)

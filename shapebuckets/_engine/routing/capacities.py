@@ -175,4 +175,4 @@ def resized(
                 f"a size that depends on the data is {value}, past the last bucket, "
                 f"{ladders[name].max}; extend `buckets`"
             )
-    return dataclasses.replace(bucket, capacities=tuple(capacities.items()))
+    return bucket._replace(capacities=tuple(capacities.items()))

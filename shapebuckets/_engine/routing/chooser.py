@@ -77,6 +77,8 @@ class _Offer(NamedTuple):
 @dataclass(slots=True)
 class _Warm:
     offer: _Offer
+    is_cheap: bool
+    """Whether it suits every size that it holds, however small, so no size needs a quote."""
     unreviewed_loss: float = 0.0
     """The seconds that its calls have lost since a tighter bucket was last considered."""
 
@@ -84,17 +86,26 @@ class _Warm:
 class Choice(Standing):
     """The bucket of one shape, until the `Chooser` has a reason to think again."""
 
-    __slots__ = ("_chooser", "bucket", "exact", "pinned", "review", "sizes", "warm")
+    __slots__ = ("_chooser", "_exact", "bucket", "pinned", "review", "run", "sizes", "warm")
 
     def __init__(self, chooser: "Chooser", sizes: Sizes) -> None:
         super().__init__(chooser.traffic, chooser.prices.compile)
-        self._chooser, self.sizes, self.exact = chooser, sizes, chooser.prices.exactly(sizes)
+        self._chooser, self.sizes, self.run = chooser, sizes, chooser.prices.exact_run(sizes)
+        self._exact: Quote | None = None
         self.pinned: tuple[str, ...] = ()
         """The dimensions that a new bucket for this shape would leave unpadded."""
         self.bucket: Bucket | Fallback = TOO_LARGE
         self.warm: _Warm | None = None
         self.review = -1
         """The value of `Chooser.reviews` for which the bucket was chosen."""
+
+    @property
+    def exact(self) -> Quote:
+        self._exact = self._exact or self._chooser.prices.exactly(self.sizes)
+        return self._exact
+
+    def take(self, offer: _Offer, review: int) -> None:
+        self.bucket, self.review, self.loss = offer.bucket, review, offer.quote.loss(self.run)
 
     def note_call(self) -> None:
         super().note_call()
@@ -135,13 +146,18 @@ class Chooser:
         self._ranges: dict[str, tuple[float, float]] = {}
 
     def has_a_bucket_for(self, sizes: Sizes) -> bool:
-        return any(warm.offer.holds(sizes) for warm in self._warm)
+        return self._cheapest_for(sizes) is not None
 
     def choose(self, sizes: Sizes) -> Choice:
         if (choice := self._choices.get(key := (*sizes.values(),))) is None:
             remember(self._choices, key, choice := Choice(self, sizes), _MOST_SHAPES)
             self.note_sizes(sizes)
-            choice.pinned = self._of_a_repeated_heavy_argument(choice)
+            review, warm = self.reviews, self._cheapest_for(sizes)
+            if warm and warm.is_cheap:
+                choice.warm = warm
+                choice.take(warm.offer, review)
+            else:
+                choice.pinned = self._of_a_repeated_heavy_argument(choice)
         if compiles_are_forbidden():  # its bucket may be one that is yet to be compiled
             choice.review = -1
         choice.update()
@@ -161,13 +177,13 @@ class Chooser:
             if isinstance(found, Fallback):
                 choice.bucket, choice.review = found, -1
             else:
-                choice.bucket, choice.review = found.bucket, self.reviews
-                choice.loss = found.quote.loss(choice.exact)
+                choice.take(found, self.reviews)
 
     def note_compiled(self, bucket: Bucket) -> None:
         with self._lock:
             if all(warm.offer.bucket != bucket for warm in self._warm):
-                warm = [*self._warm, _Warm(_Offer(bucket, self.prices.padded(bucket)))]
+                offer = _Offer(bucket, self.prices.padded(bucket))
+                warm = [*self._warm, _Warm(offer, self._is_cheap(offer))]
                 self._warm = sorted(warm, key=lambda x: x.offer.quote.run + x.offer.quote.copying)
                 self._savings.clear()
                 self.reviews += 1
@@ -187,6 +203,20 @@ class Chooser:
         offer = self._offer({name: rung and max(rung, top) for name, rung in bucket.rungs})
         return offer.bucket if offer.quote.memory <= _MOST_BYTES_OF_A_RESERVE else None
 
+    def _cheapest_for(self, sizes: Sizes) -> _Warm | None:
+        for warm in self._warm:
+            if warm.offer.holds(sizes):
+                return warm
+        return None
+
+    def _is_cheap(self, offer: _Offer) -> bool:
+        if self._ladders or self.traffic.preparation or offer.bucket.pinned:
+            return False
+        # The worst case is a size that takes no time or memory, but for copies of its arrays.
+        least = Quote(0, 0, 0, 0, offer.quote.copied_bytes)
+        is_light = offer.quote.copying < _LARGE_ALLOWANCE * self.prices.compile
+        return is_light and self._is_tolerable(offer, least)
+
     def _of_a_repeated_heavy_argument(self, choice: Choice) -> tuple[str, ...]:
         """The dimensions of an argument that is most of the copying, if its shape has come before.
 
@@ -205,7 +235,7 @@ class Chooser:
 
     def _best(self, choice: Choice) -> _Warm | _Offer | Fallback:
         exact, prices = choice.exact, self.prices
-        warm = next((each for each in self._warm if each.offer.holds(choice.sizes)), None)
+        warm = self._cheapest_for(choice.sizes)
         if self.traffic.preparation:
             return self._for_a_server(self.traffic.preparation, choice, warm)
         if self._ladders:
@@ -265,12 +295,12 @@ class Chooser:
         To save time, only the call that completes a `review_step` is priced in the other buckets.
         Its saving is taken as typical of the calls since the last review.
         """
-        loss = warm.offer.quote.loss(choice.exact)
+        loss = warm.offer.quote.loss(choice.run)
         if (lost := warm.unreviewed_loss + loss) <= self.review_step:
             return None
         warm.unreviewed_loss = -loss  # the call is yet to be counted
         offers = dict.fromkeys(self._candidates(choice, {}))
-        shares = {offer: 1 - offer.quote.loss(choice.exact) / loss for offer in offers}
+        shares = {offer: 1 - offer.quote.loss(choice.run) / loss for offer in offers}
         # A wider bucket serves more sizes, so it is preferred if it saves at least half as much.
         most = max(shares.values())
         best = next(offer for offer, share in shares.items() if share >= most - abs(most) / 2)
@@ -292,7 +322,7 @@ class Chooser:
         """Double the shortest rung for as long as that costs next to nothing."""
         exact, pinned = choice.exact, choice.pinned
         widest = self._offer(rungs, pinned)
-        least_loss = widest.quote.loss(exact)
+        least_loss = widest.quote.loss(exact.run)
         if self.prices.has_a_while:  # the smallest loss may be repeated any number of times
             return widest
         tops = {name: self._widest_useful(size) for name, size in choice.sizes.items()}
@@ -301,7 +331,7 @@ class Chooser:
             name = min(growing, key=rungs.__getitem__)
             wider = self._offer(doubled := rungs | {name: 2 * rungs[name]}, pinned)
             allowance = _LARGE_ALLOWANCE if rungs[name] < likely.get(name, 0) else _SMALL_ALLOWANCE
-            is_cheap = wider.quote.loss(exact) - least_loss <= allowance * self.prices.compile
+            is_cheap = wider.quote.loss(exact.run) - least_loss <= allowance * self.prices.compile
             if wider.quote == widest.quote:  # an offset, which is of no use past the longest axis
                 is_cheap = rungs[name] < max(self.prices.longest_fixed_axis, *rungs.values())
             if can_grow := is_cheap and self._is_tolerable(wider, exact):
@@ -324,7 +354,7 @@ class Chooser:
         # The true arguments and results are alive beside their padded copies.
         more_memory = padded.memory - exact.memory + min(padded.copied_bytes, exact.copied_bytes)
         return (
-            padded.loss(exact) <= min(spared / 2 + _TOLERANCE * exact.run, spared)
+            padded.loss(exact.run) <= min(spared / 2 + _TOLERANCE * exact.run, spared)
             and more_memory <= max(_TOLERANCE * exact.memory, _SPARE_BYTES)
             and (is_proportionate or not self.prices.has_a_while)
         )

@@ -131,7 +131,7 @@ class Route:
 
     def tightened(self) -> "Route":
         """This route, with a bucket that holds exactly these sizes and so needs no masks."""
-        bucket = dataclasses.replace(self.bucket, rungs=tuple(self.sizes.items()), is_tight=True)
+        bucket = self.bucket._replace(rungs=tuple(self.sizes.items()), is_tight=True)
         return dataclasses.replace(self, bucket=bucket)
 
     def event(self, tally: Tally) -> Event:

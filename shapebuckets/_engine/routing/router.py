@@ -258,7 +258,7 @@ class Router:
         may_compile = self.definition.policy.own_on_miss != "raise" and not self.is_warmed
         learns = may_compile and not self.definition.is_derived
         chosen = signature.capacities.choose(variant, binding, bucket.rungs, self.ladders, learns)
-        return dataclasses.replace(bucket, capacities=chosen)
+        return bucket._replace(capacities=chosen)
 
     def next_guess(self, route: Route, wrong: WrongGuess, leaves: Sequence[Any]) -> Route | None:
         """The route to try after a wrong guess. None if no trace can be true for the data."""

@@ -10,6 +10,8 @@
 A function that cannot take this way stays on its family's templates, which trace at each size.
 """
 
+import functools
+import operator
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -46,6 +48,8 @@ _MOST_WATCHED_TRACES = 24
 # If a template already serves a function, a shortcut costs a compile, or about this many traces.
 _TRACES_PER_COMPILE = 16
 
+_has_lost_an_array, _is_current = map(operator.attrgetter, ["has_lost_an_array", "is_current"])
+
 
 @dataclass(eq=False)
 class _Path:
@@ -61,11 +65,14 @@ class _Path:
     is_current: bool = True
     """False once the state that it read has changed."""
 
+    @functools.cached_property
+    def _arrays(self) -> list[Any]:
+        return [each for each in self.trace.constants.values() if type(each) is _jax.ArrayImpl]
+
     @property
     def has_lost_an_array(self) -> bool:
         """Whether an array that the function closes over has been deleted since."""
-        constants = self.trace.constants.values()
-        return any(type(each) is _jax.ArrayImpl and each.is_deleted() for each in constants)
+        return any(map(_jax.ArrayImpl.is_deleted, self._arrays))
 
     def sizes_of(self, numbers: Numbers) -> Sizes | None:
         sizes = self.fit.free_sizes(numbers)
@@ -112,11 +119,11 @@ class Shortcut:
 
     def is_current(self) -> bool:
         """Whether a trace would read now what the symbolic traces read."""
-        if self._conduct.has_changed() or any(path.has_lost_an_array for path in self._paths):
+        if self._conduct.has_changed() or any(map(_has_lost_an_array, self._paths)):
             for path in self._paths:
                 path.is_current = False
             self._real.clear()
-        return any(path.is_current for path in self._paths)
+        return any(map(_is_current, self._paths))
 
     def observe(self, numbers: Numbers, trace: Callable[[], T]) -> T:
         """Let JAX trace, and watch it if a symbolic trace may follow."""

@@ -33,7 +33,7 @@ ResultMoves: TypeAlias = Callable[[Shape], Move | None]
 LABEL = "pad-or-trim"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Transfers:
     """Makes a `Plan`'s *moves*: functions of one array, for before and after the executable."""
 

@@ -158,5 +158,5 @@ def _lowered(compiled: Sequence[Route], name: str, old: int, new: int) -> Iterat
             rungs = {**route.sizes, name: route.signature.divisible(name, new)}
             guards = [g for g in route.variant.guards if g.expr.variables == {name}]
             if passing(guards, grid({name: np.arange(1, new + 1)}), {name: (1, new)}).any():
-                bucket = dataclasses.replace(route.bucket, rungs=tuple(rungs.items()))
+                bucket = route.bucket._replace(rungs=tuple(rungs.items()))
                 yield dataclasses.replace(route, sizes=rungs, bucket=bucket)

@@ -70,9 +70,9 @@ class Quote(NamedTuple):
     def seconds(self) -> float:
         return self.run + self.masks + self.copying
 
-    def loss(self, exact: "Quote") -> float:
+    def loss(self, exact_run: float) -> float:
         """The seconds that a call loses in this bucket, against an executable of its own."""
-        return DETOUR + self.copying + self.masks + self.run - exact.run
+        return DETOUR + self.copying + self.masks + self.run - exact_run
 
 
 class Prices:
@@ -104,6 +104,10 @@ class Prices:
 
     def exactly(self, sizes: Mapping[str, int]) -> Quote:
         return self._quote(lambda length: abs(evaluate(length, sizes)))
+
+    def exact_run(self, sizes: Mapping[str, int]) -> float:
+        """`exactly(sizes).run`, which is all that a cheap call needs."""
+        return self._run.at(lambda length: abs(evaluate(length, sizes)))
 
     def padded(self, bucket: Bucket) -> Quote:
         rungs, pinned = dict(bucket.rungs), {*bucket.pinned}

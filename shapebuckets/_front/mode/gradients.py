@@ -55,7 +55,8 @@ class Gradients:
             values, tangents = transformation.unwrap(leaves)
             avals, wrt = [*map(jax.typeof, values)], present(tangents)
             kinds = [(each.dtype, each.weak_type, each.ndim) for each in avals]
-            key = entry.function, tree, wrt, statics, repr(statics), _jax.jit_key(), *kinds
+            spelled = *statics.values(), repr(statics)  # 1 and 1.0 are equal, but trace apart
+            key = entry.function, tree, wrt, spelled, _jax.jit_key(), *kinds
             passes = self._known.get(key)
         except (AttributeError, OverflowError, TypeError, ValueError):  # JAX has its own errors
             return entry.trace()

@@ -119,10 +119,10 @@ class Mode:
         return self._trace(entry, sighting)
 
     def _plan_untraced(self, sighting: Sighting) -> Planned | None:
-        shortcut, numbers, leaves = sighting
+        shortcut, numbers, leaves, key = sighting
         if not (caller := shortcut.caller) or repeats_a_donation(leaves, caller.donated):
             return None
-        if warm := shortcut.warm.get(key := sighting.key):
+        if warm := shortcut.warm.get(key):
             if not warm.is_hot and (executable := warm.executable()):
                 return Planned(warm, executable, True)
             # A trace would see the state as it is now, where JAX would have kept its first trace.
@@ -136,8 +136,8 @@ class Mode:
         return planned
 
     def _trace(self, entry: Entry, sighting: Sighting) -> Traced:
-        shortcut, numbers, leaves = sighting
-        has_a_trace = shortcut.warm.get(key := sighting.key, False) is None
+        shortcut, numbers, leaves, key = sighting
+        has_a_trace = shortcut.warm.get(key, False) is None
         is_hopeless = shortcut.is_closed or has_a_trace
         traced = entry.trace() if is_hopeless else shortcut.observe(numbers, entry.trace)
         compiles.explain_trace(shortcut.why_traced)
@@ -241,11 +241,14 @@ class Mode:
         if compiles.is_falling_back():  # the bucketed function counts the call, and its compiles
             return Owner(caller.name, self._programs.tally)
         name = EAGER if caller.is_eager else caller.name
+        return Owner(caller.name, self._tallies.get(name) or self._new_tally(name))
+
+    def _new_tally(self, name: str) -> Tally:
         with self._lock:
             name = name if name in self._tallies or len(self._tallies) < _MOST_NAMES else OTHER
             if name not in self._tallies:
                 self._tallies[name] = new_tally(name, self._cache._occupancy)
-            return Owner(caller.name, self._tallies[name])
+            return self._tallies[name]
 
 
 def _is_debugged() -> bool:

@@ -1,8 +1,9 @@
 """Sorts the calls that JAX is about to trace by all but their sizes. Each kind has a `Shortcut`."""
 
+import functools
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,11 +30,8 @@ class Sighting(NamedTuple):
     shortcut: Shortcut
     numbers: Numbers
     leaves: list[Any]
-
-    @property
-    def key(self) -> Hashable:
-        """What one plan serves. A NumPy array and a JAX array are padded in different ways."""
-        return self.numbers, *map(type, self.leaves)
+    key: Hashable
+    """What one plan serves. A NumPy array and a JAX array are padded in different ways."""
 
 
 class _Function:
@@ -67,11 +65,11 @@ class Shortcuts:
 
     def find(self, entry: Entry) -> Sighting | None:
         """None for a call that can have no shortcut, or whose error is JAX's to raise."""
-        numbers: list[int] = []
+        found: list[int] = []
         try:
             leaves, tree, statics = entry.split()
-            kinds = [_kind(leaf, numbers) for leaf in leaves]
-            key = tree, _without_sizes(statics, numbers), _jax.jit_key(), *kinds
+            kinds, values = _kinds(leaves, found), _without_sizes(statics.values(), found)
+            key = tree, kinds, values, _jax.jit_key(), *statics
             function = self._function(entry)
             shortcut = function.shortcuts.get(key)
         except (OverflowError, TypeError, ValueError):
@@ -86,7 +84,8 @@ class Shortcuts:
             shortcut = Shortcut(_flat(entry.caller(tree), statics), [*map(jax.typeof, leaves)])
             shortcut.objects = [] if entry.primitive else users_objects(tree, statics)
             remember(function.shortcuts, key, shortcut, _MOST_KINDS)
-        sighting = Sighting(shortcut, (*numbers,), leaves)
+        numbers = tuple(found)
+        sighting = Sighting(shortcut, numbers, leaves, (numbers, *map(type, leaves)))
         # JAX takes equal objects for one at a size that it knows. At a new size it reads them anew.
         is_new = shortcut.objects and sighting.key not in shortcut.warm
         if is_new and not are_alike(shortcut.objects, users_objects(tree, statics)):
@@ -109,29 +108,40 @@ def is_as_given(traced: Traced, leaves: Sequence[Any]) -> bool:
     return [*map(jax.typeof, leaves)] == [*traced.jaxpr.in_avals]
 
 
-def _kind(leaf: Any, numbers: list[int]) -> Hashable:
-    """All that matters of a leaf but its lengths, which are added to `numbers`."""
-    is_array = type(leaf) is _jax.ArrayImpl
-    aval = leaf.aval if is_array else jax.typeof(leaf)
+def _kinds(leaves: Sequence[Any], numbers: list[int]) -> Hashable:
+    """All that matters of the leaves but their lengths, which are added to `numbers`."""
+    kinds = []
+    for leaf in leaves:
+        is_array = type(leaf) is _jax.ArrayImpl
+        kind, shape = _kind_and_shape(leaf.aval if is_array else jax.typeof(leaf))
+        numbers += shape
+        if (not is_array or _jax.is_committed(leaf)) and (where := placement(leaf)):
+            kind = kind, where, own_layout(leaf)
+        kinds.append(kind)
+    return tuple(kinds)
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_and_shape(aval: _jax.Aval) -> tuple[Hashable, tuple[int, ...]]:
     if type(aval) is not _jax.ShapedArray:
         raise TypeError("a `Ref` or a token cannot be padded")
-    numbers += (shape := aval.shape)
     # JAX broadcasts an axis of length 1, and takes paths of its own for an empty array.
-    axes = tuple([min(n, 2) for n in shape]) if 1 in shape or 0 in shape else len(shape)
-    if is_array and not leaf.committed:
-        return aval.dtype, aval.weak_type, axes
-    where = placement(leaf)
-    kind = aval.dtype, aval.weak_type, axes
-    return (*kind, where, own_layout(leaf)) if where else kind
+    axes = tuple([min(n, 2) for n in aval.shape])
+    return (aval.dtype, aval.weak_type, axes), aval.shape
 
 
-def _without_sizes(value: Any, numbers: list[int]) -> Any:
-    if (kind := type(value)) is tuple:
-        return tuple([_without_sizes(each, numbers) for each in value])
-    if kind in _INTS and value >= SMALLEST_DISTINCTIVE_SIZE:
-        numbers.append(int(value))
-        return _SIZE, kind
-    return kind, value  # 1 and 1.0 are equal, but do not trace alike
+def _without_sizes(values: Iterable[Any], numbers: list[int]) -> Hashable:
+    """All that matters of static values but the sizes among them, which are added to `numbers`."""
+    rest: list[Any] = []
+    for value in values:
+        if (kind := type(value)) is tuple:
+            rest += kind, value and _without_sizes(value, numbers)
+        elif kind in _INTS and value >= SMALLEST_DISTINCTIVE_SIZE:
+            numbers.append(int(value))
+            rest += kind, _SIZE
+        else:
+            rest += kind, value  # 1 and 1.0 are equal, but do not trace alike
+    return tuple(rest)
 
 
 def _with_sizes(value: Any, sizes: Iterator[Any]) -> Any:
@@ -146,7 +156,12 @@ def _with_sizes(value: Any, sizes: Iterator[Any]) -> Any:
 def _flat(
     call: Callable[[Sequence[Any], Statics], Any], statics: Statics
 ) -> Callable[[Sequence[Any], Sequence[Any]], Any]:
-    return lambda leaves, sizes: call(leaves, _with_sizes(statics, iter(sizes)))
+    places, values = [*statics], (*statics.values(),)
+
+    def call_at(leaves: Sequence[Any], sizes: Sequence[Any]) -> Any:
+        return call(leaves, dict(zip(places, _with_sizes(values, iter(sizes)), strict=True)))
+
+    return call_at
 
 
 def _has_a_program(statics: Statics) -> bool:

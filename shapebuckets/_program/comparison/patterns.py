@@ -41,13 +41,12 @@ class Patterns:
 
     def at(self, sizes: Mapping[str, int]) -> Hashable:
         """The pattern at these sizes: a key that says which lengths are equal."""
-        values, first = [evaluate(length, sizes) for length in self._colliding_lengths], {}  # type: ignore[var-annotated]
-        return tuple(
-            (first.setdefault(value, i), value in rivals and value)
-            for i, (value, rivals) in enumerate(
-                zip(values, self._colliding_lengths.values(), strict=True)
-            )
-        )
+        seen: dict[int, int] = {}
+        pattern: list[int] = []
+        for length, rivals in self._colliding_lengths.items():
+            value = evaluate(length, sizes)
+            pattern += seen.setdefault(value, len(seen)), value if value in rivals else -1
+        return tuple(pattern)
 
     def guards(self, sizes: Mapping[str, int]) -> list[Guard]:
         """The sizes that pass these have the same pattern."""
