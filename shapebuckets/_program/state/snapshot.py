@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,13 @@ class Snapshot:
         self._sized: list[Any] = []
         self._wholes: list[Any] = []
         self._views: list[Any] = []
-        self._instances: list[Any] = []
         self._outlined: list[Any] = []
-        self._readers: list[Callable[[], Any]] = []
+        self._readers: list[Callable[[Any], Any]] = []
+        self._owners: list[Any] = []
         self._buffers: list[Any] = []
+        self._frozen: list[Any] = []
+        """The contents of tuples, which are compared between snapshots but need no second read."""
+        self._places: set[Hashable] = set()
         self._values: list[Any] = []
         self._facts: list[Any] = []
         self.possible_counters: set[tuple[int, Any]] = set()
@@ -38,29 +41,33 @@ class Snapshot:
 
     def add_entry(self, table: dict[Any, Any], key: Any) -> Any:
         """Record one entry of a dict. Return its value, or `MISSING`."""
-        self._dicts.append(table)
-        self._keys.append(key)
+        if self._is_new("entry", id(table), key):
+            self._dicts.append(table)
+            self._keys.append(key)
         return dict.get(table, key, MISSING)
 
-    def add_items(self, view: Iterable[Any]) -> list[Any]:
+    def add_keys(self, table: dict[Any, Any]) -> None:
+        if self._is_new("keys", id(table)):
+            self.add_items(table.keys())
+
+    def add_items(self, view: Any) -> list[Any]:
         """Record and return the items of a live view of a container, such as `dict.keys()`."""
         self._sized.append(view)
-        self._views.append(view)
+        if len(view):
+            self._views.append(view)
         return [*view]
 
     def add_growing_dict(self, table: dict[Any, Any]) -> list[Any]:
         """Record and return the values of a dict that may grow, but must keep the values it has."""
         values, unchanged = [*table.values()], object()
 
-        def read() -> object:
+        def read(table: dict[Any, Any]) -> object:
             now = [*table.values()]
             return len(now) >= len(values) and all(map(operator.is_, now, values)) and unchanged
 
-        self._readers += [read] * bool(values)
+        if values:
+            self.add_reader(read, table)
         return values
-
-    def add_class_of(self, instance: Any) -> None:
-        self._instances.append(instance)
 
     def add_outline(self, array: np.ndarray) -> None:
         """For an array of which only the shape and the dtype are read."""
@@ -68,6 +75,12 @@ class Snapshot:
 
     def add_whole(self, holder: Any) -> list[Any]:
         """Record and return the contents of a container, or of any other built-in object."""
+        contents = gc.get_referents(holder)
+        if not self._is_new("whole", id(holder)):
+            return contents
+        if type(holder) is tuple:
+            self._frozen += len(holder), *contents
+            return contents
         self._wholes.append(holder)
         for base in OrderedDict, dict:  # the collector does not show keys that are strings
             if issubclass(type(holder), base):
@@ -75,22 +88,27 @@ class Snapshot:
                 break
         if type(holder) in _CONTAINERS:
             self._sized.append(holder)
-        return gc.get_referents(holder)
+        return contents
 
-    def add_reader(self, read: Callable[[], Any]) -> Any:
-        self._readers.append(read)
-        return read()
+    def add_reader(self, read: Callable[[Any], Any], owner: Any) -> Any:
+        """Record and return `read(owner)`. A later `AttributeError` counts as a change."""
+        value = read(owner)
+        if self._is_new(read, id(owner)):
+            self._readers.append(read)
+            self._owners.append(owner)
+        return value
 
     def add_buffer(self, buffer: Any) -> None:
         """For an array, which may be edited in place."""
         self._buffers.append(buffer)
 
     def seal(self) -> None:
-        self._values, self._facts = [*self._read_values()], self._read_facts()
+        self._values, self._facts = self._read_values(), self._read_facts()
+        self._places.clear()
 
     def holds(self) -> bool:
         """Whether every place has the very object that it had, and every array the same bytes."""
-        now = [*self._read_values()]
+        now = self._read_values()
         return (
             len(now) == len(self._values)
             and all(map(operator.is_, now, self._values))
@@ -113,20 +131,28 @@ class Snapshot:
 
     def equals(self, other: "Snapshot") -> bool:
         """Whether two snapshots have equal values, even if some were replaced by equal objects."""
-        outlines = [(len(each._values), each._keys, each._facts) for each in (self, other)]
-        if outlines[0] != outlines[1] or not all(map(_is_alike, self._values, other._values)):
+        ours, theirs = ([*each._values, *each._frozen] for each in (self, other))
+        outlines = [(len(x._values), len(x._frozen), x._keys, x._facts) for x in (self, other)]
+        if outlines[0] != outlines[1] or not all(map(_is_alike, ours, theirs)):
             return False
         # Containers are alike if their types are, so also check that the same places share one.
-        return _sharing(self._values) == _sharing(other._values)
+        return _sharing(ours) == _sharing(theirs)
 
-    def _read_values(self) -> Iterator[Any]:
-        return itertools.chain(
-            map(dict.get, self._dicts, self._keys, itertools.repeat(MISSING)),
-            gc.get_referents(*self._wholes),
-            *self._views,
-            map(type, self._instances),
-            map(operator.call, self._readers),
-        )
+    def _is_new(self, *place: Hashable) -> bool:
+        """Several paths may lead to one place, which is read only once."""
+        is_new = place not in self._places
+        self._places.add(place)
+        return is_new
+
+    def _read_values(self) -> list[Any]:
+        values = [*map(dict.get, self._dicts, self._keys, itertools.repeat(MISSING))]
+        values += gc.get_referents(*self._wholes)
+        values += itertools.chain(*self._views)
+        try:
+            values += map(operator.call, self._readers, self._owners)
+        except AttributeError:  # a slot has been emptied
+            values.append(object())
+        return values
 
     def _read_facts(self) -> list[Any]:
         return [

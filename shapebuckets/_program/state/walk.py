@@ -56,6 +56,7 @@ _ONLY_NUMBER_OBJECTS = ("flax.ids",)
 _IMMUTABLE_TYPE = 1 << 8  # a flag that no class written in Python has
 _OURS = __name__.partition(".")[0]
 _METHODS = (types.FunctionType, classmethod, staticmethod)
+_FUNCTION_PARTS = [*map(operator.attrgetter, ["__code__", "__defaults__", "__kwdefaults__"])]
 _CACHED_FUNCTION = type(functools.cache(abs))
 
 _ignored: list[object] = []
@@ -112,7 +113,7 @@ class _Walk:
         if type(value) is dict:
             self._follow(self.snapshot.add_entry(value, key), rest)
         elif type(value) in (list, tuple) and type(key) is int:
-            self._follow(self.snapshot.add_reader(functools.partial(_item, value, key)), rest)
+            self._follow(self.snapshot.add_reader(functools.partial(_item, key), value), rest)
         else:
             self._follow(value)
 
@@ -140,7 +141,7 @@ class _Walk:
         if kind is types.FunctionType:
             self._function(value, path)
         elif issubclass(kind, logging.Logger):  # only its level and `disabled` can affect a trace
-            self.snapshot.add_reader(functools.partial(logging.Logger.getEffectiveLevel, value))
+            self.snapshot.add_reader(logging.Logger.getEffectiveLevel, value)
             self.snapshot.add_entry(vars(value), "disabled")
         elif issubclass(kind, types.ModuleType):
             if _owner(value) != BELOW and not is_trusted(vars(value).get("__name__")):
@@ -162,8 +163,8 @@ class _Walk:
                 self._follow(each)
             return
         if id(code) in self._reads.code:
-            for part in "__code__", "__defaults__", "__kwdefaults__":
-                self._follow(self.snapshot.add_reader(functools.partial(getattr, function, part)))
+            for read in _FUNCTION_PARTS:
+                self._follow(self.snapshot.add_reader(read, function))
             for name, cell in cells:
                 if paths := self._reads.cells.get(name):
                     for contents in self.snapshot.add_whole(cell):
@@ -207,15 +208,15 @@ class _Walk:
         kind = type(value)
         self._follow(kind, path)
         if issubclass(kind, threading.local):
-            self._follow(self.snapshot.add_reader(functools.partial(attributes, value)), path)
+            self._follow(self.snapshot.add_reader(attributes, value), path)
             return
         if kind.__dictoffset__:
             # JAX reads a node's fields, and calls NumPy's methods, where we do not watch.
             is_numpys = str(kind.__module__).partition(".")[0] == "numpy"
             is_open = is_numpys or not jax.tree_util.all_leaves([value])
             self._namespace(attributes(value), value, path, is_open)
-            self.snapshot.add_reader(functools.partial(attributes, value))
-            self.snapshot.add_class_of(value)
+            self.snapshot.add_reader(attributes, value)
+            self.snapshot.add_reader(type, value)
         base = next(each for each in kind.__mro__ if _is_native(each))
         # A base no larger than `object` has no state of its own, as with a `msgspec.Struct`.
         if base.__basicsize__ > object.__basicsize__ and base is not types.SimpleNamespace:
@@ -236,7 +237,7 @@ class _Walk:
                 raise _CannotFollow
             self.snapshot.add_buffer(value)
         elif base is contextvars.ContextVar:
-            self._follow(self.snapshot.add_reader(functools.partial(value.get, MISSING)), path)
+            self._follow(self.snapshot.add_reader(value.get, MISSING), path)
         elif base is _CACHED_FUNCTION and _owner(sys.modules.get(value.__module__)) != USER:
             # The cache grows at every trace, which is no change.
             for each in gc.get_referents(value):
@@ -276,14 +277,15 @@ class _Walk:
             if type(member) is types.MemberDescriptorType and (
                 paths := self._paths(name, path, not jax.tree_util.all_leaves([value]))
             ):
-                read = functools.partial(_slot, member, value)
-                self._follow_each(self.snapshot.add_reader(read), paths)
+                is_empty = _slot(member, value) is MISSING
+                read = functools.partial(_slot, member) if is_empty else member.__get__
+                self._follow_each(self.snapshot.add_reader(read, value), paths)
 
     def _namespace(
         self, namespace: dict[str, Any], owner: Any, path: Path, is_open: bool = False
     ) -> None:
         """Record a namespace's keys. Follow the attributes that code names, or all if `is_open`."""
-        self.snapshot.add_items(namespace.keys())
+        self.snapshot.add_keys(namespace)
         for name in [*namespace]:
             if type(namespace.get(name)) is int and _is_a_librarys(type(owner)):
                 if (id(namespace), name) in self._reads.counters:
@@ -357,7 +359,7 @@ def _is_native(cls: type) -> bool:
     return has_own_layout or bool(cls.__flags__ & _IMMUTABLE_TYPE)
 
 
-def _item(sequence: Any, index: int) -> Any:
+def _item(index: int, sequence: Any) -> Any:
     return sequence[index] if -len(sequence) <= index < len(sequence) else MISSING
 
 
