@@ -1,4 +1,4 @@
-"""A light program that its caller waits for runs in that caller's thread."""
+"""A light program runs in its caller's thread."""
 
 import json
 
@@ -21,10 +21,11 @@ def runs_inline(function, rows=11, **options):
     return f._engine.compiler.source(route).runs_inline
 
 
-def test_it_is_chosen_only_where_the_caller_would_wait():
+def test_it_is_chosen_for_light_runs_unless_they_return_padded_arrays():
     assert runs_inline(jnp.tanh)
     assert runs_inline(lambda x: x.sum(), returns="numpy")
-    assert not runs_inline(lambda x: x.sum())
+    assert runs_inline(lambda x: x.sum())
+    assert not runs_inline(lambda x: x.sum(), rows=10**5)
     assert not runs_inline(jnp.tanh, returns="padded")
 
 
