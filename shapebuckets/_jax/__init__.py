@@ -44,7 +44,8 @@ During a trace with a size that depends on data, these hooks act in its thread (
 The process-wide mode diverts `pjit._pjit_call_impl_python` in every thread that has not paused it,
 as the eager fallback does in its own (`dispatching.py`). To answer with no trace it diverts
 `pjit._infer_params`, and keeps a table on each jitted function's `cache_miss` (`entering.py`). It
-evicts the user's functions from `trace_to_jaxpr` too.
+diverts `numpy.indexing._gather` (`gathering.py`), and evicts the user's functions from
+`trace_to_jaxpr`.
 
 While a trace runs that will serve other sizes, `sys.setprofile` is set in its thread, to learn
 which Python code runs (`watching.py`).

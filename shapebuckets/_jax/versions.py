@@ -167,6 +167,17 @@ MODE = Feature(
         "jax._src.pjit": "_need_to_rebuild_with_fdo _pjit_call_impl_python",
     },
 )
+GATHER = "jax._src.numpy.indexing:_gather"
+INDEXING = Feature(
+    "the process-wide mode serves indexing by an array as several operations",
+    names={
+        "jax._src.config": "error_checking_behavior_oob",
+        "jax._src.numpy.indexing": "NDIndexer",
+    },
+    attributes={"jax._src.numpy.indexing:NDIndexer": "from_raw_indices indices"},
+    helpers=[GATHER],
+    parameters={GATHER: "arr dynamic_idx treedef"},
+)
 INFER = "jax._src.pjit:_infer_params"
 SHORTCUTS = Feature(
     "the process-wide mode traces at each new size",

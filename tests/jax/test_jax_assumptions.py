@@ -32,6 +32,7 @@ from shapebuckets._jax import (
     entering,
     errors,
     forwarding,
+    gathering,
     guards,
     hooks,
     patches,
@@ -677,6 +678,21 @@ def test_an_eager_primitive_shows_its_parameters_before_it_is_traced():
     assert seen == [(lax.rev_p, (1,))]
 
 
+@relies_on("NDIndexer from_raw_indices indices")
+def test_a_gather_can_be_given_its_index_again():
+    x = jnp.arange(12).reshape(3, 4)
+    with gathering.intercepting(lambda: True).installed():
+        assert x[:, np.array([-1, 0])].tolist() == [[3, 0], [7, 4], [11, 8]]
+    assert gathering._jitted(gathering.indexing._gather)._cache_size()
+
+
+@relies_on("error_checking_behavior_oob")
+def test_a_gather_that_checks_its_bounds_is_left_to_jax():
+    assert not gathering._is_special()
+    with gathering.config.error_checking_behavior_oob("raise"):
+        assert gathering._is_special()
+
+
 def ones():
     return jnp.ones(4)
 
@@ -709,6 +725,7 @@ REACHED_BY = {
     versions.FLATTEN: lambda: lax.associative_scan(jnp.add, ones()),
     versions.REDUCE_JVP: lambda: jax.grad(jnp.prod)(ones()),
     dispatching._NAME: lambda: jax.jit(lambda: 1)(),
+    versions.GATHER: lambda: ones()[np.arange(2)],
     versions.INFER: lambda: jax.jit(lambda: 1)(),
     versions.COMPILE: lambda: jax.jit(lambda: 1)(),
     # Only a persistent cache reaches these, as in the test of our store.

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from ..._engine.compiling.cache import Cache
-from ..._jax import dispatching, entering
+from ..._jax import dispatching, entering, gathering
 from ..._observe import compiles
 from ..._sizes.ladders import Ladders, OneLadder
 from .mode import Mode
@@ -191,11 +191,12 @@ def _enter(entry: entering.Entry) -> Any:
 
 @contextlib.contextmanager
 def _intercepting() -> Iterator[None]:
-    with _MISSES.installed(), _ENTRIES.installed():
+    with _MISSES.installed(), _ENTRIES.installed(), _GATHERS.installed():
         yield
 
 
 _MISSES = dispatching.intercepting(_answer, _current)
 _ENTRIES = entering.intercepting(_enter, _current, _MISSES)
+_GATHERS = gathering.intercepting(_current)
 _SCANS = Scans(_current, _served_lengths_vary)
 dispatching.hide_from_tracebacks(__file__)
