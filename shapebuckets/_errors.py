@@ -7,6 +7,8 @@ INSIDE_LIBRARY = ", inside the library {} at "
 """In a `source`, what stands between the user's line and the library's."""
 NOTHING_TO_DO = "none is needed"
 """How a fix begins when there is no action to take."""
+NOTHING_TO_FIX = ", so there is nothing to fix"
+"""How the `detail` of a fallback ends when it has no way out, and needs none."""
 
 
 class SizeError(ValueError):

@@ -192,7 +192,9 @@ class Programs:
             fallback = error.fallback
         except Exception as error:  # the program must go on, whatever is wrong with our code
             reraise_if_from_a_signal(error)
-            detail = f"masking it raised {type(error).__name__}"
+            detail = (
+                f"masking it raised {type(error).__name__}; report the logged bug to shapebuckets"
+            )
             bug = Bug("error", detail, trace=traceback.format_exc())
             fallback = OUT_OF_MEMORY if is_out_of_memory(error) else bug
         if isinstance(found, _Routed):  # a bug is reported only once

@@ -60,7 +60,7 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -308,6 +308,11 @@ def equation_source(equation: Equation) -> contextlib.AbstractContextManager[Any
 def equation_frames(equation: Equation) -> list[tuple[str, int]]:
     """File and line of each caller of an equation that is outside JAX, innermost first."""
     return frames_of(equation.source_info)
+
+
+def equation_stack(equation: Equation) -> Hashable:
+    """Equal for the equations that were made by the same calls, as in the turns of a loop."""
+    return equation.source_info.traceback  # type: ignore[no-any-return]
 
 
 def frames_of(source_info: Any) -> list[tuple[str, int]]:

@@ -25,7 +25,7 @@ from .moves import fit
 from .operand import Operand, has_zero
 from .origin import UNKNOWN
 from .rules.unsupported import advice
-from .size import Shape, Size, Sizes, Unmaskable, capacities, least
+from .size import BY_HAND, Shape, Size, Sizes, Unmaskable, capacities, least
 from .softmax import Softmaxes, softmaxes_in
 from .step import Step
 
@@ -118,7 +118,7 @@ class Evaluator:
         except _expected_errors(equation, operands) as error:
             summary = str(error).strip().partition("\n")[0]
             raise self._cannot_mask(
-                f"masking it raised {type(error).__name__}: {summary}"
+                f"masking it raised {type(error).__name__}: {summary}; {BY_HAND}"
             ) from error
         finally:
             self._stack.pop()
@@ -201,7 +201,7 @@ class Evaluator:
                 result = self._conform(first, equation.outvars[0]).moved_to()
                 self._definitions.note(condition.name, condition.holds(step, operands, result))
         else:
-            raise Unmaskable(advice(primitive.name))
+            raise self._cannot_mask(advice(primitive.name))
         return results if isinstance(results, list | tuple) else [results]
 
     def _conform(self, value: Any, variable: Any, enters_a_body: bool = False) -> Operand:

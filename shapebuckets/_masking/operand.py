@@ -57,7 +57,7 @@ class Operand:
         varying = self.varying_axes(axes)
         is_zero = type(value) is int and value == 0
         if varying and is_zero and not has_zero(self.dtype):
-            raise Unmaskable(f"{self.dtype} has no zero to pad with; convert it to a wider type")
+            raise Unmaskable(f"{self.dtype} has no zero to pad with", "convert it to a wider type")
         if not varying or (self.zero_padded and is_zero):
             return self.array
         return where(self.mask(varying), self.array, value)
@@ -83,7 +83,7 @@ def where(mask: jax.Array, array: jax.Array, otherwise: Any) -> jax.Array:
 
 def scalar(value: Any, dtype: Any) -> jax.Array:
     if dtype == jax.dtypes.float0:
-        raise Unmaskable("the gradient of an integer array holds no values; leave it out")
+        raise Unmaskable("the gradient of an integer array holds no values", "leave it out")
     is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
     return lax.full((), value if is_key else np.asarray(value, dtype), dtype)
 

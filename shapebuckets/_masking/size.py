@@ -26,9 +26,14 @@ _ON_DEVICE: dict[Function, Function] = {
 _CORRECTLY_ROUNDED = (operator.add, operator.sub, operator.mul, operator.truediv)
 _FLOAT32_INTEGER_BITS = 25
 
+BY_HAND = "keep the varying axis out of it, or mask it by hand with `sb.pad_to_bucket`"
+
 
 class Unmaskable(Exception):
-    """A rule cannot handle this use of its primitive. The message says why."""
+    """A rule cannot handle this use of its primitive. The message says why, and what to do."""
+
+    def __init__(self, why: str, way_out: str = BY_HAND) -> None:
+        super().__init__(f"{why}; {way_out}")
 
 
 @dataclass(frozen=True)
@@ -128,7 +133,8 @@ class Sizes:
         except KeyError:
             raise Unmaskable(
                 "a data-dependent size is used in Python arithmetic, or outside the loop or "
-                "branch that made it; write `jnp.asarray(k)` first, and keep it inside"
+                "branch that made it",
+                "write `jnp.asarray(k)` first, and keep it inside",
             ) from None
         if expr.text not in self.values and self._could_overflow(expr):
             raise Unmaskable(f"computing the size {expr} could overflow 32 bits")

@@ -19,11 +19,8 @@ from .operand import Operand
 from .origin import Known
 from .size import Unmaskable
 
-_FOR_FLOATS = (
-    "the last bits of floats such as `start + step * jnp.arange(n)` depend on the exact length; "
-    "compute them with NumPy"
-)
-_FOR_INTEGERS = f"an integer depends on rounding, and {_FOR_FLOATS}, or use integers throughout"
+_WHY = "the last bits of floats such as `start + step * jnp.arange(n)` depend on the exact length"
+_WAY_OUT = "compute them with NumPy"
 _SUMMING_FAMILIES = ("fourier", "linalg", "reductions", "scans", "windows")
 _TO_WHOLE_NUMBERS = ("ceil", "floor", "round")
 
@@ -41,7 +38,9 @@ def followed(
         return [*results]
     makes_integers = any(_is(y, np.integer) for y in results) and _floats_affect_integers(equation)
     if makes_integers or name in _TO_WHOLE_NUMBERS:
-        raise Unmaskable(_FOR_INTEGERS)
+        raise Unmaskable(
+            f"an integer depends on rounding, and {_WHY}", f"{_WAY_OUT}, or use integers throughout"
+        )
     return [
         replace(y, origin=replace(y.origin, is_uncertain=True))
         if y.origin.literal != 0 and not _is(y, np.integer)
@@ -53,7 +52,7 @@ def followed(
 def require_certain(results: Sequence[Operand]) -> None:
     """For a program whose floats are the operands of a later one, which may make them integers."""
     if any(y.origin.is_uncertain for y in results):
-        raise Unmaskable(_FOR_FLOATS)
+        raise Unmaskable(_WHY, _WAY_OUT)
 
 
 def _may_be_fused(name: str, operands: Sequence[Operand]) -> bool:

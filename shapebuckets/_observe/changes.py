@@ -9,11 +9,13 @@ import enum
 import functools
 import itertools
 import re
+import types
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 
 from .. import _jax
@@ -21,12 +23,13 @@ from .._jax.caches import OnClear
 from .._jax.compiling import Compiling, defined_at, settings
 from .._jax.source import BELOW, Place, owner_of
 from .tally import Count
+from .wording import cut
 
 _MOST_RECENT = 4
 _MOST_FACTS = 4096  # for a model with many arrays, only the last compile is kept
 _MOST_CHANGES = 16
 MOST_VALUES = 256
-_LONGEST_TEXT = 80
+_LONGEST_TEXT = 40
 _DEEPEST = 4
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")
 _PLAIN = bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, slice, range
@@ -35,6 +38,7 @@ _PLAIN = bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype
 class Aspect(enum.Enum):
     """What can change about an argument, in the order in which the user should fix it."""
 
+    CLEARED = enum.auto()
     FUNCTION = enum.auto()
     OBJECT = enum.auto()
     STATIC_INT = enum.auto()
@@ -44,6 +48,7 @@ class Aspect(enum.Enum):
     TREE = enum.auto()
     RANK = enum.auto()
     DTYPE = enum.auto()
+    COMMITTED = enum.auto()
     WEAK_TYPE = enum.auto()
     PLACEMENT = enum.auto()
     SETTING = enum.auto()
@@ -64,6 +69,11 @@ class Topic(NamedTuple):
     aspect: Aspect
     axis: int = 0
 
+    @property
+    def argument(self) -> str:
+        """Such as `state`, for the subject `state['step']`."""
+        return re.split(r"[.\[]", self.subject)[0] or self.subject
+
 
 @dataclass(frozen=True, slots=True)
 class Hashed:
@@ -71,6 +81,8 @@ class Hashed:
 
     text: str = field(compare=False)
     digest: int
+    orderless: int | None = field(default=None, compare=False)
+    """For a container: a digest that its items have in any order."""
 
     def __str__(self) -> str:
         return self.text
@@ -107,6 +119,7 @@ def _count_a_clear() -> None:
     _clears.value += 1
 
 
+_CLEARS = Topic("jax.clear_caches()", Aspect.CLEARED)
 _clears, _on_clear = Count(), OnClear(_count_a_clear)
 
 
@@ -114,19 +127,21 @@ def facts_of(compiling: Compiling, is_eager: bool) -> Facts:
     static = dict(itertools.starmap(_static, compiling.static.items()))
     placements = _placements(compiling.placements)
     results = {"the result": compiling.outputs[0]} if compiling.outputs else {}
-    in_force = _settings(settings())
+    in_force, cleared = _settings(settings()), {_CLEARS: clears()}
     if is_eager:
         # The user wrote neither JAX's function nor its static arguments, so shapes say more.
         inputs = {f"input {i}": aval for i, aval in enumerate(compiling.inputs.values(), 1)}
         parameters = {name: x for name, x in compiling.parameters.items() if not _jaxprs(x)}
         static |= dict(itertools.starmap(_static, parameters.items()))
-        return [_types(inputs), _types(results), static, in_force, _bodies(compiling), placements]
+        given = _types(inputs) | {Topic("the inputs", Aspect.COUNT): len(inputs)}
+        rest = _commitments(compiling.placements), cleared, _bodies(compiling), placements
+        return [given, _types(results), static, in_force, *rest]
     arrays = _types(compiling.arrays)
-    call = arrays | static | dict(_trees(compiling.trees))
+    call = arrays | static | dict(_trees(compiling.trees)) | _commitments(compiling.placements)
     if compiling.function is not None:
         call = {Topic(compiling.name, Aspect.FUNCTION): Identity(compiling.function)} | call
     program = arrays if compiling.inputs == compiling.arrays else _types(compiling.inputs)
-    return [call, program, in_force, placements]
+    return [call, program, in_force, placements, cleared]
 
 
 def facts_of_signature(
@@ -138,14 +153,28 @@ def facts_of_signature(
 ) -> Facts:
     """The facts of a bucketed function's call. The length of a varying axis is left out."""
     call = _types(arrays) | dict(itertools.starmap(_static, static.items())) | dict(_trees(trees))
-    return [call, _settings(in_force), _placements(placements)]
+    return [call | _commitments(placements), _settings(in_force), _placements(placements)]
+
+
+def _commitments(shardings: Mapping[str, Any]) -> dict[Topic, Value]:
+    """These are in the first tier: a restored checkpoint changes them along with weak types."""
+    return {Topic(name, Aspect.COMMITTED): each is not None for name, each in shardings.items()}
 
 
 def _placements(shardings: Mapping[str, Any]) -> dict[Topic, Value]:
-    return {
-        Topic(name, Aspect.PLACEMENT): "uncommitted" if sharding is None else _hashed(str(sharding))
-        for name, sharding in shardings.items()
-    }
+    placed = ((name, each) for name, each in shardings.items() if each is not None)
+    return {Topic(name, Aspect.PLACEMENT): _placement(each) for name, each in placed}
+
+
+def _placement(sharding: Any) -> Hashed:
+    """A sharding's own text begins with what most shardings have in common."""
+    if isinstance(sharding, jax.sharding.SingleDeviceSharding):
+        text = f"{next(iter(sharding.device_set))} ({sharding.memory_kind})"
+    elif isinstance(sharding, jax.NamedSharding):
+        text = f"{sharding.spec} on {dict(sharding.mesh.shape)}"
+    else:
+        text = str(sharding)
+    return Hashed(cut(text, _LONGEST_TEXT), hash(str(sharding)))
 
 
 def _settings(in_force: Mapping[str, Any]) -> dict[Topic, Value]:
@@ -159,6 +188,7 @@ def _shared(*facts: tuple[Topic, Value]) -> dict[Topic, Value]:
 
 
 _dtype_name = functools.lru_cache(maxsize=64)(str)  # NumPy is slow to spell one
+_weakness = functools.lru_cache(maxsize=64)(Hashed)  # the fix for a weak type names its dtype
 
 
 def _types(avals: Mapping[str, _jax.Aval]) -> dict[Topic, Value]:
@@ -166,8 +196,8 @@ def _types(avals: Mapping[str, _jax.Aval]) -> dict[Topic, Value]:
     for name, aval in avals.items():
         shape = getattr(aval, "shape", ())
         facts[Topic(name, Aspect.RANK)] = len(shape)
-        facts[Topic(name, Aspect.DTYPE)] = _dtype_name(getattr(aval, "dtype", ""))
-        facts[Topic(name, Aspect.WEAK_TYPE)] = getattr(aval, "weak_type", False)
+        facts[Topic(name, Aspect.DTYPE)] = dtype = _dtype_name(getattr(aval, "dtype", ""))
+        facts[Topic(name, Aspect.WEAK_TYPE)] = _weakness(dtype, getattr(aval, "weak_type", False))
         facts |= {Topic(name, Aspect.LENGTH, i): n for i, n in enumerate(shape) if type(n) is int}
     return facts
 
@@ -188,10 +218,16 @@ def _trees(trees: Mapping[str, Any]) -> Iterator[tuple[Topic, Value]]:
         yield Topic(name, Aspect.TREE, tree.num_leaves), _digest(tree)
 
 
-def _digest(tree: Any) -> int:
+def _digest(tree: Any) -> Hashed:
     # The text tells apart objects with no hash, and the hash those whose text is only their class.
-    data = tree.node_data()
-    return hash((_spelled(data), _value(data).digest, *map(_digest, tree.children())))
+    data, children = tree.node_data(), [*map(_digest, tree.children())]
+    digest = hash((_spelled(data), _value(data).digest, *children))
+    own = (data[0], _orderless(_value(data[1]))) if data else None
+    return Hashed("", digest, hash((own, *sorted(map(_orderless, children)))))
+
+
+def _orderless(value: Value) -> int:
+    return value.orderless or value.digest if isinstance(value, Hashed) else hash(value)
 
 
 def _jaxprs(parameter: Any) -> list[_jax.Jaxpr]:
@@ -209,18 +245,13 @@ def _bodies(compiling: Compiling) -> dict[Topic, Value]:
 
 
 def _value(value: Any) -> Hashed:
-    text = _spelled(value)
     # The text tells -1 from -2, which hash alike. But equal values may hold different addresses.
-    stable = _ADDRESS.sub("", text)
+    text, items = _ADDRESS.sub("", _spelled(value)), value if type(value) in (tuple, list) else ()
     try:
-        return Hashed(_hashed(text).text, hash((stable, value)))
+        digest, orderless = hash((text, value)), hash((*sorted(map(hash, items)),))
     except TypeError:  # unhashable
-        return _hashed(stable)
-
-
-def _hashed(text: str) -> Hashed:
-    short = text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - 3] + "..."
-    return Hashed(short, hash(text))
+        digest, orderless = hash(text), hash((*sorted(map(_spelled, items)),))
+    return Hashed(cut(text, _LONGEST_TEXT), digest, orderless if items else None)
 
 
 def _spelled(value: Any, depth: int = _DEEPEST) -> str:
@@ -239,7 +270,9 @@ def _spelled(value: Any, depth: int = _DEEPEST) -> str:
         fields = (f"{k}={_spelled(x, depth - 1)}" for k, x in items if type(k) is str)
         return f"{kind.__name__}({', '.join(fields)})"
     address = f" at {id(value):#x}" if _is_compared_by_identity(value) else ""
-    return f"<{kind.__name__}{address}>"
+    is_a_function = kind is types.FunctionType
+    name = value.__name__ if is_a_function else getattr(value, "__dict__", {}).get("__name__")
+    return f"{name}{address}" if type(name) is str else f"<{kind.__name__}{address}>"
 
 
 def _is_compared_by_identity(value: object) -> bool:
@@ -292,6 +325,18 @@ class History:
     """The latest comes first."""
     compiles: int = 0
     series: dict[Topic, Series] = field(default_factory=dict)
+    _orders: dict[int, int] = field(default_factory=dict)
+    """For each set of values that a call has had, a digest of their first order."""
+    _reordered: int = 0
+
+    @property
+    def most_changes(self) -> int:
+        return max((each.changes for each in self.series.values()), default=0)
+
+    @property
+    def is_mostly_reordered(self) -> bool:
+        """Whether most compiles were for the values of an earlier one, in another order."""
+        return 2 * self._reordered > self.compiles
 
     def add(self, facts: Facts) -> Differences:
         """Record a compile, and return what is new about it."""
@@ -306,7 +351,15 @@ class History:
         room = min(_MOST_RECENT, _MOST_FACTS // max(sum(map(len, facts)), 1))
         self.recent = [facts, *self.recent][: max(room, 1)]
         self.compiles += 1
+        self._note_order(facts[0])
         return news
+
+    def _note_order(self, call: Mapping[Topic, Value]) -> None:
+        values = sorted(hash((topic[1:], _orderless(value))) for topic, value in call.items())
+        unordered, ordered = hash((*values,)), hash((*call.items(),))
+        self._reordered += self._orders.get(unordered, ordered) != ordered
+        if len(self._orders) < MOST_VALUES:
+            self._orders.setdefault(unordered, ordered)
 
     def news(self, facts: Facts) -> Differences:
         """How a compile differs from the recent one that is most like it.

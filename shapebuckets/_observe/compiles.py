@@ -126,7 +126,12 @@ class _Stopwatch:
     """It leaves out the compiles and the traces that are timed while it runs."""
 
     def __init__(self) -> None:
-        self._start = time.perf_counter() - _thread.accounted_seconds
+        self._accounted = _thread.accounted_seconds
+        self._start = time.perf_counter() - self._accounted
+
+    @property
+    def has_left_out_any(self) -> bool:
+        return _thread.accounted_seconds != self._accounted
 
     def stop(self) -> float:
         seconds = max(time.perf_counter() - _thread.accounted_seconds - self._start, 0)
@@ -152,17 +157,18 @@ def after_a_trace(name: str) -> Iterator[Traced]:
     seconds, stopwatch = seconds * (of == name), _Stopwatch()
     yield (traced := Traced())
     why, _thread.why_traced = _thread.why_traced, None
+    has_compiled = stopwatch.has_left_out_any or not traced.is_served
     losses = Losses(traces=traced.is_served, trace_seconds=stopwatch.stop())
     sighting, transformed = _called()
     if not traced.is_served:
-        _thread.preparations[_jax.TRACE_EVENT], why = (name, seconds), None
+        _thread.preparations[_jax.TRACE_EVENT] = name, seconds
     elif transformed is None:
         losses.trace_seconds += seconds
     else:
         equations = len(_jax.open_jaxpr(transformed)[0].eqns)
         losses.trace_seconds += _SECONDS_PER_TRANSFORMED_EQUATION * equations
         why = retracing.TRANSFORMED
-    ledger.charge(sighting, losses, why)
+    ledger.charge(sighting, losses, None if has_compiled else why)
 
 
 def charge_a_function(tally: Tally, losses: Losses) -> None:

@@ -1,12 +1,13 @@
 """The bounded record of the time that each line has lost, from which the report is made."""
 
 import contextlib
+import copy
 import itertools
 import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,9 +17,10 @@ from .._errors import Fallback
 from .._jax.source import BELOW, Place, current_place, owner_of
 from .._program import idioms
 from . import retracing, totals
-from .changes import ABSORBED, MOST_VALUES, Differences, History, clears
+from .changes import ABSORBED, MOST_VALUES, Aspect, Differences, History, clears
 from .losses import Losses
-from .sightings import EXACT_BY_CHOICE, HOT, IN_FALLBACK, ModeBucket, Origin, Reason, Sighting
+from .outlines import Outlines
+from .sightings import EXACT_BY_CHOICE, HOT, IN_FALLBACK, ModeBucket, Origin, Sighting
 from .tally import EXACT, Tally
 from .totals import Cause
 from .warm_up import is_warming_up
@@ -29,8 +31,53 @@ _MOST_BURSTS = 512
 _LONGEST_PAUSE_IN_A_BURST = 0.25
 # The mode leaves two shapes of a program to JAX, and the smallest sizes may have another program.
 _MOST_NEW_IN_A_ROW = 4
-_CHANGING = idioms.fallback("changing program", "")
+# A large program is left to JAX for this many shapes.
+_MOST_NEW_OF_ONE_OUTLINE = 5
+_CHANGING = idioms.fallback(idioms.CHANGING_PROGRAM, "")
 _serials = itertools.count()
+
+
+@dataclass
+class Course(History):
+    """The compiles of one call in the source, such as one of a line's eager operations."""
+
+    outlines: Outlines = field(default_factory=Outlines)
+    is_under_the_mode: bool = False
+    buckets: Counter[str] = field(default_factory=Counter)
+    dimensions: Mapping[str, str] = field(default_factory=dict)
+    """Those of the latest bucket."""
+    fallbacks: Counter[Fallback] = field(default_factory=Counter)
+    """Why the mode left compiles to JAX."""
+    new_in_a_row: int = 0
+    """The number of shapes that the mode has taken for new, since it last made a bucket."""
+
+    def note(self, sighting: Sighting) -> None:
+        reason = sighting.reason
+        self.is_under_the_mode = reason is not None
+        if sighting.outline:
+            self.outlines.add(sighting.outline)
+        if isinstance(reason, Fallback):
+            _count_up(self.fallbacks, reason, 1)
+        elif isinstance(reason, ModeBucket):
+            _count_up(self.buckets, reason.bucket, 1)
+            self.dimensions, self.new_in_a_row = sighting.dimensions, 0
+        self.new_in_a_row += reason == EXACT_BY_CHOICE
+
+    def obstacle(self) -> Fallback | None:
+        """Why buckets do not stop the compiles, or would not. One stray call is no obstacle."""
+        for fallback, count in self.fallbacks.most_common(1):
+            if count > 1 or self.compiles < 1:
+                return fallback
+        return self.outlines.obstacle() or self.changing_program()
+
+    def changing_program(self) -> Fallback | None:
+        """Set if the mode keeps taking the call's programs for unrelated ones."""
+        known, aspects = self.outlines.changing_program(), {each.aspect for each in self.series}
+        is_long = self.new_in_a_row > (_MOST_NEW_IN_A_ROW if known else _MOST_NEW_OF_ONE_OUTLINE)
+        is_unexplained = aspects and aspects <= ABSORBED | {Aspect.STATIC}
+        if is_long and is_unexplained and not self.is_mostly_reordered:
+            return known or _CHANGING
+        return None
 
 
 @dataclass
@@ -62,12 +109,11 @@ class Entry:
     lost_at: float = 0.0
     waited_at: float = 0.0
     """When a call of a bucketed function last waited for one of these compiles."""
-    histories: dict[tuple[str, int], History] = field(default_factory=dict)
+    histories: dict[tuple[str, int], Course] = field(default_factory=dict)
     """By operation and path."""
-    new_in_a_row: Counter[tuple[str, int]] = field(default_factory=Counter)
-    """By operation and path, the number of shapes left to JAX since the mode last made a bucket."""
     buckets: Counter[str] = field(default_factory=Counter)
-    reason: Reason = None
+    dimensions: Mapping[str, str] = field(default_factory=dict)
+    """Those of the latest bucket."""
     has_a_ladder: bool = False
     """Whether the process-wide mode obeyed a ladder of the user's here."""
     is_in_trace: bool = False
@@ -157,12 +203,10 @@ def record(sighting: Sighting, seconds: float, from_disk: bool) -> None:
         entry.compiles += 1
         entry.from_disk += from_disk
         entry.seconds += seconds
-        is_repeat, news = _compare(entry, sighting)
+        course, is_repeat, news = _compare(entry, sighting)
         _recompiles += is_repeat and not sighting.bucket
-        if sighting.bucket in entry.buckets or len(entry.buckets) < MOST_VALUES:
-            entry.buckets.update([sighting.bucket] if sighting.bucket else [])
-        if _is_new_at_every_size(entry, sighting):
-            sighting = replace(sighting, reason=_CHANGING)
+        if sighting.reason == EXACT_BY_CHOICE:
+            sighting = replace(sighting, reason=course.changing_program() or sighting.reason)
         _copy_details(entry, sighting)
         cause = _cause(sighting, is_repeat)
         _count(entry, cause, seconds)
@@ -219,7 +263,7 @@ def explain(sighting: Sighting, is_fallback: bool) -> None:
     """Add the signature of a call to the bucketed function's compile that it has waited for."""
     with _lock:
         entry = _entry_for(sighting)
-        is_repeat, news = _compare(entry, sighting)
+        _, is_repeat, news = _compare(entry, sighting)
         # Another line may have made the compile, while this one waited for it.
         if entry.compiles and not is_warming_up():
             entry.waited_at = time.time()
@@ -227,17 +271,18 @@ def explain(sighting: Sighting, is_fallback: bool) -> None:
                 _count_recompile(entry)
 
 
-def foresee(sighting: Sighting) -> tuple[Entry, Differences]:
-    """An entry for a compile that has not happened, and what is new about it."""
+def foresee(sighting: Sighting) -> tuple[Entry, Course, Differences]:
+    """An entry and a course for a compile that has not happened, and what is new about it."""
     with _lock:
         known = _entry_for(sighting)
-        entry = Entry(known.origin, known.code, compiles=1)
-        entry.buckets.update([sighting.bucket] if sighting.bucket else [])
+        entry, earlier = Entry(known.origin, known.code, compiles=1), _course(known, sighting)
         entry.operations[sighting.operation] = 1
         _copy_details(entry, sighting)
-        history = _functions.get(_function_key(sighting)) or _history(known, sighting)
+        course = Course(outlines=copy.deepcopy(earlier.outlines))
+        course.note(sighting)
+        history = _functions.get(_function_key(sighting)) or earlier
         is_new_bucket = sighting.tally and sighting.bucket not in known.buckets
-        return entry, {} if is_new_bucket else history.news(sighting.facts)
+        return entry, course, {} if is_new_bucket else history.news(sighting.facts)
 
 
 @contextlib.contextmanager
@@ -250,32 +295,21 @@ def reading() -> Iterator[tuple[list[Entry], list[Burst]]]:
         yield entries, [*_bursts]
 
 
-def _compare(entry: Entry, sighting: Sighting) -> tuple[bool, Differences]:
-    """Add a compile to its histories. Returns whether it had a forerunner, and what has changed."""
-    history, key = _history(entry, sighting), (sighting.operation, sighting.path)
-    is_repeat, news = bool(history.recent), history.add(sighting.facts)
-    if key in entry.histories or len(entry.histories) < _MOST_PER_ENTRY:
-        entry.histories[key] = history
+def _compare(entry: Entry, sighting: Sighting) -> tuple[Course, bool, Differences]:
+    """Add a compile to its course. Also say whether it had a forerunner, and what has changed."""
+    course, courses = _course(entry, sighting), entry.histories
+    is_repeat, news = bool(course.recent), course.add(sighting.facts)
+    course.note(sighting)
+    courses.pop(key := (sighting.operation, sighting.path), None)
+    if (
+        len(courses) >= _MOST_PER_ENTRY
+    ):  # the operation that keeps compiling may be the last to come
+        del courses[min(courses, key=lambda each: courses[each].compiles)]
+    courses[key] = course
     # Two bucketed functions may have one name. Only a signature's path tells them apart.
     if sighting.origin.kind != "eager" and sighting.path:
         _functions.setdefault(_function_key(sighting), History()).add(sighting.facts)
-    return is_repeat, news
-
-
-def _is_new_at_every_size(entry: Entry, sighting: Sighting) -> bool:
-    """Whether a function traces to different operations at each size.
-
-    The process-wide mode cannot tell, since it sees each such trace as an unrelated program.
-    """
-    key = sighting.operation, sighting.path
-    if isinstance(sighting.reason, ModeBucket):
-        if entry.new_in_a_row.pop(key, 0) > _MOST_NEW_IN_A_ROW and entry.fallback is _CHANGING:
-            entry.fallback = None
-    elif sighting.reason == EXACT_BY_CHOICE and (history := entry.histories.get(key)):
-        entry.new_in_a_row[key] += 1
-        is_absorbed = {topic.aspect for topic in history.series} <= ABSORBED
-        return is_absorbed and entry.new_in_a_row[key] > _MOST_NEW_IN_A_ROW
-    return False
+    return course, is_repeat, news
 
 
 def _cause(sighting: Sighting, is_repeat: bool) -> Cause:
@@ -325,11 +359,11 @@ def _entry_for(sighting: Sighting) -> Entry:
     return _entries.get(origin) or Entry(origin, origin.place.code)
 
 
-def _history(entry: Entry, sighting: Sighting) -> History:
+def _course(entry: Entry, sighting: Sighting) -> Course:
     """A line's first compile of a function is compared with those that other lines caused."""
     elsewhere = _functions.get(_function_key(sighting))
     known = entry.histories.get((sighting.operation, sighting.path))
-    return known or History(elsewhere.recent if elsewhere else ())
+    return known or Course(elsewhere.recent if elsewhere else ())
 
 
 def _function_key(sighting: Sighting) -> Hashable:
@@ -339,7 +373,9 @@ def _function_key(sighting: Sighting) -> Hashable:
 def _copy_details(entry: Entry, sighting: Sighting) -> None:
     entry.library = sighting.library or entry.library
     entry.through = sighting.through
-    entry.reason = sighting.reason or entry.reason
+    entry.dimensions = sighting.dimensions or entry.dimensions
+    if sighting.bucket:
+        _count_up(entry.buckets, sighting.bucket, 1)
     entry.is_in_trace |= sighting.is_in_trace
     if isinstance(sighting.reason, Fallback):
         entry.fallback = sighting.reason

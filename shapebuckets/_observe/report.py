@@ -27,7 +27,7 @@ _COLUMNS = {
 }
 _ESTIMATED = ("padding", "transfers")
 _ESTIMATES = "~ marks an estimate from the arrays' shapes."
-_NO_FIX = "A row with no fix did no work twice, so there is nothing to do about it."
+_NO_FIX = "A row with no fix shows only work that is done once, so there is nothing to do."
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -62,7 +62,7 @@ class CompileRow(_Costs):
     - `transfer_seconds`: an estimate of the time spent copying arrays into and out of buckets.
     - `changed`: what differed between compiles.
     - `traced`: why it is traced at each size, though it needs no compile there.
-    - `fix`: what to do. It is empty if no work was done twice.
+    - `fix`: what to do. It is empty if the row has only work that is done once.
     - `needs_action`: whether `fix` names an action, and does not say that none is needed.
     """
 
@@ -154,8 +154,8 @@ def row_of(entry: ledger.Entry) -> CompileRow:
 
 def describe(sighting: Sighting) -> str:
     """A compile that is about to happen, in the words of its row."""
-    entry, news = ledger.foresee(sighting)
-    return "\n  ".join(_described(_row(entry, diagnosis.this_time(entry, sighting, news))))
+    entry, course, news = ledger.foresee(sighting)
+    return "\n  ".join(_described(_row(entry, diagnosis.this_time(entry, course, sighting, news))))
 
 
 def _row(entry: ledger.Entry, found: diagnosis.Diagnosis) -> CompileRow:

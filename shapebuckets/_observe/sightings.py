@@ -1,5 +1,6 @@
 """One compile, in the user's terms: whose it is, and which line led to it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Final, Literal, NamedTuple, TypeAlias
@@ -10,6 +11,7 @@ from .._jax.mapped import pmapped
 from .._jax.source import BELOW, USER, Place, current_place, definition_of, owner_of
 from .._sizes.spec import Axes
 from .changes import Aspect, Facts, Identity, Topic, facts_of
+from .outlines import Outline, outline
 from .tally import Tally
 
 Kind: TypeAlias = Literal["jit", "pmap", "eager", "bucketed"]
@@ -59,6 +61,7 @@ class Sighting:
     has_a_ladder: bool = False
     trace_seconds: float = 0.0
     """The part of the compile's time in which JAX traced."""
+    outline: Outline | None = None
     inputs: Sequence[str] = ()
     """The names of the program's inputs."""
     dimensions: Mapping[str, str] = field(default_factory=dict)
@@ -81,6 +84,7 @@ def of_jax(event_name: str, reason: Reason, is_in_trace: bool) -> Sighting:
         reason=reason,
         is_in_trace=is_in_trace,
         inputs=(*compiling.inputs,),
+        outline=None if compiling.jaxpr is None else outline(compiling.jaxpr),
     )
 
 
@@ -137,6 +141,9 @@ def with_dimensions(sighting: Sighting, axes: Mapping[int, Axes], paths: Sequenc
         for axis, dimension in enumerate(of_leaf):
             if dimension:
                 dimensions.setdefault(dimension, f"axis {axis} of {name}")
+    for name in re.findall(r"(\w+)=", sighting.bucket):
+        if not any(re.search(rf"\b{name}\b", each) for each in dimensions):
+            dimensions[name] = "a size that no argument has"
     return replace(sighting, dimensions=dimensions)
 
 

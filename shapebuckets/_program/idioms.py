@@ -5,6 +5,12 @@ import re
 from .._errors import Fallback
 
 CHANGED_STATE = "changed state"
+CHANGING_PROGRAM = "changing program"
+UNROLLED = (
+    "a Python loop adds operations as the size grows; loop with `lax.scan` or `jax.vmap`, and for "
+    "chunks, pad the axis to a whole number of them and reshape it first"
+)
+EXPONENT = "an int exponent is built into the program; write `x ** float(n)` for `x ** n`"
 # A template serves these, at the price of a trace for each new size.
 NEED_A_TEMPLATE = {
     "len(x)": "write `x.shape[0]` for `len(x)`",
@@ -23,8 +29,8 @@ NEED_A_TEMPLATE = {
     "size in a callback": "give the callback the size as an argument, and not in its closure",
     "caught error": "the function catches an error that JAX may raise only for a varying size; "
     "test shapes with `if` instead of `try`",
-    "concrete size": "this needs one concrete size; rewrite it, or mask by hand with "
-    "`sb.pad_to_bucket`",
+    "concrete size": "this needs one concrete size; compute it outside the function and pass it "
+    "as an argument, or mask by hand with `sb.pad_to_bucket`",
     "size in the result's tree": "keep sizes out of the result's static fields",
     "different program": "the function does something else than it did with a symbol for the size; "
     "write `isinstance(n, int)` for `type(n) is int`, compare shapes with `==`, and pass a random "
@@ -35,9 +41,9 @@ NEED_A_TEMPLATE = {
 FALL_BACK = {
     "range(n)": "write `jnp.arange(n)`, or loop with `lax.scan` or `lax.fori_loop`",
     "iteration": "loop over a varying axis with `lax.scan` or `jax.vmap`",
-    "changing program": "the operations differ from size to size, and not only their shapes and "
-    "numbers; loop with `lax.scan`, write `x ** float(n)` for `x ** n`, or mask by hand with "
-    "`sb.pad_to_bucket`",
+    CHANGING_PROGRAM: "the operations differ from size to size, and not only their shapes and "
+    "numbers; do that part with NumPy outside JAX, or pad the inputs to a few shapes, as "
+    "`sb.pad_to_bucket` does",
     "branches": "Python takes a different path for almost every size; "
     "use `jnp.where`, `lax.cond` or `lax.fori_loop`",
     "data-dependent size": "Python takes too many paths for a size that depends on the data, or "
@@ -51,10 +57,20 @@ REWRITES = NEED_A_TEMPLATE | FALL_BACK
 
 # `len`, `range` and the rest all call `__index__`, so only the user's source line tells them apart.
 _SPELLED = {"range(n)": r"\brange\(", "len(x)": r"\blen\("}
+# For a line that matches the pattern, the usual rewrite would not be enough.
+_BY_LINE = {
+    "len(x)": (
+        r"\b(np|numpy|scipy)\.[\w.]+\(.*\blen\(",
+        f"{REWRITES['len(x)']}; if NumPy makes an array of that length, make it outside the "
+        "function and pass it as an argument",
+    ),
+    CHANGING_PROGRAM: (r"\*\*|\b(integer_)?pow(er)?\(", EXPONENT),
+}
 
 
 def fallback(idiom: str, source: str) -> Fallback:
-    return Fallback(idiom, REWRITES[idiom], source)
+    pattern, better = _BY_LINE.get(idiom, ("", REWRITES[idiom]))
+    return Fallback(idiom, better if re.search(pattern, source) else REWRITES[idiom], source)
 
 
 def spelled_in(source: str) -> str:

@@ -82,7 +82,7 @@ class Opaque:
         ([(1.0, Settings(1)), (1.0, Settings(2))], "Settings(depth=1), Settings(depth=2)", "same"),
         ([(1.0, Opaque()) for _ in range(3)], "k: a new static object at each call", "__hash__"),
         ([(ones(2), 0), (ones(2, dtype="i4"), 0)], "x: the dtype took 2 values: float32", "dtype"),
-        ([(1.0, 0), (np.float32(1), 0)], "x: weakly typed", "jnp.float32(0)"),
+        ([(1.0, 0), (np.float32(1), 0)], "x: weakly typed", 'jnp.asarray(x, "float32")'),
         ([(ones(2), 0), (ones(3, 2), 0)], "x: the number of axes took 2 values", "number of axes"),
         ([([1.0], 0), ([1.0] * 4, 0)], "x: the number of arrays took 2 values, from 1 to 4", "map"),
         ([({"a": 1.0}, 0), ({"b": 1.0}, 0)], "x: the static part changed", "pass the arrays"),
@@ -101,6 +101,8 @@ def test_what_changed_in_the_arguments(calls, changed, fix):
 def test_a_placement_a_setting_and_a_cleared_cache():
     f = jax.jit(lambda x: x @ x)
     f(ones(2))
+    committed = next_line()
+    f(jax.device_put(ones(2), jax.devices()[0]))
     placed = next_line()
     f(jax.device_put(ones(2), jax.devices()[1]))
     with jax.default_matmul_precision("highest"):
@@ -111,7 +113,8 @@ def test_a_placement_a_setting_and_a_cleared_cache():
         cleared = next_line()
         f(ones(2))
     said = {row.line: row.changed for row in sb.compile_report()}
-    assert said[placed].startswith("x: the placement took 2 values: uncommitted, ")
+    assert said[placed].startswith("x: the placement took 2 values: cpu:0 (device), cpu:1")
+    assert said[committed].startswith("x: committed in only some calls")
     assert said[precise].startswith("jax_default_matmul_precision: the setting took 2 values")
     assert said[cleared] == "nothing in the arguments"
 
@@ -299,7 +302,7 @@ def test_the_mode_owns_up_to_a_program_that_is_new_at_every_size():
     unrolled = jax.jit(lambda x: sum(x[i] for i in range(len(x))))
     with sb.install():
         [unrolled(ones(n)) for n in range(2, 8)]
-    assert only_row().fix.startswith("it cannot be masked, because of changing program")
+    assert only_row().fix.startswith("each shape compiles, because of changing program at ")
 
 
 def test_a_function_that_is_decorated_at_each_call():
@@ -323,17 +326,17 @@ def test_the_process_wide_mode_can_explain_its_compiles(monkeypatch):
     for n in SIZES:
         with watcher.unmasked(Fallback("sort", "it has no rule")):
             f(ones(n))
-    assert only_row().fix == "it cannot be masked, because of sort: it has no rule"
+    assert only_row().fix == "each shape compiles, because of sort: it has no rule"
 
     def in_a_bucket(*args, **params):
-        with watcher.on_behalf((("n", 8),)), watcher.counted(tally, (("n", 8),)):
+        with watcher.on_behalf((("n", 8),)), watcher.counted(tally, (("n", 8),), {0: ("n",)}):
             return plain(*args, **params)
 
     ledger._entries.clear()
     for n in (4, 5):
         with watcher.exact_by_choice():
             f(ones(n))
-    assert only_row().fix == ""
+    assert only_row().fix.startswith("none is needed: the mode leaves the first few shapes")
 
     ledger._entries.clear()
     # It stands in for the mode, whose frames are the library's.
@@ -341,8 +344,9 @@ def test_the_process_wide_mode_can_explain_its_compiles(monkeypatch):
     monkeypatch.setattr(pjit, "_pjit_call_impl_python", in_a_bucket)
     f(ones(6))
     row = only_row()
-    assert (row.function, row.kind, row.code, row.fix) == ("<lambda>", "jit", "f(ones(6))", "")
-    assert row.changed.endswith("1 bucket: n=8")
+    assert (row.function, row.kind, row.code) == ("<lambda>", "jit", "f(ones(6))")
+    assert row.fix.startswith("none is needed: the mode buckets this line")
+    assert row.changed.endswith("1 bucket: n=8 (n is axis 0 of x)")
 
 
 def test_a_jax_whose_variables_have_changed_still_gets_a_row(monkeypatch):

@@ -19,12 +19,25 @@ from ..._jax.guards import transfers_are_guarded
 from ..._jax.meshes import is_spread
 from ..._program.jaxprs import nested
 
-_PLACED = Fallback(
-    "placement",
-    "it asks for a layout, uses pinned host memory, or closes over a committed array",
+_LAID_OUT = Fallback("placement", "it asks for a layout; give the `jit` only a sharding")
+_PINNED = Fallback(
+    "placement", "it uses pinned host memory; move the arrays to the device before the call"
 )
-_EMPTY = Fallback("empty array", "an empty array takes paths of its own through JAX")
-_NOT_AN_ARRAY = Fallback("not an array", "it takes or returns a `Ref` or a token")
+_CLOSED_OVER = Fallback(
+    "placement", "it closes over a committed array; pass that array as an argument"
+)
+_EMPTY = Fallback(
+    "empty array",
+    "JAX has another program for an array with no elements; skip the call when one is empty",
+)
+_NOT_AN_ARRAY = Fallback(
+    "not an array", "it takes or returns a `Ref` or a token; pass an array and return the new one"
+)
+DEBUGGED = Fallback(
+    "debugging",
+    "the mode stands aside under `jax_debug_nans`, `jax_debug_infs` and JAX's profile-guided "
+    "compiles; turn that setting off when you have finished with it",
+)
 
 
 def obstacle(miss: Miss) -> Fallback | None:
@@ -35,11 +48,13 @@ def obstacle(miss: Miss) -> Fallback | None:
     if any(0 in aval.shape for aval in avals):
         return _EMPTY
     constants = (constant for each in nested(miss.jaxpr) for constant in _jax.open_jaxpr(each)[1])
-    is_placed = miss.names_a_layout or any(map(placement, constants))
-    is_placed |= any(map(is_host_memory, miss.shardings))
-    if is_placed or any(map(_is_misplaced, miss.arguments, miss.in_shardings)):
-        return _PLACED
-    return None
+    if miss.names_a_layout:
+        return _LAID_OUT
+    if any(map(placement, constants)):
+        return _CLOSED_OVER
+    # An argument that is misplaced in any other way makes JAX raise, so no fix is ever shown.
+    is_misplaced = any(map(_is_misplaced, miss.arguments, miss.in_shardings))
+    return _PINNED if is_misplaced or any(map(is_host_memory, miss.shardings)) else None
 
 
 def is_only_pieces(miss: Miss) -> bool:

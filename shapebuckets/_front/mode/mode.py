@@ -39,6 +39,7 @@ from ..._sizes.ladders import Ladders
 from ..._tables import remember
 from ..compare import assert_agree
 from .eligibility import (
+    DEBUGGED,
     donations,
     has_float_iota,
     is_only_pieces,
@@ -154,7 +155,9 @@ class Mode:
         """`paused` keeps the operations that we make ourselves from coming back here."""
         just = vars(self._thread).pop("traced", None)
         miss, vote = with_vote(miss)
-        if _is_debugged() or repeats_a_donation(miss.arguments, miss.donated):
+        if _is_debugged():
+            return _exactly(miss, DEBUGGED)
+        if repeats_a_donation(miss.arguments, miss.donated):
             return miss.left_to_jax()
         key = _key(miss)
         known = self._known.get(miss.jaxpr) or self._known.setdefault(miss.jaxpr, {})

@@ -27,7 +27,9 @@ def at_true_shapes(
     `Size`.
     """
     if any(varies(*x.shape) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in operands):
-        raise Unmaskable("the host cannot trim an array of keys; pass `jax.random.key_data(keys)`")
+        raise Unmaskable(
+            "the host cannot trim an array of keys", "pass `jax.random.key_data(keys)`"
+        )
     shapes = [*(x.shape for x in operands), *results]
     ends = np.cumsum([len(shape) for shape in shapes])
     lengths = jnp.asarray([length(dim) for shape in shapes for dim in shape], np.int32)
@@ -57,7 +59,8 @@ def _padded(array: Any, shape: tuple[int, ...], padded_shape: tuple[int, ...]) -
 @rule("debug_print", limit="`partitioned=True`, or a varying array of keys")
 def debug_print(step: Step, *operands: Operand, **params: Any) -> list[Any]:
     _require_whole(params)
-    require_fixed(parameter_leaves(params), "what is printed, other than arrays and numbers,")
+    what, way_out = "what is printed, other than arrays and numbers,", "print `jnp.asarray(n)`"
+    require_fixed(parameter_leaves(params), what, way_out)
     on_host, arrays = at_true_shapes(functools.partial(step.primitive.impl, **params), operands)
     jax.debug.callback(on_host, *arrays, ordered=params["ordered"])
     return []
@@ -84,4 +87,4 @@ def callback(step: Step, *operands: Operand, callback: Callable[..., Any], **par
 
 def _require_whole(params: Mapping[str, Any]) -> None:
     if params.get("partitioned"):
-        raise Unmaskable("a shard has no true shape once it is padded; drop `partitioned=True`")
+        raise Unmaskable("a shard has no true shape once it is padded", "drop `partitioned=True`")

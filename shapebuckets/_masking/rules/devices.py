@@ -35,7 +35,9 @@ def shard_map(
     step: Step, *operands: Operand, jaxpr: Any, mesh: Any, in_specs: Any, out_specs: Any, **_: Any
 ) -> Any:
     if scopes.defined(jaxpr):
-        raise Unmaskable("each device would find a size of its own; keep the full shape")
+        raise Unmaskable(
+            "each device would find a size of its own", "keep the full shape, and use `jnp.where`"
+        )
     checked = [*conditions.assumed(jaxpr)]
     if checked and any(eqn.primitive is lax.while_p for each in nested(jaxpr) for eqn in each.eqns):
         raise Unmaskable("a `while` might not end on a device whose data the rules cannot serve")
@@ -101,7 +103,8 @@ GUARDS["jit"] = _guard_divisibility
 @rule("pbroadcast pmax pmin ppermute psum psum_invariant")
 def position_by_position(step: Step, x: Operand, *, axes: Any = (), **_: Any) -> Operand:
     """Every device has its padding in the same places, so garbage meets only garbage."""
-    require_fixed((x.shape[axis] for axis in axes if type(axis) is int), "an axis of a `vmap`")
+    mapped = (x.shape[axis] for axis in axes if type(axis) is int)
+    require_fixed(mapped, "an axis of a `vmap`", "reduce over that axis outside the `vmap`")
     return Operand(step.bind(x.array), step.shape, x.zero_padded)
 
 

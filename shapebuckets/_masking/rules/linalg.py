@@ -11,11 +11,11 @@ from jax import lax
 
 from ... import _jax
 from ..._program.symbolic.symbols import is_symbol
-from .. import conditions
+from .. import conditions, limits
 from ..moves import aligned, fit, fit_axis, shifted, window
 from ..operand import Operand, before, positions, scalar, where
-from ..size import Unmaskable, capacities, capacity, least, length, varies
-from ..step import Step, require_fixed
+from ..size import capacities, capacity, least, length, varies
+from ..step import Step, fixed, require_fixed
 from ..table import GUARDS, rule
 
 
@@ -58,10 +58,9 @@ def pivots_to_permutation(step: Step, pivots: Operand, *, permutation_size: Any)
 
 
 @rule("geqrf qr", limit="column pivoting with a varying number of columns")
-def householder(step: Step, a: Operand, *, pivoting: bool = False, **_: Any) -> Any:
+def householder(step: Step, a: Operand, **_: Any) -> Any:
     """A reflection leaves rows and columns of zeros as they are."""
-    if pivoting:
-        require_fixed(a.shape[-1:], "with pivoting, the number of columns")
+    step.require_its_limit(a)
     return step.bind(a.filled(0))
 
 
@@ -87,15 +86,15 @@ def apply_reflections(
 
 @rule("svd", limit="singular vectors when the shorter side varies")
 def svd(step: Step, a: Operand, *, compute_uv: bool, subset_by_index: Any, **_: Any) -> Any:
-    require_fixed(subset_by_index or (), "the subset of singular values")
+    require_fixed(subset_by_index or (), "the subset of singular values", "slice the whole result")
     if not compute_uv:
         return step.bind(a.filled(0))
-    require_fixed(step.shape[-1:], "for singular vectors, the shorter side of the matrix")
+    step.require_its_limit(a)
     short = capacity(step.shape[-1])
     if not varies(*a.shape[-2:]):
         return step.bind(a.filled(0))
     if short not in a.shape[-2:]:
-        raise Unmaskable("for singular vectors, the shorter side of the matrix must not vary")
+        raise fixed(*limits.BY_PRIMITIVE["svd"][:2])
 
     # Pad no further than the longest side for which LAPACK uses the same method.
     axis = -1 if a.shape[-2] == short else -2
@@ -121,20 +120,23 @@ def _long_from(short: int) -> int:
 
 def _same_lapack_path(equation: _jax.Equation) -> None:
     sides = equation.invars[0].aval.shape[-2:]
-    fixed = [side for side in sides if type(side) is int]
-    if equation.params["compute_uv"] and len(fixed) == 1:
+    known = [side for side in sides if type(side) is int]
+    if equation.params["compute_uv"] and len(known) == 1:
         (varying,) = (side for side in sides if type(side) is not int)
-        if varying <= fixed[0]:  # the shorter side cannot vary, so pin it
-            any(varying == side for side in range(fixed[0], 0, -1))
-        bool(varying >= _long_from(fixed[0]))
+        if varying <= known[0]:  # the shorter side cannot vary, so pin it
+            any(varying == side for side in range(known[0], 0, -1))
+        bool(varying >= _long_from(known[0]))
 
 
 GUARDS["svd"] = _same_lapack_path
 
 
-@rule("eig eigh hessenberg schur tridiagonal", limit="a matrix whose size varies (a batch may)")
+@rule(
+    "eig eigh hessenberg schur tridiagonal",
+    limit="a matrix whose size varies; the number of matrices may vary",
+)
 def batched_only(step: Step, a: Operand, **_: Any) -> Any:
-    require_fixed(a.shape[-2:], "the size of the matrix (the size of a batch may)")
+    step.require_its_limit(a)
     return step.bind(_with_identity(a))
 
 

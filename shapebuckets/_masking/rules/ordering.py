@@ -9,7 +9,7 @@ from jax import lax
 from ..moves import aligned
 from ..operand import Operand, has_sign, highest, lowest
 from ..size import capacity, varies
-from ..step import Step, require_fixed
+from ..step import Step
 from ..table import rule
 
 
@@ -64,6 +64,6 @@ def top_k(step: Step, x: Operand, *, k: Any, axis: int, **_: Any) -> Any:
 
 
 @rule("approx_top_k", limit="searching along a varying axis; use `lax.top_k`")
-def approx_top_k(step: Step, x: Operand, *, k: Any, reduction_dimension: int, **_: Any) -> Any:
-    require_fixed([k, x.shape[reduction_dimension]], "the axis searched (or use `lax.top_k`)")
+def approx_top_k(step: Step, x: Operand, **_: Any) -> Any:
+    step.require_its_limit(x)
     return step.bind(x.array)

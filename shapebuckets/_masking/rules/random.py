@@ -21,10 +21,10 @@ _LIMIT = "keys other than threefry, or `jax_threefry_partitionable=False`"
 
 def _require_threefry(keys: Operand, drawn: Shape) -> None:
     if not _jax.is_threefry(keys.dtype):
-        raise Unmaskable(f"the bits of {keys.dtype} depend on the whole shape; use threefry keys")
+        raise Unmaskable(f"the bits of {keys.dtype} depend on the whole shape", "use threefry keys")
     if varies(*drawn) and not jax.threefry_partitionable.value:
         raise Unmaskable(
-            "the bits depend on the whole shape unless jax_threefry_partitionable is on"
+            "the bits depend on the whole shape", "turn `jax_threefry_partitionable` on"
         )
 
 

@@ -22,7 +22,7 @@ def _keeps_padding(x: Operand, shape: Shape) -> bool:
 @rule("slice", limit="a stride that varies")
 def slice_(step: Step, x: Operand, *, start_indices: Shape, strides: Any, **_: Any) -> Operand:
     strides = strides or (1,) * x.ndim
-    require_fixed(strides, "the stride")
+    require_fixed(strides, "the stride", "index with an array: `x[stride * jnp.arange(count)]`")
     array = x.array
     for axis, (start, stride, size) in enumerate(
         zip(start_indices, strides, step.shape, strict=True)
@@ -85,7 +85,8 @@ def concatenate(step: Step, *operands: Operand, dimension: int) -> Operand:
 
 @rule("pad", limit="interior padding that varies")
 def pad(step: Step, x: Operand, value: Operand, *, padding_config: Any) -> jax.Array:
-    require_fixed((interior for _, _, interior in padding_config), "interior padding")
+    way_out = "set the values in a full array, with `.at[step * jnp.arange(n)].set(x)`"
+    require_fixed((interior for _, _, interior in padding_config), "interior padding", way_out)
     moving = [
         axis
         for axis, widths in enumerate(padding_config)

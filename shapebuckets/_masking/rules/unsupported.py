@@ -1,6 +1,6 @@
 """The primitives that have no rule, each with the way around it."""
 
-_BY_HAND = "keep the varying axis out of it, or mask it by hand with `sb.pad_to_bucket`"
+from ..size import BY_HAND
 
 _NAMES = {
     "its bits depend on the whole shape; use `jax.random` with the default threefry keys": """
@@ -15,7 +15,7 @@ _NAMES = {
         dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd_wrapper
     """,
     "mutable references are not masked; use `.at[...]` updates": "addupdate get new_ref swap",
-    f"this collective is not masked; {_BY_HAND}": """
+    f"this collective is not masked; {BY_HAND}": """
         all_gather_done all_gather_reduced all_gather_reduced_start all_gather_start
         all_to_all_done all_to_all_start pbroadcast_done pbroadcast_dynamic pbroadcast_start
         pmax_scatter pmin_scatter ppermute_done ppermute_start precv preduced psend psum_done
@@ -24,10 +24,10 @@ _NAMES = {
         unreduced_psum_start unreduced_reduce_scatter unreduced_reduce_scatter_start
         vary_unreduced_cast vary_unreduced_cast_p
     """,
-    "it is internal to JAX, or has no axis that could vary": """
+    f"it is internal to JAX; {BY_HAND}": """
         after_all axis_index create_token custom_lin from_edtype platform_index tie to_edtype
     """,
-    _BY_HAND: """
+    BY_HAND: """
         cholesky_update dot_general_ext dynamic_update_slice_async_done
         dynamic_update_slice_async_start geqp3 scaled_dot select_and_scatter symmetric_product
     """,
@@ -37,4 +37,4 @@ UNSUPPORTED = {way: tuple(names.split()) for way, names in _NAMES.items()}
 
 def advice(primitive: str) -> str:
     known = (way for way, names in UNSUPPORTED.items() if primitive in names)
-    return next(known, f"it has no masking rule; {_BY_HAND}, or see `sb.register_rule`")
+    return next(known, f"it has no masking rule; {BY_HAND}, or see `sb.register_rule`")

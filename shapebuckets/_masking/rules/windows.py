@@ -32,7 +32,9 @@ def _lay_out(
     window_dilation: Shape,
 ) -> tuple[jax.Array, tuple[tuple[int, int], ...], tuple[int, ...]]:
     """An input, fixed padding and dilation that put every true window where it belongs."""
-    require_fixed([*strides, *base_dilation, *window_dilation], "strides and dilation")
+    way_out = "use a stride of 1, and index the result with `stride * jnp.arange(count)`"
+    require_fixed(strides, "the stride", way_out)
+    require_fixed([*base_dilation, *window_dilation], "the dilation")
     mixing = [a for i, a in enumerate(axes) if window[i] != 1 or tuple(padding[i]) != (0, 0)]
     array = x.filled(value, [*mixing, *(a for i, a in enumerate(axes) if base_dilation[i] != 1)])
     fixed_padding, fixed_dilation = [], []
@@ -180,7 +182,10 @@ def _pooled(step: Step, x: Operand, value: Any, out: Shape) -> tuple[jax.Array, 
         is_plain = tuple(padding[axis]) == (0, 0) and all(each[axis] == 1 for each in dilations)
         is_whole = same(x.shape[axis], window[axis]) or out[axis] == strides[axis] == 1
         if not (is_plain and is_whole):
-            raise Unmaskable("a window may vary only if it covers its whole axis")
+            raise Unmaskable(
+                "a window may vary only if it covers its whole axis",
+                "gather each window with `x[starts[:, None] + jnp.arange(width)]`, and reduce that",
+            )
     array, padding, dilation = _lay_out(
         x, value, range(x.ndim), out, window, strides, padding, *dilations
     )

@@ -26,8 +26,7 @@ _PROMOTED = (
 )
 
 
-def why_traced(entry: Entry) -> Fallback | None:
-    """Why the line is traced at each size, or None if it is not."""
+def _reason(entry: Entry) -> Fallback | None:
     for why, count in entry.why_traced.most_common(1):
         # JAX's own functions often have a static value, such as an axis, that takes a few values.
         is_normal = entry.origin.kind == "eager" and why is retracing.NEW_FUNCTION
@@ -36,14 +35,17 @@ def why_traced(entry: Entry) -> Fallback | None:
     return None
 
 
-def in_words(why: Fallback) -> str:
+def why_traced(entry: Entry) -> str:
+    """Empty unless the line is traced at each size."""
+    if (why := _reason(entry)) is None:
+        return ""
     where = f" at {why.source}" if why.source else ""
     cause = f"of {why.reason}" if why.reason in idioms.REWRITES else why.reason
     return f"at each size, because {cause}{where}"
 
 
 def for_traces(entry: Entry) -> str:
-    if (why := why_traced(entry)) is None:
+    if (why := _reason(entry)) is None:
         return ""
     is_theirs = entry.origin.kind == "eager" or entry.library
     if why.library or (is_theirs and why not in retracing.OF_THE_CALLER):

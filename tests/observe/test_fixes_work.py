@@ -1,0 +1,420 @@
+"""Each fix in the report, followed to the letter: the answers stay, and the loss ends.
+
+A case returns the program as it was, and as it is once the fix has been made. Each is a function of
+a size. `dashboard/test_advice_helps.py` follows the commonest fixes, as the page shows them.
+"""
+
+import contextlib
+import itertools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental.layout import Format, Layout
+
+import shapebuckets as sb
+from shapebuckets._engine.routing import chooser
+from shapebuckets._errors import Fallback
+from shapebuckets._observe import ledger, retracing
+
+EARLY, LATE = range(33, 41), range(41, 47)  # all in one bucket
+CASES = []
+PLAIN, MODE = contextlib.nullcontext, sb.install
+
+
+@pytest.fixture(autouse=True)
+def _empty_ledger(monkeypatch):
+    monkeypatch.setattr(ledger, "_entries", {})
+    ledger._functions.clear()
+
+
+def advised(*phrases, under=MODE, then=None, ends="count", never="sb.bucketed()"):
+    """`then` is the context of the fixed program. `ends` is the count that must stop growing."""
+    details = phrases, under, then or under, ends, never
+    return lambda case: CASES.append(pytest.param(case, *details, id=case.__name__))
+
+
+def traced(why, *phrases, **options):
+    fix = why.detail if isinstance(why, Fallback) else why
+    return advised(fix, *phrases, ends="traces", **options)
+
+
+def row(n):
+    return np.linspace(1, 2, n, dtype="f4")
+
+
+def square(n):
+    return np.diag(row(n))
+
+
+def on(make, *functions):
+    return [lambda n, f=f: f(make(n)) for f in functions]
+
+
+def jitted(*functions, make=row):
+    return on(make, *map(jax.jit, functions))
+
+
+# Compiles
+
+
+def restored(make, first):
+    """A step whose state is restored before every other call, from `first` at the others."""
+    step = jax.jit(lambda state, x: state["w"] * x.sum() + state["step"])
+    saved = jax.device_put({"w": np.float32(2), "step": np.int32(0)}, jax.devices()[0])
+    return lambda n: (step(first, make(n)), step(saved, make(n)))
+
+
+def test_a_restored_checkpoint_is_told_to_commit_and_to_type_its_counter(compiles):
+    first = {"w": jnp.float32(2), "step": 0}
+    restored(row, first)(3)
+    found = next(each for each in sb.compile_report() if each.kind == "jit")
+    assert "committed in only some calls" in found.changed
+    assert "`jax.device_put(state, jax.devices()[0])`" in found.fix
+    assert """`jnp.asarray(state['step'], "int32")`""" in found.fix
+
+    first = jax.device_put(first | {"step": jnp.asarray(0, "int32")}, jax.devices()[0])
+    compiles.clear()
+    restored(row, first)(3)
+    assert len(compiles) == 1
+
+
+@advised("call `jax.clear_caches()` less often", under=PLAIN, never="lax.scan")
+def caches_that_are_cleared():
+    (total,) = jitted(lambda x: x.sum())
+    return lambda _: jax.clear_caches() or total(3), lambda _: total(3)
+
+
+@advised("do not call its `clear_cache()`", under=PLAIN)
+def one_cache_that_is_cleared():
+    total = jax.jit(lambda x: x.sum())
+    return lambda _: total.clear_cache() or total(row(3)), lambda _: total(row(3))
+
+
+@advised("in one order every time", never="lax.scan")
+def terms_in_another_order():
+    orders = [*itertools.permutations([(jnp.sin, 2), (jnp.cos, 3), (jnp.exp, 4), (jnp.log, 5)])]
+    total = jax.jit(
+        lambda fs, xs: sum(f(x).sum() for f, x in zip(fs, xs, strict=True)), static_argnums=0
+    )
+
+    def call(terms):
+        return total(tuple(f for f, _ in terms), [row(k) for _, k in terms])
+
+    return lambda n: call(orders[n % 24]), lambda n: call(
+        sorted(orders[n % 24], key=lambda t: t[1])
+    )
+
+
+@advised("join the arrays with NumPy", under=PLAIN)
+def a_list_that_is_stacked():
+    return on(lambda n: [jax.device_put(row(2))] * n, jnp.stack, np.stack)
+
+
+def in_chunks(x):
+    return jnp.concatenate([jnp.cumsum(x[i : i + 2]) for i in range(0, len(x), 2)])
+
+
+def over_chunks(x):
+    n = x.shape[0]
+    return jax.vmap(jnp.cumsum)(jnp.pad(x, (0, -n % 2)).reshape(-1, 2)).ravel()[:n]
+
+
+@advised("jnp.cumsum(x[i : i + 2])", "`jax.vmap`", "pad the axis to a whole number", never="**")
+def a_loop_over_chunks():
+    return jitted(in_chunks, over_chunks)
+
+
+@advised("`jax.vmap`", "then run the program with `python -m", under=PLAIN, then=MODE)
+def a_loop_over_chunks_in_plain_jax():
+    return jitted(lambda x: in_chunks(x), lambda x: over_chunks(x))
+
+
+@advised("write `x ** float(n)`", never="lax.scan")
+def a_size_as_an_exponent():
+    return jitted(lambda x: x ** x.shape[0], lambda x: x ** float(x.shape[0]))
+
+
+@advised("do that part with NumPy", never="lax.scan")
+def a_stride_that_follows_the_size():
+    return on(
+        lambda n: (row(99), n),
+        lambda a: lax.slice(a[0], [0], [99], [a[1]]),
+        lambda a: a[0][:: a[1]],
+    )
+
+
+@advised("`np.linalg.eigh`")
+def eigenvalues():
+    return on(square, jnp.linalg.eigvalsh, np.linalg.eigvalsh)
+
+
+@advised("`np.linalg.eigh`", under=PLAIN, never="shapebuckets`")
+def eigenvalues_in_plain_jax():
+    return on(lambda n: square(n - 20), jnp.linalg.eigvalsh, np.linalg.eigvalsh)
+
+
+@advised("`jax.pure_callback`", "then run the program", under=PLAIN, then=MODE)
+def eigenvalues_inside_a_jit():
+    def on_the_host(a):
+        return jax.pure_callback(np.linalg.eigvalsh, jax.ShapeDtypeStruct(a.shape[:1], a.dtype), a)
+
+    return jitted(lambda a: jnp.linalg.eigvalsh(a), on_the_host, make=square)
+
+
+@advised("skip the call when one is empty")
+def an_empty_array():
+    total = jax.jit(lambda x: x.sum())
+    return on(lambda n: np.ones((0, n)), total, lambda x: total(x) if x.size else 0)
+
+
+@advised("pass that array as an argument")
+def a_committed_array_in_a_closure():
+    scale = jax.device_put(row(2), jax.devices()[0])
+    passed = jax.jit(lambda x, scale: x.sum() * scale)
+    return on(row, jax.jit(lambda x: x.sum() * scale), lambda x: passed(x, scale))
+
+
+@advised("give the `jit` only a sharding")
+def a_layout():
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    places = Format(Layout((0,)), sharding), sharding
+    return on(row, *(jax.jit(lambda x: 2 * x, out_shardings=each) for each in places))
+
+
+@advised("pass an array and return the new one")
+def a_ref():
+    def in_place(ref):
+        ref[...] += 1
+        return ref[...]
+
+    before = jax.jit(in_place)
+    return on(
+        lambda n: jax.device_put(row(n)), lambda x: before(jax.new_ref(x)), jax.jit(lambda x: x + 1)
+    )
+
+
+@advised("turn that setting off")
+def debugging():
+    before, after = jitted(lambda x: x.sum(), lambda x: x.sum())
+    return jax.debug_nans(True)(before), after
+
+
+@advised("extend `buckets`", under=lambda: sb.install([8]), then=lambda: sb.install([8, 64]))
+def a_short_ladder():
+    return jitted(lambda x: x.sum(), lambda x: x.sum())
+
+
+@advised("run the program with `python -m shapebuckets`", under=PLAIN, then=MODE, never="keep what")
+def eager_padding_of_many_widths():
+    return [lambda n, k=k: jnp.pad(row(4), (n, k - n))[:50] for k in (60, 61)]
+
+
+# Traces
+
+
+@traced("write `x.shape[0]` for `len(x)`")
+def a_length():
+    return jitted(lambda x: x.sum() / len(x), lambda x: x.sum() / x.shape[0])
+
+
+@traced("make it outside the function and pass it as an argument")
+def an_array_that_numpy_makes():
+    passed = jax.jit(lambda x, window: x * window)
+    return on(
+        row, jax.jit(lambda x: x * np.hanning(len(x))), lambda x: passed(x, np.hanning(len(x)))
+    )
+
+
+@traced(retracing.OUTPUT)
+def a_print():
+    return jitted(lambda x: print("tracing") or x.sum(), lambda x: x.sum())
+
+
+@traced(retracing.INPUT)
+def a_clock():
+    passed = jax.jit(lambda x, now: x.sum() * (now > 0))
+    return on(row, jax.jit(lambda x: x.sum() * (time.time() > 0)), lambda x: passed(x, time.time()))
+
+
+@traced(retracing.WRITES)
+def a_list_that_grows():
+    seen = []
+    return jitted(lambda x: seen.append(1) or x.sum(), lambda x: x.sum())
+
+
+@traced(retracing.MUCH_STATE)
+def a_large_table():
+    table, passed = np.ones(2**23 + 1, "f4"), jax.jit(lambda x, table: x.sum() * table[0])
+    on_device = jax.device_put(table)
+    return on(row, jax.jit(lambda x: x.sum() * table[0]), lambda x: passed(x, on_device))
+
+
+@traced(retracing.TYPE_TEST)
+def a_test_of_type():
+    return jitted(
+        lambda x: x.sum() * (type(x.shape[0]) is int),
+        lambda x: x.sum() * isinstance(x.shape[0], int),
+    )
+
+
+@traced(retracing.CALLBACK)
+def a_callback():
+    return jitted(lambda x: jax.debug.callback(lambda _: None, x) or x.sum(), lambda x: x.sum())
+
+
+@traced(retracing.SEVERAL_DEVICES, never="lax.scan")
+def several_devices():
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    sharding = jax.NamedSharding(mesh, jax.P("d"))
+    functions = jax.jit(lambda x: x.sum()), sb.bucketed()(lambda x: x.sum())
+    return on(lambda n: jax.device_put(np.stack([row(n)] * 2), sharding), *functions)
+
+
+@traced(retracing.TRANSFORMED)
+def an_eager_gradient():
+    before, after = (jax.grad(jax.jit(lambda x: jnp.sin(x).sum())) for _ in range(2))
+    return on(row, before, jax.jit(after))
+
+
+@traced(retracing.NEW_FUNCTION)
+def a_new_function():
+    return on(row, lambda x: jax.jit(lambda x: x.sum())(x), jax.jit(lambda x: x.sum()))
+
+
+@traced(retracing.EAGER_BODY)
+def an_eager_loop():
+    def doubled(x):
+        return lax.fori_loop(0, 3, lambda _, y: 2 * y, x)
+
+    return on(row, doubled, jax.jit(doubled))
+
+
+@traced(retracing.PIECES)
+def many_pieces():
+    return on(lambda n: [jax.device_put(row(3))] * n, jnp.stack, np.stack)
+
+
+@traced(retracing.CLEARED)
+def traces_that_are_cleared():
+    (total,) = jitted(lambda x: x.sum())
+    return lambda n: jax.clear_caches() or total(n), total
+
+
+@traced("write `x.shape[0]` for `len(x)`", under=PLAIN)
+def a_length_in_a_bucketed_function():
+    functions = (lambda x: x.sum() / len(x), lambda x: x.sum() / x.shape[0])
+    return on(row, *map(sb.bucketed({"x": "n"}), functions))
+
+
+def total_of(field):
+    return sum(getattr(each, field) for each in sb.compile_report())
+
+
+@pytest.mark.parametrize(("case", "phrases", "under", "then", "ends", "never"), CASES)
+def test_following_a_fix_ends_the_loss(case, phrases, under, then, ends, never):
+    before, after = case()
+    with under():
+        expected = {n: before(n) for n in EARLY}
+    report = [each for each in sb.compile_report() if each.needs_action]
+    fixes = " ".join(each.fix for each in report)
+    assert [phrase for phrase in phrases if phrase not in fixes] == [], sb.compile_report()
+    assert never not in fixes
+    assert ends != "traces" or all(each.traced for each in report)
+
+    with then():
+        results = {n: after(n) for n in EARLY}
+        settled = total_of(ends)
+        for n in LATE:
+            after(n)
+    assert total_of(ends) == settled, sb.compile_report()
+    for n in EARLY:
+        np.testing.assert_allclose(results[n], expected[n], rtol=1e-4)
+
+
+# Padding and transfers
+
+
+def attention(x):
+    return jax.nn.softmax(x @ x.T) @ x
+
+
+def only_fix(run):
+    """The costliest row's fix, and the whole report."""
+    ledger._entries.clear()
+    run()
+    return sb.compile_report()[0].fix, sb.compile_report()
+
+
+def test_finer_buckets_lose_less_to_padding():
+    def under(buckets):
+        f = sb.bucketed({"x": "n, _"}, buckets=buckets)(attention)
+        return *only_fix(lambda: [f(np.ones((100, 64), "f4")) for _ in range(20)]), f.stats()
+
+    fix, wide, wide_stats = under(sb.Multiples(1024))
+    assert "`buckets=sb.PowersOfTwo(min=1, steps=4)`" in fix
+    fix, fine, fine_stats = under(sb.PowersOfTwo(min=1, steps=4))
+    assert fine.padding_seconds < wide.padding_seconds / 50
+    assert (fix, fine_stats.waste < 0.2, wide_stats.waste > 0.9) == ("", True, True)
+
+
+def test_the_mode_loses_less_to_padding_with_no_ladder():
+    def under(buckets):
+        f = jax.jit(lambda x: attention(x))
+        with sb.install(buckets):
+            return only_fix(lambda: [f(np.ones((n, 64), "f4")) for n in range(100, 120)])
+
+    fix, wide = under([1024])
+    assert "give the mode finer `buckets`, or none" in fix
+    fix, chosen = under(None)
+    assert chosen.padding_seconds < wide.padding_seconds / 10
+    assert fix.startswith("none is needed")
+
+
+def test_results_that_keep_their_padding_are_not_copied():
+    def under(returns):
+        f = sb.bucketed({"x": "n"}, returns=returns)(lambda x: x + 1)
+
+        def run():
+            x = np.zeros(2**20 - 9, "f4")
+            for _ in range(80):
+                x = f(x)
+            assert np.asarray(x)[0] == 80
+
+        return only_fix(run)
+
+    fix, copied = under("jax")
+    assert '`returns="padded"`' in fix
+    assert under("padded")[1].transfer_seconds < copied.transfer_seconds / 10
+
+
+def test_one_jitted_call_is_cheaper_to_hand_over_than_many_eager_ones():
+    def line(x):
+        return jnp.tanh(jnp.abs(x * x + x) - x)
+
+    def under(f):
+        with sb.install():
+            return only_fix(lambda: [f(jax.device_put(row(n))) for n in range(100, 600)])
+
+    fix, eager = under(line)
+    assert "jit the function around this line" in fix
+    assert under(jax.jit(line))[1].transfer_seconds < eager.transfer_seconds / 3
+
+
+def test_arrays_that_are_too_large_to_pad_need_nothing(monkeypatch):
+    monkeypatch.setattr(chooser, "_LONGEST_RUN", 0)
+    (total,) = jitted(lambda x: x.sum())
+    with sb.install():
+        fix, report = only_fix(lambda: [total(n) for n in range(9, 14)])
+    assert fix.startswith("none is needed: padding would cost more")
+    assert not report[0].needs_action
+
+
+def test_a_line_that_the_mode_buckets_is_not_told_to_use_the_decorator():
+    with sb.install():
+        for n, dtype in zip(range(20, 28), itertools.cycle(["f4", "i4"])):
+            jnp.negative(np.ones(n, dtype))
+    assert sb.compile_report()[0].fix.startswith("none is needed: the mode buckets this line")
