@@ -14,7 +14,7 @@ from .._jax.source import caller_level
 from .._program.trace import ArrayType
 from .._sizes.expr import variables
 from .._sizes.ladders import PowersOfTwo
-from . import ledger
+from . import fixes, ledger
 from .changes import Aspect, Differences, Facts, differences
 from .sightings import of_signature
 from .tally import Rungs, Tally, label
@@ -126,11 +126,15 @@ class Advisor:
         counts = collections.Counter(itertools.chain(*changes))
         for culprit, count in counts.most_common():
             if count >= enough and culprit in changes[-1]:
-                fix = "name its varying axes in dims, or keep it the same"
+                latest = (each for each in recent[-1].changed.items() if each[0].subject == culprit)
+                topic, (_, value) = next(latest)
+                fix = fixes.for_an_argument(topic, value)
                 fix += f"; {_USE_MAP}" if _list_of(culprit) else ""
                 return f"{culprit} keeps changing; {fix}"
         if recent[-1].is_fallback and sum(each.is_fallback for each in recent) >= enough:
-            return f"the size of {varying} keeps changing, and it cannot be bucketed"
+            known = self._tally.fallbacks.copy().values()
+            way_out = "".join(f", because of {fallback}" for fallback, _ in [*known][-1:])
+            return f"the size of {varying} keeps changing, and it cannot be bucketed{way_out}"
         if self._tally.evictions >= enough:
             return (
                 f"the size of {varying} spans more buckets than the cache holds; "

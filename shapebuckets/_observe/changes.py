@@ -158,7 +158,10 @@ def facts_of_signature(
 
 def _commitments(shardings: Mapping[str, Any]) -> dict[Topic, Value]:
     """These are in the first tier: a restored checkpoint changes them along with weak types."""
-    return {Topic(name, Aspect.COMMITTED): each is not None for name, each in shardings.items()}
+    return {
+        Topic(name, Aspect.COMMITTED): "uncommitted" if each is None else "committed"
+        for name, each in shardings.items()
+    }
 
 
 def _placements(shardings: Mapping[str, Any]) -> dict[Topic, Value]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .._errors import NOTHING_TO_DO
-from . import fixes, overheads
+from . import fixes, remedies
 from .changes import ABSORBED, MOST_VALUES, Aspect, Differences, Series, Topic, Value
 from .ledger import Course, Entry
 from .sightings import IN_FALLBACK, Sighting
@@ -48,14 +48,14 @@ def over_time(entry: Entry) -> Diagnosis:
     changed, for_compiles = _of_compiles(entry, operation, course)
     stakes = [
         (losses.compile_seconds + losses.load_seconds, for_compiles),
-        (losses.trace_seconds, overheads.for_traces(entry)),
-        (losses.padding_seconds, overheads.for_padding(entry)),
-        (losses.transfer_seconds, overheads.for_transfers(entry)),
+        (losses.trace_seconds, remedies.for_traces(entry)),
+        (losses.padding_seconds, remedies.for_padding(entry)),
+        (losses.transfer_seconds, remedies.for_transfers(entry)),
     ]
     every = [*dict.fromkeys(fix for _, fix in sorted(stakes, reverse=True) if fix)]
     actions = [fix for fix in every if not fix.startswith(NOTHING_TO_DO)]
     changed = cut("; ".join(filter(None, [changed, _buckets(entry, course)])), _LONGEST_LINE)
-    return Diagnosis(changed, overheads.why_traced(entry), ". Also, ".join(actions or every[:1]))
+    return Diagnosis(changed, remedies.why_traced(entry), ". Also, ".join(actions or every[:1]))
 
 
 def _worst_call(entry: Entry) -> tuple[str, Course]:
@@ -142,6 +142,8 @@ def _took(topic: Topic, series: Series, compiles: int) -> str:
 
 
 def _became(topic: Topic, old: Value, new: Value) -> str:
+    if topic.aspect is Aspect.COMMITTED:
+        return f"the placement is {new}, and was {old}"
     return _WITHOUT_VALUES.get(topic.aspect) or f"is {new}, and was {old}"
 
 

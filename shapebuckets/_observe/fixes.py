@@ -118,6 +118,11 @@ def for_compiles(entry: Entry, course: Course, changes: Changes) -> str:
     return f"{_RUN_UNDER_US}. Or {edit}" if entry.library else f"{edit}. Or {_RUN_UNDER_US}"
 
 
+def for_an_argument(topic: Topic, value: Value) -> str:
+    """For an argument of a bucketed function that keeps changing."""
+    return _IF_BUCKETED[topic.aspect].format(name=topic.subject, whole=topic.argument, value=value)
+
+
 def _for_a_bucketed_function(entry: Entry, changes: Changes) -> str:
     aspects = {topic.aspect for topic in changes}
     if entry.fallback and entry.falls_back and Aspect.FUNCTION not in aspects:
