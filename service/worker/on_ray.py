@@ -11,6 +11,7 @@ import itertools
 import logging
 import os
 import re
+import signal
 import sys
 import threading
 import time
@@ -194,6 +195,15 @@ def _claim_prefix(wanted: str | None) -> tuple[str, Any]:
     raise UserError(f"another worker is serving {wanted} on this cluster; change --route-prefix")
 
 
+def _start_cluster(cpus: int) -> None:
+    """Its processes inherit a blocked SIGHUP, so that a closed terminal lets them drain."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        ray.init("local", num_cpus=cpus, include_dashboard=False)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def _start_serve(placement: Placement) -> tuple[str, int]:
     """The host and port of Serve's proxy. A cluster has only one, which may be running already."""
     if client := _get_global_client(raise_if_no_controller_running=False):
@@ -226,8 +236,7 @@ def serve_on_ray(selection: Selection, settings: Settings, placement: Placement)
         if os.environ.get("RAY_ADDRESS"):
             ray.init()
         else:
-            cpus = max(placement.replicas, os.cpu_count() or 1)
-            ray.init("local", num_cpus=cpus, include_dashboard=False)
+            _start_cluster(max(placement.replicas, os.cpu_count() or 1))
         cleanup.callback(ray.shutdown)
         # In place of Ray's handler, which aborts the process before a drain can finish.
         stop_on_signal(sys.exit, settings.max_drain_seconds + _SECONDS_TO_DELETE)

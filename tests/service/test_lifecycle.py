@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import json
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from shapebuckets_service.errors import UserError
 from shapebuckets_service.worker.hosting.loading import Selection
 from shapebuckets_service.worker.hosting.sizes_file import SizesFile
 from shapebuckets_service.worker.lifecycle import Worker
+from shapebuckets_service.worker.messages import Observed
 from shapebuckets_service.worker.settings import Settings
 
 
@@ -120,6 +122,22 @@ def test_workers_that_share_a_sizes_file_lose_nothing(tmp_path, encoding):
         file.save(), file.save()
     expected = json.loads(VERSION_1.replace('"70": 5', '"70": 7'))
     assert json.loads((tmp_path / "sizes.json").read_text()) == expected
+
+
+def test_what_a_release_inherits_is_kept_and_is_not_saved_twice(tmp_path):
+    key = "stored", "n", 70
+    file = SizesFile(tmp_path, Observed(Counter({key: 5}), {"stored": {"n": [70]}}))
+    f = sb.bucketed({"x": "n"}, buckets=sb.Adaptive())(lambda x: x)
+    Inspector(f).tally.name = "stored"
+    file.attach(Inspector(f))
+    file.begin()
+    file.add(Counter({key: 2}))
+    f(np.ones(70))
+    assert f.stats().buckets[0].bucket == "n=70"
+    assert Inspector(f).tally.histograms() == {"n": {70: 8}}
+    assert file.observed() == Observed(Counter({key: 8}), {"stored": {"n": [70]}})
+    file.save()
+    assert SizesFile(tmp_path).observed().sizes == {key: 1}
 
 
 def test_a_damaged_sizes_file_is_kept_aside_and_a_newer_one_is_refused(tmp_path):

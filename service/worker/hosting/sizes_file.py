@@ -39,8 +39,8 @@ class _Contents(_Versioned):
 class SizesFile:
     """Workers may share it: each adds only what it has seen since it last wrote.
 
-    After a reload it starts from what the release before had `inherited` and seen, which works
-    with a read-only directory, or with none.
+    After a reload it starts from what it has `inherited` from the release before, which works with
+    a read-only directory too, or with none.
     """
 
     def __init__(self, directory: Path | None, inherited: Observed | None = None) -> None:
@@ -70,8 +70,9 @@ class SizesFile:
         with self._lock:
             self._earlier.sizes.update(sizes)
             self._not_traffic += sizes
-            for name, function in self._functions.items():
-                function.restore(_of(name, sizes), {})
+            for (name, dimension, size), calls in sizes.items():
+                if function := self._functions.get(name):  # `restore` would replace its rungs
+                    function.tally.size_counts({dimension: size})[0].value += calls
 
     def observed(self) -> Observed:
         with self._lock:
