@@ -70,8 +70,9 @@ function promise(name, { suggested: { saving, padding, is_coarse: isCoarse }, cu
 }
 
 function aboutLadders({ functions }) {
+  const isCoarse = (f) => Object.values(f.sizes).some(({ suggested }) => suggested?.is_coarse);
   const worthIt = functions
-    .filter((f) => f.better_buckets && f.calls >= FEWEST_CALLS_TO_FIT)
+    .filter((f) => f.better_buckets && (f.calls >= FEWEST_CALLS_TO_FIT || isCoarse(f)))
     .sort((a, b) => paddedOf(b) - paddedOf(a));
   const [first, rest] = [worthIt.slice(0, MOST_NAMED), worthIt.slice(MOST_NAMED)];
   const savings = (f) => Object.entries(f.sizes)

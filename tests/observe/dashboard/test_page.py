@@ -255,7 +255,7 @@ def test_promises_are_of_the_whole_function_and_a_coarse_ladder_gets_advice(page
     expect(page.locator("#function-both [data-key=m]")).to_contain_text("No other ladder")
 
     script.run("del both; gc.collect(); f = summing('f', buckets=sb.Multiples(512))")
-    script.run("call(f, [10] * 20)")
+    script.run("call(f, [10] * 3)")
     expect(advice).to_contain_text("Give f the buckets sb.Multiples(16) for n, to cut the padding")
     expect(advice).to_contain_text(re.compile("to 38% and save (under|about) 1% of the function"))
     pasted = advice.locator(".paste code").inner_text()
