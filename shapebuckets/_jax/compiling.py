@@ -8,6 +8,7 @@ Three of JAX's functions have the rest among their variables, so nothing is patc
 """
 
 import contextlib
+import functools
 import inspect
 import re
 from collections.abc import Hashable, Mapping, Sequence
@@ -186,6 +187,7 @@ def defined_at(jaxpr: Jaxpr) -> Place:
     return _place_in(jaxpr.debug_info.func_src_info)
 
 
+@functools.lru_cache(maxsize=256)
 def _place_in(source_info: str | None) -> Place:
     parts = re.fullmatch(r"(\S+) at (.*):(\d+)", source_info or "")
     return Place(parts[2], int(parts[3]), parts[1]) if parts else Place()

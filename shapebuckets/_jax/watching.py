@@ -16,7 +16,7 @@ from typing import Any
 from jax._src.interpreters import partial_eval
 
 from .interrupts import is_a_handler
-from .source import BELOW, owner_of
+from .source import BELOW, current_line, owner_of
 
 _TRUSTED_PACKAGES = ("jax", "jaxlib", "ml_dtypes", "opt_einsum", __name__.partition(".")[0])
 # These only write. Their clocks and caches do not reach a program.
@@ -72,6 +72,8 @@ class Watch:
         """False if the code read a clock or a file, or ran where it could not be watched."""
         self.has_output = False
         """Whether the code printed, wrote or logged, or whether anything gave a warning."""
+        self.output_at = self.input_at = ""
+        """For the report: the first line that did so, and the first that looked outside."""
         self._reflects = reflects
         self._roles: dict[int, tuple[_Role, CodeType]] = {}  # by `id`, since code is slow to hash
 
@@ -108,18 +110,18 @@ class Watch:
                 return
             role = self._role(frame)
             if event == "c_call" and _is_output(argument):
-                self.has_output |= argument is warn or self._is_needed(frame)
+                self._note_output(argument is warn or self._is_needed(frame))
             elif event == "call" and role is _Role.LISTENERS:
-                self.has_output |= self._is_needed(frame.f_back)
+                self._note_output(self._is_needed(frame.f_back))
                 sys.setprofile(functools.partial(resume_after, frame))
             elif event == "call" and role is _Role.OUTPUT:
-                self.has_output |= self._is_needed(frame.f_back)
+                self._note_output(self._is_needed(frame.f_back))
             if role in _UNWATCHED:
                 return
             if role is _Role.HELPER and event in ("call", "c_call") and self._is_needed(frame):
                 role = self._watch(frame)
             if event == "c_call" and _looks_outside(argument) and self._is_needed(frame):
-                self.is_complete = False
+                self.is_complete, self.input_at = False, self.input_at or current_line()
             elif role is reflecting and (event == "return" or argument is getattr):
                 self.reflected_on.update(map(id, frame.f_locals.values()))
             if event == "return":
@@ -133,6 +135,10 @@ class Watch:
                 sys.setprofile(note)
 
         return note
+
+    def _note_output(self, is_output: bool) -> None:
+        if is_output and not self.has_output:
+            self.has_output, self.output_at = True, current_line()
 
     def _role(self, frame: FrameType) -> _Role:
         if known := self._roles.get(id(frame.f_code)):

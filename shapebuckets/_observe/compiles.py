@@ -34,7 +34,7 @@ from .warm_up import is_warming_up
 
 IN_TRACE = "in-trace"
 # JAX does not time a trace under an eager `grad` or `vmap`, so that is estimated.
-_SECONDS_PER_TRANSFORMED_EQUATION = 3e-4
+_SECONDS_PER_TRANSFORMED_EQUATION = 1e-4
 
 
 @dataclass(eq=False)

@@ -48,14 +48,15 @@ def over_time(entry: Entry) -> Diagnosis:
     changed, for_compiles = _of_compiles(entry, operation, course)
     stakes = [
         (losses.compile_seconds + losses.load_seconds, for_compiles),
-        (losses.trace_seconds, remedies.for_traces(entry)),
+        (losses.trace_seconds, for_traces := remedies.for_traces(entry)),
         (losses.padding_seconds, remedies.for_padding(entry)),
         (losses.transfer_seconds, remedies.for_transfers(entry)),
     ]
     every = [*dict.fromkeys(fix for _, fix in sorted(stakes, reverse=True) if fix)]
     actions = [fix for fix in every if not fix.startswith(NOTHING_TO_DO)]
     changed = cut("; ".join(filter(None, [changed, _buckets(entry, course)])), _LONGEST_LINE)
-    return Diagnosis(changed, remedies.why_traced(entry), ". Also, ".join(actions or every[:1]))
+    fix = ". Also, ".join(actions) or for_traces or next(iter(every), "")
+    return Diagnosis(changed, remedies.why_traced(entry), fix)
 
 
 def _worst_call(entry: Entry) -> tuple[str, Course]:

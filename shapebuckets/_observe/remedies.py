@@ -47,7 +47,10 @@ def why_traced(entry: Entry) -> str:
 def for_traces(entry: Entry) -> str:
     if (why := _reason(entry)) is None:
         return ""
-    is_theirs = entry.origin.kind == "eager" or entry.library
+    if why.library and why.reason == retracing.OUTPUT.reason:
+        return f"avoid what makes {why.library} warn or log there, such as a deprecated call"
+    # A library's `jit` may run the user's own function.
+    is_theirs = entry.origin.kind == "eager" or (entry.library and not why.source)
     if why.library or (is_theirs and why not in retracing.OF_THE_CALLER):
         owner = why.library or entry.library or "JAX"
         return f"{NOTHING_TO_DO}: only a change in {owner} would save the traces"
@@ -73,6 +76,6 @@ def for_transfers(entry: Entry) -> str:
         return _FEWER_CALLS
     if losses.transfer_seconds < _TOLERATED_PADDING * losses.useful_seconds:
         return f"{NOTHING_TO_DO}: copies add little to the time of these calls"
-    if losses.padding_seconds > _TOLERATED_PADDING * losses.useful_seconds:  # it is copied too
+    if losses.padding_seconds > losses.useful_seconds:  # most of what is copied is padding
         return ""
     return _KEEP_PADDING if kind == "bucketed" else _PROMOTED

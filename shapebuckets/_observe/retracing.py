@@ -5,14 +5,17 @@ A function that needs a size as a real int has its reason in `_program/idioms.py
 
 from .._errors import NOTHING_TO_DO, Fallback
 
-OUTPUT = Fallback("it prints, logs or warns", "move that out of the jitted function")
+OUTPUT = Fallback(
+    "it prints, logs or warns",
+    "move the print, the log call or the warning out of the jitted function",
+)
 INPUT = Fallback(
     "it reads a clock or a file, or a profiler or a debugger hides what it does",
     "do the reading outside the jitted function, and pass the result as an argument",
 )
 WRITES = Fallback(
     "it changes a global, an attribute or a container, or draws from a random generator",
-    "do that outside the jitted function, and pass any result as an argument",
+    "change state and draw numbers outside the jitted function, and pass the results as arguments",
 )
 MUCH_STATE = Fallback(
     "it can reach too much data to check for changes, such as over 32 MiB of NumPy arrays",

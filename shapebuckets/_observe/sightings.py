@@ -143,7 +143,7 @@ def with_dimensions(sighting: Sighting, axes: Mapping[int, Axes], paths: Sequenc
                 dimensions.setdefault(dimension, f"axis {axis} of {name}")
     for name in re.findall(r"(\w+)=", sighting.bucket):
         if not any(re.search(rf"\b{name}\b", each) for each in dimensions):
-            dimensions[name] = "a size that no argument has"
+            dimensions[name] = "no argument's length"
     return replace(sighting, dimensions=dimensions)
 
 

@@ -1,5 +1,6 @@
 """Each refusal to mask names a way out. Taken, it gives the same answer from one program."""
 
+import dataclasses
 import math
 
 import jax
@@ -40,9 +41,18 @@ def strided_windows(stride):
     return lax.reduce_window(jnp.asarray(LONG), 0.0, lax.add, (2,), (stride,), "VALID")
 
 
-def printed(x, value):
-    jax.debug.print("{}", value)
-    return x
+def shifted_if_it_fits(x):
+    try:
+        return x + jnp.ones(5)
+    except TypeError:
+        return x
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Sized:
+    values: jax.Array
+    size: int | None = dataclasses.field(metadata={"static": True})
 
 
 def through_a_ref(x):
@@ -126,6 +136,23 @@ IDIOMS = {
             np.multiply, jax.ShapeDtypeStruct(x.shape, "f4"), x, 1.0 * x.size
         ),
     ),
+    "combine a size with Python ints": (
+        lambda x: x[: x.size - np.int64(1)],
+        lambda x: x[: x.size - 1],
+    ),
+    "test shapes with `if` instead of `try`": (
+        shifted_if_it_fits,
+        lambda x: x + 1 if x.size == 5 else x,
+    ),
+    "keep sizes out of the result's static fields": (
+        lambda x: Sized(x, x.size),
+        lambda x: Sized(x, None),
+    ),
+    "`isinstance(n, int)`": (
+        lambda x: x * (1 + (type(x.size) is int)),
+        lambda x: x * (1 + isinstance(x.size, int)),
+    ),
+    "`x ** float(n)`": (lambda x: lax.integer_pow(x, x.size), lambda x: x ** (1.0 * x.size)),
     "write `jnp.arange(n)`": (
         lambda x: x * jnp.array([*range(x.size)]),
         lambda x: x * jnp.arange(x.size),
@@ -144,7 +171,8 @@ def test_taking_it_gives_one_symbolic_program(way_out):
     refused = bucketed(before).explain(X)
     assert way_out in str(refused.fallback or refused.why_template), refused
     fixed = bucketed(after)
-    np.testing.assert_allclose(fixed(X), jax.jit(before)(X), rtol=1e-4, atol=1e-6)
+    results = (jax.tree.leaves(f(X)) for f in (fixed, jax.jit(before)))
+    np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-6)
     at_another_size = fixed.explain(np.ones(N + 2, "f4"))
     assert (at_another_size.method, at_another_size.is_compiled) == ("symbolic", True)
 
@@ -206,3 +234,32 @@ def test_what_a_callback_cannot_take():
 
     assert "`jax.random.key_data(keys)`" in shown(lambda keys: keys).detail
     assert shown(jax.random.key_data) is None
+
+
+@pytest.mark.parametrize(
+    ("way_out", "before", "after", "x"),
+    [
+        (
+            "`jnp.nan_to_num`",
+            lambda x: jnp.linalg.det(jnp.diag(x)),
+            lambda x: jnp.linalg.det(jnp.diag(jnp.nan_to_num(x))),
+            np.append(X, np.nan),
+        ),
+        (
+            "start from a neutral value",
+            lambda x: lax.reduce(x, x[0], lambda a, b: a + b, [0]),
+            lambda x: lax.reduce(x, 0.0, lambda a, b: a + b, [0]) + x[0],
+            X,
+        ),
+        (
+            "return it as an array",
+            lambda x: Sized(x, x[x > 1].size),
+            lambda x: x[x > 1].size * x,
+            X,
+        ),
+    ],
+)
+def test_what_only_the_values_reveal(way_out, before, after, x):
+    with pytest.warns(sb.FallbackWarning, match=way_out):
+        bucketed(before)(x)
+    sb.bucketed({"x": "n"}, on_unsupported="raise")(after)(x)

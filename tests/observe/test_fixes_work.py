@@ -7,6 +7,7 @@ a size. `dashboard/test_advice_helps.py` follows the commonest fixes, as the pag
 import contextlib
 import itertools
 import time
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax import lax
 from jax.experimental.layout import Format, Layout
 
 import shapebuckets as sb
-from shapebuckets._engine.routing import chooser
+from shapebuckets._engine.routing import chooser, family, shortcut
 from shapebuckets._errors import Fallback
 from shapebuckets._observe import ledger, retracing
 
@@ -52,6 +53,12 @@ def square(n):
 
 def on(make, *functions):
     return [lambda n, f=f: f(make(n)) for f in functions]
+
+
+def in_a_library(source):
+    names = {"jax": jax, "warnings": warnings}
+    exec(compile(source, "/site-packages/solver.py", "exec"), names)
+    return names["f"]
 
 
 def jitted(*functions, make=row):
@@ -213,7 +220,98 @@ def eager_padding_of_many_widths():
     return [lambda n, k=k: jnp.pad(row(4), (n, k - n))[:50] for k in (60, 61)]
 
 
+def alternating(first, *others):
+    """A jitted function's calls that take several kinds of argument, and calls that take one."""
+    before, after = (jax.jit(lambda x: sum(map(jnp.sum, jax.tree.leaves(x)))) for _ in range(2))
+    kinds = [first, *others]
+    return lambda n: before(kinds[n % len(kinds)]), lambda _: after(first)
+
+
+@advised("the same number of axes in every call", under=PLAIN)
+def a_rank():
+    return alternating(row(4), row(4)[None], row(4)[None, None])
+
+
+@advised("`jax.device_put` x with one sharding", under=PLAIN)
+def a_device():
+    return alternating(*(jax.device_put(row(4), each) for each in jax.devices()[:3]))
+
+
+@advised("pass the arrays of x, and build the rest inside", under=PLAIN)
+def a_key_that_changes():
+    (total,) = jitted(lambda x: sum(jax.tree.leaves(x)), make=lambda x: x)
+    return lambda n: total({n: 1.0}), lambda _: total(1.0)
+
+
+@advised("pass the part that changes as an ordinary argument", under=PLAIN)
+def a_static_tuple():
+    def scaled(x, k):
+        return jnp.moveaxis(x, k[0], 0).sum() * (k[1] > 0)
+
+    static, passed = jax.jit(scaled, static_argnums=1), jax.jit(lambda x, k: scaled(x, (0, k)))
+    return lambda n: static(row(3), (0, n)), lambda n: passed(row(3), n)
+
+
+@advised("set jax_default_matmul_precision once", under=PLAIN)
+def a_setting():
+    (total,) = jitted(lambda x: x @ x)
+    precisions = "default", "high", "highest"
+    return lambda n: jax.default_matmul_precision(precisions[n % 3])(total)(3), lambda _: total(3)
+
+
+@advised("commit this line's arrays before its first run too", under=PLAIN)
+def an_eager_line_after_a_restore():
+    free, committed = jax.device_put(row(7)), jax.device_put(row(7), jax.devices()[0])
+    return lambda n: jnp.arcsinh(committed if n % 2 else free), lambda _: jnp.arcsinh(committed)
+
+
+@advised("reuse what solver builds for this line, or call it inside", under=PLAIN)
+def a_function_that_a_library_builds():
+    solve = in_a_library("def f(x): return jax.jit(lambda y: y.sum())(x)")
+    return on(lambda _: row(3), solve, jax.jit(solve))
+
+
+@advised("keep what changed the same")
+def a_dtype_that_a_library_is_given():
+    solve, dtypes = in_a_library("f = jax.jit(lambda y: y.sum())"), ("f4", "i4", "f2")
+    return lambda n: solve(np.ones(3, dtypes[n % 3])), lambda _: solve(np.ones(3, "f4"))
+
+
+@advised("under `sb.bucketed()`, if it can be traced", under=PLAIN, never="lax.scan")
+def a_length_that_a_library_is_given():
+    solve = in_a_library("f = jax.jit(lambda y: y.sum())")
+    return on(row, solve, sb.bucketed()(lambda x: solve(x)))
+
+
+@advised("compute it with NumPy", under=PLAIN)
+def a_value_that_is_computed_while_tracing():
+    def weighted(library):
+        def total(x):
+            with jax.ensure_compile_time_eval():
+                weights = library.arange(len(x), dtype="f4")
+            return x @ weights
+
+        return sb.bucketed({"x": "n"})(total)
+
+    return on(row, weighted(jnp), weighted(np))
+
+
+@advised("move the arrays to the device before the call")
+def pinned_memory():
+    pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    before, after = (
+        jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device).sum()) for _ in "ab"
+    )
+    return lambda n: before(jax.device_put(row(n), pinned)), lambda n: after(row(n))
+
+
 # Traces
+
+
+@traced("avoid what makes solver warn or log there")
+def a_warning_in_a_library():
+    solve = in_a_library("def f(x, old): return (old and warnings.warn('old'), x.sum())[1]")
+    return jitted(lambda x: solve(x, old=True), lambda x: solve(x, old=False))
 
 
 @traced("write `x.shape[0]` for `len(x)`")
@@ -314,6 +412,7 @@ def total_of(field):
     return sum(getattr(each, field) for each in sb.compile_report())
 
 
+@pytest.mark.filterwarnings("ignore:old", "ignore::shapebuckets.CacheWarning")
 @pytest.mark.parametrize(("case", "phrases", "under", "then", "ends", "never"), CASES)
 def test_following_a_fix_ends_the_loss(case, phrases, under, then, ends, never):
     before, after = case()
@@ -418,3 +517,36 @@ def test_a_line_that_the_mode_buckets_is_not_told_to_use_the_decorator():
         for n, dtype in zip(range(20, 28), itertools.cycle(["f4", "i4"])):
             jnp.negative(np.ones(n, dtype))
     assert sb.compile_report()[0].fix.startswith("none is needed: the mode buckets this line")
+
+
+def test_traces_that_only_a_library_could_save_need_nothing():
+    solve = in_a_library("f = jax.jit(lambda y: y.sum() / len(y))")
+    with sb.install():
+        fix, report = only_fix(lambda: [solve(row(n)) for n in EARLY])
+    assert fix == "none is needed: only a change in solver would save the traces"
+    assert "inside the library solver" in report[0].traced
+
+
+def test_lengths_that_vary_in_too_many_ways_are_padded_to_a_few_shapes(monkeypatch, compiles):
+    for module in family, shortcut:
+        monkeypatch.setattr(module, "MOST_LENGTHS", 1)
+    (total,) = jitted(lambda xs: xs[0].sum() + xs[1].sum(), make=lambda xs: xs)
+    pairs = [(row(n), row(n * n % 23 + 9)) for n in EARLY]
+    with sb.install():
+        assert "pad the inputs to a few shapes" in only_fix(lambda: [*map(total, pairs)])[0]
+        compiles.clear()
+        [total([np.pad(x, (0, 64 - len(x))) for x in pair]) for pair in pairs]
+    assert len(compiles) == 1
+
+
+def test_what_a_forbidden_compile_advises_lets_the_block_pass():
+    bucketed, plain = sb.bucketed({"x": "n"})(lambda x: x.sum()), jax.jit(lambda x: x.sum())
+    for f, fix, follow in (
+        (bucketed, "call its `warmup`", lambda: bucketed.warmup(row(3), max_sizes={"n": 9})),
+        (plain, "run it once before the block", lambda: plain(row(9))),
+    ):
+        with pytest.raises(sb.CompileForbiddenError, match=fix), sb.no_compiles():
+            f(row(9))
+        follow()
+        with sb.no_compiles():
+            f(row(9))

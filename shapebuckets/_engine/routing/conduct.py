@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Container
+from dataclasses import replace
 from typing import TypeVar
 
 from ..._errors import Fallback
@@ -83,8 +84,8 @@ class Conduct:
         self._snapshot = None if self.is_only_jax else snapshot_of(self._roots, self._reads)
         is_followed = self.is_only_jax or self._snapshot is not None
         signs = {
-            retracing.OUTPUT: watch.has_output,
-            retracing.INPUT: not watch.is_complete,
+            replace(retracing.OUTPUT, source=watch.output_at): watch.has_output,
+            replace(retracing.INPUT, source=watch.input_at): not watch.is_complete,
             retracing.WRITES: has_written,
             retracing.MUCH_STATE: not is_followed,
             retracing.TYPE_TEST: any(asks_for_int(code) for code, names in watch.code if names),

@@ -25,6 +25,7 @@ from .prices import DETOUR, Prices, Quote, copy_seconds
 
 # A bucket is sampled about once in this many seconds of its calls.
 _SECONDS_PER_SAMPLE = 0.01
+_QUICKEST_CALL = 5e-6
 # With even gaps, a loop that calls from two lines could be sampled at one of them alone.
 _jitter = random.Random(0)
 
@@ -56,17 +57,17 @@ class Meter:
             return
         calls, losses = self._gap, Losses()
         is_of_the_mode = route.signature.is_of_a_family
-        seconds = DETOUR
+        seconds = detour = DETOUR * is_of_the_mode
         # A made-up value for a size that depends on data may turn out to be a divisor.
         with contextlib.suppress(ArithmeticError):
             padded, exact = self._runs(route, examples)
             arrays = _copied(route, leaves) + ([] if transfers.returns == "padded" else [*results])
             copying = sum(_copying(each, arrays, route.bucket) for each in examples)
             losses.padding_seconds = calls * max(padded - exact, 0)
-            losses.transfer_seconds = calls * (copying + DETOUR * is_of_the_mode)
+            losses.transfer_seconds = calls * (copying + detour)
             losses.useful_seconds = calls * exact
             seconds += padded + copying
-        self._gap = math.ceil(_seconds_to_next_sample() / seconds)
+        self._gap = math.ceil(_seconds_to_next_sample() / max(seconds, _QUICKEST_CALL))
         self.calls_left = self._gap
         if is_of_the_mode:
             compiles.charge_the_mode(losses, route.signature.has_a_ladder)
