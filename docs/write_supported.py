@@ -29,6 +29,9 @@ write instead. `make docs` generates this page.
 
 {limits}
 
+For a factorisation, compute it with NumPy or SciPy. Inside a jitted or bucketed function, call that through
+`jax.pure_callback`, which is masked.
+
 ## Primitives that fall back
 
 {unsupported}

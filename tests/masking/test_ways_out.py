@@ -43,8 +43,8 @@ def strided_windows(stride):
 
 def shifted_if_it_fits(x):
     try:
-        return x + jnp.ones(5)
-    except TypeError:
+        return jax.vmap(jnp.add)(x, jnp.ones(5))
+    except ValueError:
         return x
 
 
