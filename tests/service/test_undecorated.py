@@ -31,6 +31,7 @@ def assert_answers(ready, requests, expected):
 PROGRAMS = {
     "a mask": lambda xp, x: xp.tanh(xp.asarray(x)[x > 0.5]),
     "a narrow mask": lambda xp, x: xp.sort(xp.asarray(x[(x > 2) & (x < 9)])),
+    "two masks": lambda xp, x: xp.concatenate([xp.asarray(x)[x > 1], xp.asarray(x)[x < -1]]),
     "distinct values": lambda xp, x: xp.unique(np.round(x * 30)),
     "derived lengths": lambda xp, x: xp.concatenate([xp.diff(x), x[::3], xp.tile(x, 3)]),
     "a pool's thread": lambda xp, x: POOL.submit(xp.cumsum, x).result(),

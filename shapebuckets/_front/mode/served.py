@@ -14,9 +14,6 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
 from ... import _jax
 from ..._engine.arguments.commitments import Commitments
 from ..._engine.arguments.leaves import placement
@@ -32,7 +29,7 @@ from ..._errors import (
     StateChangedError,
     StrayCompileError,
 )
-from ..._jax import dispatching, host_arrays
+from ..._jax import dispatching
 from ..._jax.caches import forget_users_traces
 from ..._jax.dispatching import Miss
 from ..._jax.entering import Entry, Traced
@@ -41,6 +38,7 @@ from ..._observe import compiles
 from ..._observe.events import Event, record
 from ..._observe.forbidding import forbidden
 from ..._sizes.ladders import Ladders
+from .empty_arrays import can_leave_out_empty_arrays, has_an_empty_array, without_empty_arrays
 from .mode import EAGER, Mode, Paused
 
 # Nothing may be evicted, since it could not be compiled again. The warm-up bounds what is held.
@@ -144,8 +142,8 @@ class ServedMode(Mode):
             self._note(miss.name)
             raise
         except CompileForbiddenError:
-            if _has_an_empty_array(miss):
-                raise
+            if has_an_empty_array(miss):
+                raise CompileForbiddenError(f"{miss.name} is given an empty array") from None
             self._note(miss.name)
             # The warm-up has run this line at every size, so something else must have changed.
             kind = StateChangedError if current_line() in self._lines else StrayCompileError
@@ -155,13 +153,17 @@ class ServedMode(Mode):
         if not self.is_bucketing:
             with paused(), compiles.exact_by_choice():
                 return miss.left_to_jax()
-        if _gives_only_empty_arrays(miss):
-            return miss.answered([*map(_empty, miss.jaxpr.out_avals)])
-        return super().answer(miss, paused)
+        if not can_leave_out_empty_arrays(miss):
+            return super().answer(miss, paused)
+        before = len(self.needs)
+        try:
+            return miss.answered(without_empty_arrays(miss))
+        finally:
+            del self.needs[before:]  # a size of 0 that cannot be covered does not stop the start
 
     def _plan(self, miss: Miss, *rest: Any) -> Planned | Pieces | Exactly | Fallback:
         found = super()._plan(miss, *rest)
-        if isinstance(found, Exactly | Fallback) and not _has_an_empty_array(miss):
+        if isinstance(found, Exactly | Fallback) and not has_an_empty_array(miss):
             self._note(miss.name, found if isinstance(found, Fallback) else None)
         # In JAX's cache, a size of such a function would keep the state that the warm-up left.
         if self._is_settled and miss.name in self._varying and not self.refuses_compiles:
@@ -214,25 +216,6 @@ def _kept_from_jaxs_cache(miss: Miss) -> Miss:
         return miss.answered(miss.left_to_jax(arguments)[0])
 
     return dataclasses.replace(miss, _original=exactly)
-
-
-def _has_an_empty_array(miss: Miss) -> bool:
-    return any(0 in getattr(x, "shape", ()) for x in (*miss.jaxpr.in_avals, *miss.jaxpr.out_avals))
-
-
-def _gives_only_empty_arrays(miss: Miss) -> bool:
-    """As when a mask selects nothing. JAX would compile that for each length of the mask."""
-    outputs = miss.jaxpr.out_avals
-    are_empty = all(
-        0 in getattr(x, "shape", ()) and not host_arrays.is_key(x.dtype) for x in outputs
-    )
-    is_placed = any(map(placement, miss.arguments)) or any(miss.out_shardings)
-    return bool(outputs) and are_empty and not (miss.jaxpr.effects or is_placed)
-
-
-def _empty(aval: _jax.Aval) -> jax.Array:
-    make = _jax.array_makers(jax.device_put(False), aval.dtype, aval.weak_type)
-    return make(aval.shape)(np.empty(aval.shape, aval.dtype))
 
 
 dispatching.hide_from_tracebacks(__file__)
