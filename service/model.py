@@ -16,13 +16,16 @@ class Model:
 
     Args:
         name: Its name in URLs and metrics.
-        function: A bucketed function with a spec, or plain Python that calls bucketed ones.
-            Whichever of those the example reaches are warmed. Plain Python runs for several
-            requests at once, on a thread each, and their bucketed calls share batches.
+        function: A bucketed function with a spec, or plain Python. The bucketed functions that
+            the example reaches are warmed, and any `jit` or eager JAX around them is warmed under
+            the process-wide mode. Plain Python that calls bucketed functions, or that yields, runs
+            for several requests at once, on a thread each, and their bucketed calls share batches.
         example: One request's inputs by name, which fix their dtypes and ranks. An array of `str`
             or of `bytes` is a BYTES tensor, and arrives as an object array of the same.
         bound: Fixed arguments, such as weights. Sharded ones keep their sharding.
         max_sizes: The largest size of each dimension: what is warmed, and a limit on requests.
+            For plain JAX, a name may also be that of an integer input or parameter. Any other name
+            stands for the lengths that a request does not show, such as a text's tokens.
         version: Tells apart models of one name. A request that names none gets the highest.
         optional: Inputs that a request may leave out. They then take the example's value.
         dims: For a plain function, the spec of each input. Without one, any axis may vary.

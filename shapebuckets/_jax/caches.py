@@ -39,15 +39,18 @@ def bound_traces(equations: int, also_the_users: bool = False) -> None:
     forget_input_types()
 
 
-def forget_users_traces(more_than: int) -> None:
-    """Have JAX trace again each function of the user's that it has more traces of than this."""
+def users_functions_traced(more_than: int) -> list[Any]:
+    """Those that JAX has more traces of than this, in the form that `forget_traces` takes."""
     if not (versions.BOUNDED_TRACES.is_on() and versions.SHORTCUTS.is_on()):
-        return
+        return []
+    return [each for each, count in _traced_functions() if count > more_than and not _is_jaxs(each)]
+
+
+def forget_traces(function: Any) -> None:
+    """JAX will run the function's Python again, at each size that it has no executable for."""
     caches: Any = partial_eval.trace_to_jaxpr, pjit._infer_params_cached
-    for function, count in _traced_functions():
-        if count > more_than and not _is_jaxs(function):
-            for cache in caches:
-                cache.evict_weakref(function)
+    for cache in caches:
+        cache.evict_weakref(function)
 
 
 def _traced_functions() -> list[tuple[Any, int]]:

@@ -117,11 +117,11 @@ def test_state_that_changes_after_the_warm_up_is_never_ignored_and_does_no_lasti
     total = jax.jit(lambda x: -x.sum() if state.negates else x.sum())
     outer = jax.jit(lambda x: total(x) + 0) if is_nested else total
     ready = Ready(lambda x: outer(x), max_sizes={"n": 100})
-    for n in range(1, 80, 2):
+    for n in range(1, 60):
         state.negates = True
         assert ready(x=np.ones(n, "f4")) == 500, n
         state.negates = False
-        assert ready(x=np.ones(n + 1, "f4")) == n + 1
+        assert ready(x=np.ones(n, "f4")) == n
     assert "outer(x)" in caplog.text
 
 

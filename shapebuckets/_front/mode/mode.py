@@ -34,6 +34,7 @@ from ..._jax.guards import results_are_checked
 from ..._jax.source import BELOW, owner_of
 from ..._observe import compiles, retracing, totals
 from ..._observe.tally import OTHER, Tally, label, new_tally
+from ..._observe.warm_up import is_warming_up
 from ..._program.workload import Workload
 from ..._sizes.ladders import Ladders
 from ..._tables import remember
@@ -270,7 +271,7 @@ def _caller(miss: Miss) -> _Caller:
 
 
 def _note_served(planned: Planned) -> None:
-    if not compiles.is_falling_back():
+    if not (compiles.is_falling_back() or is_warming_up()):
         family = planned.warm.member.branch.family
         totals.note_served(planned.warm.owner.tally, family.quickest_compile_seconds)
 

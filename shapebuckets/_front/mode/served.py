@@ -30,7 +30,7 @@ from ..._errors import (
     StrayCompileError,
 )
 from ..._jax import dispatching
-from ..._jax.caches import forget_users_traces
+from ..._jax.caches import forget_traces, users_functions_traced
 from ..._jax.dispatching import Miss
 from ..._jax.entering import Entry, Traced
 from ..._jax.source import current_line
@@ -69,6 +69,8 @@ class ServedMode(Mode):
         self._facts: dict[str, set[tuple[str, Any]]] = {}
         self._varying: set[str] = set()
         """The names of the user's functions that have a bucket."""
+        self._traced: list[Any] = []
+        """The user's functions that the warm-up traced at many sizes."""
         self._commitments = Commitments()
 
     @property
@@ -105,8 +107,8 @@ class ServedMode(Mode):
     def finish(self, may_compile: bool) -> None:
         """Plain JAX would read Python's state anew at each request's size, so those become new."""
         if self.is_bucketing:
-            self._shortcuts.forget_calls()
-            forget_users_traces(more_than=EXACT_CALLS)
+            self._traced = users_functions_traced(more_than=EXACT_CALLS)
+            self._forget_sizes()
         self._is_finished, self._preparation.is_over = True, not may_compile
 
     def claims_this_thread(self) -> bool:
@@ -145,6 +147,8 @@ class ServedMode(Mode):
             if has_an_empty_array(miss):
                 raise CompileForbiddenError(f"{miss.name} is given an empty array") from None
             self._note(miss.name)
+            if self._is_finished:  # or the refused trace would stand for its size from now on
+                self._forget_sizes()
             # The warm-up has run this line at every size, so something else must have changed.
             kind = StateChangedError if current_line() in self._lines else StrayCompileError
             raise kind(self._what_changed(miss)) from None
@@ -171,10 +175,16 @@ class ServedMode(Mode):
                 found = super()._plan(miss, *rest) if isinstance(found, Exactly) else found
         if isinstance(found, Planned):
             owner = found.warm.owner
+            owner.tally.is_automatic = True
             if owner.tally.given_name != EAGER:
                 self._varying.add(miss.name)
             record(Event("trace", owner.tally))
         return found
+
+    def _forget_sizes(self) -> None:
+        self._shortcuts.forget_calls()
+        for function in self._traced:
+            forget_traces(function)
 
     def _what_changed(self, miss: Miss) -> str:
         known = self._facts.get(miss.name)
