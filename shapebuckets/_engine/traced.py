@@ -123,6 +123,7 @@ class Programs:
         self._engine = Engine(definition, cache)
         self._families = Families(cache, ladders, preparation)
         self._toolchain = Toolchain()
+        self._may_compile_a_resize = lambda: preparation is None  # each is for one true shape
 
     def plan(self, call: "Missed") -> Planned | Exactly | Fallback:
         """Route, compile and plan a call that JAX has traced."""
@@ -239,7 +240,7 @@ class Programs:
         entry = self._engine.compiler.cache._entry(route.key)
         if entry is None or (executable := entry.use()) is None:
             return None
-        transfers = Transfers("jax", owner.tally, _always, is_thrifty=True)
+        transfers = Transfers("jax", owner.tally, self._may_compile_a_resize, is_thrifty=True)
         plan = plan_for(route, executable, leaves, transfers)
         return Planned(WarmProgram(plan, entry, member, choice, owner), executable, is_hit)
 
@@ -277,7 +278,3 @@ def _routed(member: Member, choice: Choice, binding: Callable[[], Binding]) -> _
     if signature.unmaskable and (fallback := signature.unmaskable.get((variant, bucket))):
         return fallback
     return _Routed(member, choice, Route(signature, member.sizes, variant, bucket, (), binding()))
-
-
-def _always() -> bool:
-    return True

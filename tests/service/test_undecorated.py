@@ -140,10 +140,14 @@ model = Model("m", run, {"x": np.ones(4, np.float32)}, dims={"x": "n"}, max_size
 """
 
 
-def test_a_real_worker_counts_each_request_and_promotes_no_shape(tmp_path):
-    (tmp_path / "model.py").write_text(MODEL)
+AS_ON_A_GPU = "from shapebuckets._jax import host_arrays; host_arrays.HOST_PLATFORMS = ()"
+
+
+@pytest.mark.parametrize("prelude", ["", AS_ON_A_GPU], ids=["CPU", "accelerator"])
+def test_a_real_worker_counts_each_request_and_promotes_no_shape(prelude, tmp_path):
+    (tmp_path / "model.py").write_text(prelude + MODEL)
     with running(f"{tmp_path / 'model.py'}:model") as worker:
-        before, sizes = worker.compiles(), [*range(1, 65), *[7] * 400]
+        before, sizes = worker.compiles(), [*range(1, 65), *[7] * 700]
         assert worker.metric("hits_total") == 0
         for n in sizes:
             status, answer = worker.infer("m", x=np.arange(n, dtype="f4"))
@@ -156,4 +160,4 @@ def test_a_real_worker_counts_each_request_and_promotes_no_shape(tmp_path):
         assert worker.metric("padded_elements_total", function="centred") > 0
         cards = {each["name"]: each for each in worker.request("/dashboard/data")[1]["functions"]}
         assert cards["centred"]["calls"] == len(sizes)
-        assert [7, 401] in cards["centred"]["sizes"]["n0"]["observed"]
+        assert [7, 701] in cards["centred"]["sizes"]["n0"]["observed"]

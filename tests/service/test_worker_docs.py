@@ -2,6 +2,7 @@ import dataclasses
 import json
 import re
 
+import numpy as np
 import typer
 from helpers import ROOT, run_python, snippets
 from workers import running
@@ -14,7 +15,7 @@ PAGE = ROOT / "docs/worker.md"
 
 
 def test_the_model_and_the_client_run_and_the_metrics_are_all_documented(tmp_path):
-    model, client = snippets(PAGE, "python")
+    model, client, _ = snippets(PAGE, "python")
     (tmp_path / "models.py").write_text(model)
     with running(f"{tmp_path}/models.py:model", "--max-batch", 2) as worker:
         printed = run_python(client.replace("127.0.0.1:8000", worker.address)).stdout
@@ -22,6 +23,13 @@ def test_the_model_and_the_client_run_and_the_metrics_are_all_documented(tmp_pat
     assert [round(float(x), 3) for x in printed.strip("[]\n").split()] == [1, 1, 1]
     documented = (ROOT / "docs/metrics.md").read_text()
     assert [n for n in names if f"`{n}`" not in documented and not n.endswith("_created")] == []
+
+
+def test_the_model_with_no_decorator_is_served(tmp_path):
+    (tmp_path / "models.py").write_text(snippets(PAGE, "python")[-1])
+    with running(f"{tmp_path}/models.py:model") as worker:
+        _, answer = worker.infer("peaks", x=np.float32([0, 4, 1, 3]))
+    assert answer["outputs"][0]["data"] == [2, 1]
 
 
 def test_the_generator_streams(tmp_path):

@@ -90,7 +90,8 @@ class Coverage:
         return bool(self._limits or self._unlimited or any(map(self._need, other_data)))
 
     def sweep(self) -> None:
-        for each, need in self._unlimited:
+        if self._unlimited:
+            each, need = self._unlimited[0]
             raise Uncovered(
                 f"it compiles for each length at {self._line(need)}, and has no "
                 f"largest size to be warmed up to; {_LIMITS[each.kind].format(name=each.name)}"
@@ -100,7 +101,8 @@ class Coverage:
         for each in self._limits:
             self._sweep_along(each)
         for sizes in self._combinations():
-            self._warm(Probe(sizes, _RANDOM)) or self._warm(Probe(sizes))
+            if not self._warm(Probe(sizes, _RANDOM)):
+                self._warm(Probe(sizes))
         for data in self._probes.mixtures(_SMALL_COUNTS):
             self._warm_at_typical_sizes(data)
         for data in self._probes.mixtures((0,)):
@@ -161,13 +163,12 @@ class Coverage:
         yield from (dict(zip(self._limits, map(int, row), strict=True)) for row in rows)
 
     def _typical(self, turn: int, most: float = math.inf) -> dict[Dimension, int]:
-        sizes = itertools.islice(itertools.cycle(_TYPICAL_SIZES), turn % len(_TYPICAL_SIZES), None)
-        return {
-            each: size
-            if size <= (top := int(min(limit, most)))
-            else max(top - size % 4, min(top, 2))
-            for (each, limit), size in zip(self._limits.items(), sizes, strict=False)
-        }
+        """Other sizes at each turn. One that is too large is put just under its limit."""
+        sizes = {}
+        for i, (each, limit) in enumerate(self._limits.items(), turn):
+            size, top = _TYPICAL_SIZES[i % len(_TYPICAL_SIZES)], int(min(limit, most))
+            sizes[each] = size if size <= top else max(top - size % 4, min(top, 2))
+        return sizes
 
     def _random_sizes(self) -> dict[Dimension, int]:
         """As many in each doubling, since small sizes have the most special cases."""

@@ -13,6 +13,7 @@ import numpy as np
 import shapebuckets as sb
 from shapebuckets.hosting import (
     Inspector,
+    ServedMode,
     StateChangedError,
     Supervisor,
     Tally,
@@ -47,6 +48,7 @@ class HostedModel:
     # These are known after `warm_up`.
     inputs: Mapping[str, Input]
     outputs: Mapping[str, TensorType]
+    _mode: ServedMode
     max_runs = 1
     """How many calls of the function may be under way at once."""
     shares_batches = False
@@ -63,9 +65,6 @@ class HostedModel:
         self.requests_per_run = self._function.requests_per_run
         self._sharing = Sharing()
         self._state = OwnState(self._sharing)
-        self._mode = mode_for_a_server(
-            max([*filter(_is_a_size, self.max_sizes.values())], default=1)
-        )
         self._limited_values: Collection[str] = ()
         self._falls_back = False
         self._first_pass: Supervisor | None = None
@@ -85,6 +84,8 @@ class HostedModel:
 
         What it does with JAX outside those functions is then warmed under the process-wide mode.
         """
+        mistakes.require_whole_numbers(self.max_sizes)
+        self._mode = mode_for_a_server(longest=int(max([1, *self.max_sizes.values()])))
         with serving(self._mode):
             self._warm_up(on_function, progress)
         self._mode.finish(may_compile=self._settings.allow_fallback)
@@ -256,7 +257,7 @@ class HostedModel:
     def arguments(self, inputs: Tensors, parameters: Mapping[str, Any]) -> Arguments:
         """What a request leaves out is the example's input, or the parameter's default."""
         given = {**inputs, **parameters}
-        limited = (name for name in self._limited_values if name in given)
+        limited = (name for name in self._limited_values if given.get(name) is not None)
         require_within({name: np.max(given[name], initial=0) for name in limited}, self.max_sizes)
         examples = {name: each.example for name, each in self.inputs.items()}
         return Arguments(examples | inputs, copy.deepcopy(dict(self.defaults)) | dict(parameters))
@@ -311,8 +312,3 @@ class HostedModel:
         for overflow in overflows_in_call(args, kwargs):
             if overflow not in self._own_overflows:
                 raise BadRequest(str(overflow))
-
-
-def _is_a_size(value: object) -> bool:
-    """A wrong one is reported by whichever function has that dimension."""
-    return isinstance(value, int)

@@ -1,6 +1,7 @@
 """Finds the common mistakes in a `Model` at the start, and words them for its author."""
 
 import inspect
+import numbers
 from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
@@ -24,6 +25,12 @@ def wrong_name(model: Model) -> str | None:
         if p.default is p.empty and p.name not in {*model.example, *model.bound}:
             return f"the function's parameter {p.name!r} is in neither example nor bound"
     return None
+
+
+def require_whole_numbers(max_sizes: Mapping[str, object]) -> None:
+    for name, size in max_sizes.items():
+        if not isinstance(size, numbers.Integral) or int(size) < 0:
+            raise UserError(f"max_sizes[{name!r}] must be an int of 0 or more, not {size!r}")
 
 
 def require_max_sizes(

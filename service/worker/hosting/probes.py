@@ -61,7 +61,7 @@ class Probes:
         self._inputs = inputs
         self._parameters = {**model.defaults, **model.example_parameters}
         self._random = np.random.default_rng(0)
-        limits = model.max_sizes
+        limits = {name: int(size) for name, size in model.max_sizes.items()}
         axes = {
             name: length
             for each in inputs.values()

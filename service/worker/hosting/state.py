@@ -11,9 +11,7 @@ from .calls import PendingCall, Sharing
 
 
 class OwnState:
-    """Serves weights that have moved, and tells a compile that is the server's fault from one that
-    is the request's.
-    """
+    """Serves weights that have moved, and finds whose fault it is when a call needs a compile."""
 
     def __init__(self, sharing: Sharing) -> None:
         self._sharing = sharing

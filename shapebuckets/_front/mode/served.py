@@ -65,8 +65,10 @@ class ServedMode(Mode):
         """What has run exactly in the warm-up, or was refused there. The server empties it."""
         self._is_settled = self._is_finished = False
         self._lines: set[str] = set()
+        """Where the warm-up has called JAX."""
         self._lines_of_other_threads: set[str] = set()
         self._facts: dict[str, set[tuple[str, Any]]] = {}
+        """For each function's name, the `_facts` of all its calls in the warm-up."""
         self._varying: set[str] = set()
         """The names of the user's functions that have a bucket."""
         self._traced: list[Any] = []
@@ -90,7 +92,7 @@ class ServedMode(Mode):
         self.is_bucketing = True
 
     def settle(self) -> None:
-        """So far, no exact executable has gone to JAX's cache, where it would hide its shape."""
+        """Let exact executables go to JAX's cache. Sooner, they would have hidden their shapes."""
         self._is_settled = True
         self._programs.forget_exact_calls()
         self._known.clear()
@@ -147,11 +149,12 @@ class ServedMode(Mode):
             if has_an_empty_array(miss):
                 raise CompileForbiddenError(f"{miss.name} is given an empty array") from None
             self._note(miss.name)
+            if current_line() not in self._lines:
+                raise StrayCompileError(self._what_changed(miss)) from None
+            # The warm-up has covered this line's sizes, so something else must have changed.
             if self._is_finished:  # or the refused trace would stand for its size from now on
                 self._forget_sizes()
-            # The warm-up has run this line at every size, so something else must have changed.
-            kind = StateChangedError if current_line() in self._lines else StrayCompileError
-            raise kind(self._what_changed(miss)) from None
+            raise StateChangedError(self._what_changed(miss)) from None
 
     def _answer(self, miss: Miss, paused: Paused) -> Any:
         if not self.is_bucketing:
