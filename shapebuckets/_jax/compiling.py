@@ -157,7 +157,7 @@ def _read_call(found: Compiling, variables: Mapping[str, Any], options: Any) -> 
         name: x.sharding if type(x) is ArrayImpl and x.committed else None
         for name, x in zip(found.arrays, values, strict=False)
     }
-    names = _positional_names(options.fun_signature, len(args))
+    names = positional_names(options.fun_signature, len(args))
     numbers = {i % len(args) for i in options.static_argnums if -len(args) <= i < len(args)}
     static = {names[i]: args[i] for i in sorted(numbers)}
     found.static = static | {
@@ -168,7 +168,7 @@ def _read_call(found: Compiling, variables: Mapping[str, Any], options: Any) -> 
     found.trees = dict(zip(traced, trees, strict=True)) if len(traced) == len(trees) else {}
 
 
-def _positional_names(signature: inspect.Signature | None, count: int) -> list[str]:
+def positional_names(signature: inspect.Signature | None, count: int) -> list[str]:
     parameters = signature.parameters.values() if signature else ()
     named = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     rest = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "args")

@@ -170,8 +170,8 @@ def _placements(shardings: Mapping[str, Any]) -> dict[Topic, Value]:
 
 
 def _placement(sharding: Any) -> Hashed:
-    """A sharding's own text begins with what most shardings have in common."""
-    if isinstance(sharding, jax.sharding.SingleDeviceSharding):
+    """For a sharding or a layout. A sharding's own text begins with what most have in common."""
+    if len(getattr(sharding, "device_set", ())) == 1 and not hasattr(sharding, "spec"):
         text = f"{next(iter(sharding.device_set))} ({sharding.memory_kind})"
     elif isinstance(sharding, jax.NamedSharding):
         text = f"{sharding.spec} on {dict(sharding.mesh.shape)}"

@@ -58,6 +58,12 @@ _IF_BUCKETED = _FIXES | {
     "`f.map(sb.each(arrays))`",
     Aspect.LENGTH: "name the axis of {name} that varies in `dims`",
 }
+_AS_AN_ARRAY = "pass `jnp.asarray({name})`, since `filter_jit` takes a Python number as static"
+_FOR_EQUINOX = _FIXES | {
+    Aspect.STATIC_INT: "if {name} is a size, replace the `jit` of {function} with "
+    '`{decorator}(size_argnames="{name}")`; if not, ' + _AS_AN_ARRAY,
+    Aspect.STATIC_FLOAT: _AS_AN_ARRAY,
+}
 _FOR_PMAP = _FIXES | {
     Aspect.FUNCTION: "define and pmap {function} once, and pass what it closes over as arguments",
     Aspect.LENGTH: "call {function} inside a function under `sb.bucketed()`",
@@ -77,12 +83,10 @@ _IF_EAGER = _FOR_A_LINE | {
 _FROM_THE_HOST = _IF_EAGER | {
     Aspect.LENGTH: "keep it a NumPy array, or use `jax.device_put`, which compiles nothing"
 }
+_INSIDE_A_JIT = "call it inside a function of yours that is jitted or bucketed once"
 _IN_A_LIBRARY = _FOR_A_LINE | {
-    **dict.fromkeys(
-        [Aspect.FUNCTION, Aspect.OBJECT],
-        "reuse what {library} builds for this line, or call it inside a function of yours that is "
-        "jitted or bucketed once",
-    ),
+    Aspect.FUNCTION: f"reuse what {{library}} builds for this line, or {_INSIDE_A_JIT}",
+    Aspect.OBJECT: f"make {{name}} once and reuse it, or {_INSIDE_A_JIT}",
     Aspect.LENGTH: "move this line into a function under `sb.bucketed()`, if it can be traced",
 }
 
@@ -166,7 +170,8 @@ def _table(entry: Entry) -> Mapping[Aspect, str]:
         return _IN_A_LIBRARY
     if kind == "eager":
         return _FROM_THE_HOST if entry.operations.keys() == {FROM_HOST} else _IF_EAGER
-    return {"bucketed": _IF_BUCKETED, "pmap": _FOR_PMAP}.get(kind, _FIXES)
+    for_jit = _FOR_EQUINOX if entry.through == "equinox" else _FIXES
+    return {"bucketed": _IF_BUCKETED, "pmap": _FOR_PMAP}.get(kind, for_jit)
 
 
 def _in_brackets(definition: Place, call: Place) -> str:

@@ -38,7 +38,7 @@ TRANSFORMED = Fallback(
 )
 NEW_FUNCTION = Fallback(
     "the function, or one of its static values, is new at each call",
-    "define and jit the function once, and pass what changes as an ordinary argument",
+    "make the jitted function and its static objects once, and pass what changes as an array",
 )
 EAGER_BODY = Fallback(
     "it is a loop or a branch outside any `jit`", "jit the function around this line"
@@ -59,5 +59,5 @@ NO_GENERAL_PROGRAM = Fallback(
     f"{NOTHING_TO_DO}: each trace shows which compiled program serves the size",
 )
 
-OF_THE_CALLER = (TRANSFORMED, EAGER_BODY, PIECES, CLEARED)
+OF_THE_CALLER = (NEW_FUNCTION, TRANSFORMED, EAGER_BODY, PIECES, CLEARED)
 """The reasons that the user can remove, even if the function is JAX's or a library's."""

@@ -11,6 +11,7 @@ from .._jax.mapped import pmapped
 from .._jax.source import BELOW, USER, Place, current_place, definition_of, owner_of
 from .._sizes.spec import Axes
 from .changes import Aspect, Facts, Identity, Topic, facts_of
+from .filtered import see_through_filter_jit
 from .outlines import Outline, outline
 from .tally import Tally
 
@@ -106,8 +107,9 @@ def _origin(compiling: Compiling) -> tuple[Origin, str]:
     if not definition.file and compiling.function is not None:
         name = type(compiling.function).__name__
     if owner == caller.library == "equinox":  # `filter_jit` jits a wrapper of the same name
-        owner, definition = USER, Place()
-    is_own = owner in (USER, owner_of(caller.place.file))
+        file = see_through_filter_jit(compiling).file
+        owner, definition = owner_of(file) if file else USER, Place()
+    is_own = owner in (USER, BELOW, owner_of(caller.place.file))
     return Origin(kind, caller.place, name, definition), "" if is_own else owner
 
 

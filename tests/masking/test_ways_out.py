@@ -77,8 +77,8 @@ PRIMITIVES = {
         lambda a: jax.scipy.linalg.hessenberg(a)[0], lambda a: scipy.linalg.hessenberg(a)[0]
     ),
     "`scipy.linalg.schur`": of_a_matrix(
-        lambda a: jnp.diag(jax.scipy.linalg.schur(a)[0]),
-        lambda a: np.diag(scipy.linalg.schur(a)[0]),
+        lambda a: jnp.sort(jnp.diag(jax.scipy.linalg.schur(a)[0])),
+        lambda a: np.sort(np.diag(scipy.linalg.schur(a)[0])),
     ),
     "`scipy.linalg.lapack.ssytrd`": of_a_matrix(
         lambda a: lax.linalg.tridiagonal(a)[1], lambda a: scipy.linalg.lapack.ssytrd(a, lower=1)[1]
@@ -131,7 +131,7 @@ IDIOMS = {
         lambda x: x * (jnp.ones(1) * x.size),
     ),
     "give the callback the size as an argument": (
-        lambda x: on_the_host(lambda a: a * x.size, x.shape, x),
+        lambda x: on_the_host(lambda a: np.multiply(a, x.size), x.shape, x),
         lambda x: jax.pure_callback(
             np.multiply, jax.ShapeDtypeStruct(x.shape, "f4"), x, 1.0 * x.size
         ),
@@ -220,9 +220,9 @@ def test_poisson_draws():
     whole = bucketed(lambda x: jax.random.poisson(key, x))
     if whole.explain(X).fallback is None:
         pytest.skip("this JAX has no primitive for them, so they are masked")
-    assert "`jax.vmap` over keys" in whole.explain(X).fallback.detail
-    each = bucketed(lambda x: jax.vmap(jax.random.poisson)(jax.random.split(key, x.size), x))
-    assert each.explain(X).fallback is None
+    assert '`method="approximate"`' in whole.explain(X).fallback.detail
+    approximate = bucketed(lambda x: jax.random.poisson(key, x, method="approximate"))
+    assert approximate.explain(X).fallback is None
 
 
 def test_what_a_callback_cannot_take():
@@ -243,7 +243,7 @@ def test_what_a_callback_cannot_take():
             "`jnp.nan_to_num`",
             lambda x: jnp.linalg.det(jnp.diag(x)),
             lambda x: jnp.linalg.det(jnp.diag(jnp.nan_to_num(x))),
-            np.append(X, np.nan),
+            np.append(X, np.float32("nan")),
         ),
         (
             "start from a neutral value",
@@ -263,3 +263,47 @@ def test_what_only_the_values_reveal(way_out, before, after, x):
     with pytest.warns(sb.FallbackWarning, match=way_out):
         bucketed(before)(x)
     sb.bucketed({"x": "n"}, on_unsupported="raise")(after)(x)
+
+
+def test_state_that_changes_is_passed_as_an_argument():
+    state = {"scale": 1.0}
+    reading = bucketed(lambda x: x * state["scale"])
+    passed = sb.bucketed({"x": "n"})(lambda x, scale: x * scale)
+    for n in (9, 10):
+        state["scale"] += 1
+        np.testing.assert_allclose(reading(X[:n]), passed(X[:n], state["scale"]))
+    assert "pass what changes as an argument" in reading.explain(X).why_template.detail
+    assert passed.explain(X, 5.0).method == "symbolic"
+
+
+def test_a_size_is_not_kept_in_python_state():
+    sizes = []
+    keeping = bucketed(lambda x: sizes.append(x.size) or x)
+    assert "pass the state as an argument" in keeping.explain(X).why_template.detail
+    passed = sb.bucketed({"x": "n"})(lambda x, sizes: (x, jnp.append(sizes, x.size)))
+    assert passed.explain(X, np.zeros(1, "i4")).method == "symbolic"
+
+
+def test_a_branch_for_each_size_becomes_a_where():
+    def branching(x):
+        return next(x * k for k in range(99) if x.size == k)
+
+    before, after = bucketed(branching), bucketed(lambda x: jnp.where(x.size < 99, x * x.size, 0))
+    found = [before.explain(np.ones(n)) for n in range(33, 50)][-1]
+    assert "use `jnp.where`" in (found.fallback or found.why_template).detail
+    assert {after.explain(np.ones(n)).method for n in range(33, 50)} == {"symbolic"}
+
+
+@pytest.mark.parametrize(
+    ("transform", "function"),
+    [
+        (lambda f: jax.vmap(f, axis_name="i"), lambda x: lax.psum(x, "i")),
+        (lambda f: jax.grad(lambda x: f(x).sum()), lambda x: jax.debug.callback(len, x) or x * x),
+    ],
+)
+def test_the_transformed_function_is_bucketed_instead(transform, function):
+    x, dims = np.stack([X, X]), {"x": "..., n"}
+    with pytest.warns(sb.FallbackWarning, match="bucket the transformed function"):
+        expected = transform(sb.bucketed(dims)(function))(x)
+    inside = sb.bucketed(dims, on_unsupported="raise")(lambda x: transform(function)(x))
+    np.testing.assert_allclose(inside(x), expected)

@@ -206,7 +206,18 @@ def test_filter_jit_is_the_users_function():
         step(ones(n))
     row = only_row()
     assert (row.function, row.library) == ("step", "")
+    assert row.changed == "x: axis 0 took 3 lengths, from 3 to 11"
     assert "`sb.filter_bucketed()`" in row.fix
+
+
+def test_filter_jit_has_the_users_names_for_its_arguments():
+    step = eqx.filter_jit(lambda model, batch, *, rate: 0)
+    for n in SIZES:
+        step([ones(2), jnp.tanh], {"a": 1, "b": ones(n)}, rate=n / 2)
+    assert only_row().changed.startswith(
+        "rate: the static value took 3 values: 1.5, 5.5 and 1 more"
+    )
+    assert only_row().changed.endswith("; batch[leaf 1]: axis 0 took 3 lengths, from 3 to 11")
 
 
 def test_a_bucketed_function_even_on_the_threads_of_warmup():
@@ -256,6 +267,7 @@ def test_a_fallbacks_eager_operations_are_its_own(mode, compiles):
         return events.unbucketed.total(), sum(sum(each.values()) for each in named)
 
     jax.clear_caches()
+    gc.collect()  # an earlier test's mode must not take its counts away meanwhile
     before = others()
     with mode(), pytest.warns(sb.FallbackWarning):
         [on_the_host(ones(19 * n)) for n in (*SIZES, 5)]

@@ -9,6 +9,7 @@ import itertools
 import time
 import warnings
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -187,7 +188,7 @@ def a_committed_array_in_a_closure():
 
 @advised("give the `jit` only a sharding")
 def a_layout():
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    sharding = jax.device_put(0, jax.devices()[0]).sharding
     places = Format(Layout((0,)), sharding), sharding
     return on(row, *(jax.jit(lambda x: 2 * x, out_shardings=each) for each in places))
 
@@ -271,6 +272,19 @@ def a_function_that_a_library_builds():
     return on(lambda _: row(3), solve, jax.jit(solve))
 
 
+@advised("make options once and reuse it", under=PLAIN)
+def an_object_that_a_library_is_given():
+    solve = in_a_library("f = jax.jit(lambda y, options: y.sum(), static_argnums=1)")
+    options = object()
+    return lambda _: solve(row(3), object()), lambda _: solve(row(3), options)
+
+
+@advised("pass `jnp.asarray(rate)`", under=PLAIN)
+def a_float_that_equinox_takes_as_static():
+    step = eqx.filter_jit(lambda x, rate: x * rate)
+    return lambda n: step(row(3), n / 2), lambda n: step(row(3), jnp.asarray(n / 2))
+
+
 @advised("keep what changed the same")
 def a_dtype_that_a_library_is_given():
     solve, dtypes = in_a_library("f = jax.jit(lambda y: y.sum())"), ("f4", "i4", "f2")
@@ -298,7 +312,7 @@ def a_value_that_is_computed_while_tracing():
 
 @advised("move the arrays to the device before the call")
 def pinned_memory():
-    pinned = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    pinned = jax.device_put(0, jax.devices()[0]).sharding.with_memory_kind("pinned_host")
     before, after = (
         jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device).sum()) for _ in "ab"
     )
