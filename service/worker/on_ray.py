@@ -118,9 +118,9 @@ class Replica:
         try:
             self._releases.run(lambda: ready.set_result(None), self._take_reload)
         except (UserError, ImportError) as error:
+            _log.error("%s", error)
             if not ready.done():
                 return ready.set_exception(error)
-            _log.error("%s", error)
         if not self._releases.is_stopping:
             exit_now(1)  # Ray sees that at once, and a failed health check only much later
 
