@@ -7,7 +7,8 @@ from typing import NamedTuple
 from .._errors import NOTHING_TO_DO
 from . import fixes, remedies
 from .changes import ABSORBED, MOST_VALUES, Aspect, Differences, Series, Topic, Value
-from .ledger import Course, Entry
+from .courses import Course
+from .ledger import Entry
 from .sightings import IN_FALLBACK, Sighting
 from .tally import EXACT
 from .wording import cut, plural, some

@@ -6,7 +6,8 @@ from .._errors import NOTHING_TO_DO, NOTHING_TO_FIX, Fallback
 from .._jax.compiling import FROM_HOST
 from .._jax.source import Place
 from .changes import ABSORBED, Aspect, Topic, Value
-from .ledger import Course, Entry
+from .courses import Course
+from .ledger import Entry
 from .retracing import CLEARED
 from .totals import Cause
 

@@ -9,17 +9,15 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import cachetools
 
 from .._errors import Fallback
 from .._jax.source import BELOW, Place, current_place, owner_of
-from .._program import idioms
 from . import retracing, totals
-from .changes import ABSORBED, MOST_VALUES, Aspect, Differences, History, clears
+from .changes import ABSORBED, Differences, History, clears
+from .courses import Course, count_up
 from .losses import Losses
-from .outlines import Outlines
 from .sightings import EXACT_BY_CHOICE, HOT, IN_FALLBACK, ModeBucket, Origin, Sighting
 from .tally import EXACT, Tally
 from .totals import Cause
@@ -29,55 +27,7 @@ _MOST_ENTRIES = 512
 _MOST_PER_ENTRY = 32
 _MOST_BURSTS = 512
 _LONGEST_PAUSE_IN_A_BURST = 0.25
-# The mode leaves two shapes of a program to JAX, and the smallest sizes may have another program.
-_MOST_NEW_IN_A_ROW = 4
-# A large program is left to JAX for this many shapes.
-_MOST_NEW_OF_ONE_OUTLINE = 5
-_CHANGING = idioms.fallback(idioms.CHANGING_PROGRAM, "")
 _serials = itertools.count()
-
-
-@dataclass
-class Course(History):
-    """The compiles of one call in the source, such as one of a line's eager operations."""
-
-    outlines: Outlines = field(default_factory=Outlines)
-    is_under_the_mode: bool = False
-    buckets: Counter[str] = field(default_factory=Counter)
-    dimensions: Mapping[str, str] = field(default_factory=dict)
-    """Those of the latest bucket."""
-    fallbacks: Counter[Fallback] = field(default_factory=Counter)
-    """Why the mode left compiles to JAX."""
-    new_in_a_row: int = 0
-    """The number of shapes that the mode has taken for new, since it last made a bucket."""
-
-    def note(self, sighting: Sighting) -> None:
-        reason = sighting.reason
-        self.is_under_the_mode = reason is not None
-        if sighting.outline:
-            self.outlines.add(sighting.outline)
-        if isinstance(reason, Fallback):
-            _count_up(self.fallbacks, reason, 1)
-        elif isinstance(reason, ModeBucket):
-            _count_up(self.buckets, reason.bucket, 1)
-            self.dimensions, self.new_in_a_row = sighting.dimensions, 0
-        self.new_in_a_row += reason == EXACT_BY_CHOICE
-
-    def obstacle(self) -> Fallback | None:
-        """Why buckets do not stop the compiles, or would not. One stray call is no obstacle."""
-        for fallback, count in self.fallbacks.most_common(1):
-            if count > 1 or self.compiles < 1:
-                return fallback
-        return self.outlines.obstacle() or self.changing_program()
-
-    def changing_program(self) -> Fallback | None:
-        """Set if the mode keeps taking the call's programs for unrelated ones."""
-        known, aspects = self.outlines.changing_program(), {each.aspect for each in self.series}
-        is_long = self.new_in_a_row > (_MOST_NEW_IN_A_ROW if known else _MOST_NEW_OF_ONE_OUTLINE)
-        is_unexplained = aspects and aspects <= ABSORBED | {Aspect.STATIC}
-        if is_long and is_unexplained and not self.is_mostly_reordered:
-            return known or _CHANGING
-        return None
 
 
 @dataclass
@@ -89,9 +39,8 @@ class Entry:
     library: str = ""
     through: str = ""
     compiles: int = 0
-    from_disk: int = 0
     seconds: float = 0.0
-    """These three count loads from disk as compiles, and JAX's trace as a part of its compile."""
+    """These two count loads from disk as compiles, and JAX's trace as a part of its compile."""
     losses: Losses = field(default_factory=Losses)
     operations: Counter[str] = field(default_factory=Counter)
     """JAX's name for each thing that the line ran, with the number of its compiles."""
@@ -201,7 +150,6 @@ def record(sighting: Sighting, seconds: float, from_disk: bool) -> None:
     with _lock:
         entry = _charged(sighting, _losses_of(sighting, seconds, from_disk))
         entry.compiles += 1
-        entry.from_disk += from_disk
         entry.seconds += seconds
         course, is_repeat, news = _compare(entry, sighting)
         _recompiles += is_repeat and not sighting.bucket
@@ -232,7 +180,7 @@ def charge(sighting: Sighting, losses: Losses, why_traced: Fallback | None = Non
             if is_cleared and why_traced in (None, retracing.NEW_FUNCTION):
                 why_traced = retracing.CLEARED
         if why_traced:
-            _count_up(entry.why_traced, why_traced, 1)
+            count_up(entry.why_traced, why_traced, 1)
 
 
 def _losses_of(sighting: Sighting, seconds: float, from_disk: bool) -> Losses:
@@ -248,15 +196,10 @@ def _charged(sighting: Sighting, losses: Losses) -> Entry:
     _entries.pop(entry.origin, None)
     _entries[entry.origin] = entry
     entry.losses.add(losses)
-    _count_up(entry.operations, sighting.operation, losses.compiles + losses.loads)
+    count_up(entry.operations, sighting.operation, losses.compiles + losses.loads)
     if len(_entries) > _MOST_ENTRIES:
         _drop_one()
     return entry
-
-
-def _count_up(counter: Counter[Any], key: Hashable, count: int) -> None:
-    if key in counter or len(counter) < MOST_VALUES:
-        counter[key] += count
 
 
 def explain(sighting: Sighting, is_fallback: bool) -> None:
@@ -375,7 +318,7 @@ def _copy_details(entry: Entry, sighting: Sighting) -> None:
     entry.through = sighting.through
     entry.dimensions = sighting.dimensions or entry.dimensions
     if sighting.bucket:
-        _count_up(entry.buckets, sighting.bucket, 1)
+        count_up(entry.buckets, sighting.bucket, 1)
     entry.is_in_trace |= sighting.is_in_trace
     if isinstance(sighting.reason, Fallback):
         entry.fallback = sighting.reason

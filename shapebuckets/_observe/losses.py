@@ -17,6 +17,8 @@ class Losses:
     trace_seconds: float = 0.0
     padding_seconds: float = 0.0
     transfer_seconds: float = 0.0
+    trimming_seconds: float = 0.0
+    """The part of `transfer_seconds` that goes to results."""
     useful_seconds: float = 0.0
     """What the padded calls would have taken at their own shapes. It is no loss."""
 

@@ -9,16 +9,20 @@ from .ledger import Entry
 _FEWEST_TRACES = 4
 # Less is not worth an edit, since one compile takes about as long.
 _NOTABLE_SECONDS = 0.05
-# No ladder removes the masks, or all of the padding.
-_TOLERATED_PADDING = 1 / 2
+# No ladder removes the masks, the copies or all of the padding.
+_TOLERATED_SHARE = 1 / 2
 
-_FINER = "pad less, with finer buckets such as `buckets=sb.PowersOfTwo(min=1, steps=4)`"
+_FINER = "pad less, with finer buckets: `buckets=sb.PowersOfTwo(min=1, steps=4)`, or more steps"
 _NO_LADDER = (
     "pad less: give the mode finer `buckets`, or none, so that it chooses them by their cost"
 )
 _KEEP_PADDING = (
     'copy less: pass `returns="padded"` and give the results straight to the next bucketed call, '
     "or make one bucketed function of the calls"
+)
+_PAD_ONCE = (
+    "copy less: if an array is passed more than once, wrap it in `sb.Padded` and pass that; if "
+    "not, its one copy cannot be saved"
 )
 _FEWER_CALLS = "make fewer calls: jit the function around this line"
 _PROMOTED = (
@@ -61,8 +65,12 @@ def for_padding(entry: Entry) -> str:
     losses = entry.losses
     if losses.padding_seconds < _NOTABLE_SECONDS:
         return ""
-    if losses.padding_seconds < _TOLERATED_PADDING * losses.useful_seconds:
+    if losses.padding_seconds < _TOLERATED_SHARE * losses.useful_seconds:
         return f"{NOTHING_TO_DO}: padding and masks add little to the time of these calls"
+    return _less_padding(entry)
+
+
+def _less_padding(entry: Entry) -> str:
     if entry.origin.kind == "bucketed":
         return _FINER
     return _NO_LADDER if entry.has_a_ladder else _PROMOTED
@@ -74,8 +82,11 @@ def for_transfers(entry: Entry) -> str:
         return ""
     if kind == "eager" and not entry.library:
         return _FEWER_CALLS
-    if losses.transfer_seconds < _TOLERATED_PADDING * losses.useful_seconds:
+    if losses.transfer_seconds < _TOLERATED_SHARE * losses.useful_seconds:
         return f"{NOTHING_TO_DO}: copies add little to the time of these calls"
-    if losses.padding_seconds > losses.useful_seconds:  # most of what is copied is padding
-        return ""
-    return _KEEP_PADDING if kind == "bucketed" else _PROMOTED
+    # With this much padding, most of what is copied is padding too.
+    if losses.padding_seconds > max(losses.useful_seconds, losses.transfer_seconds / 10):
+        return _less_padding(entry)
+    if kind != "bucketed":
+        return _PROMOTED
+    return _KEEP_PADDING if 3 * losses.trimming_seconds > losses.transfer_seconds else _PAD_ONCE

@@ -27,7 +27,7 @@ _COLUMNS = {
 }
 _ESTIMATED = ("padding", "transfers")
 _ESTIMATES = "~ marks an estimate from the arrays' shapes."
-_NO_FIX = "A row with no fix shows only work that is done once, so there is nothing to do."
+_NO_FIX = "A row with no fix lost little, or did its work only once, so there is nothing to do."
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -62,7 +62,7 @@ class CompileRow(_Costs):
     - `transfer_seconds`: an estimate of the time spent copying arrays into and out of buckets.
     - `changed`: what differed between compiles.
     - `traced`: why it is traced at each size, though it needs no compile there.
-    - `fix`: what to do. It is empty if the row has only work that is done once.
+    - `fix`: what to do. It is empty if the row lost little, or did its work only once.
     - `needs_action`: whether `fix` names an action, and does not say that none is needed.
     """
 

@@ -504,6 +504,18 @@ def test_results_that_keep_their_padding_are_not_copied():
     assert under("padded")[1].transfer_seconds < copied.transfer_seconds / 10
 
 
+def test_an_argument_that_is_padded_once_is_not_copied_again():
+    def passing(x):
+        f = sb.bucketed({"x": "n"})(lambda x: x.sum())
+        return only_fix(lambda: [f(x) for _ in range(120)])
+
+    x = np.zeros(2**20 - 9, "f4")
+    fix, copied = passing(x)
+    assert "wrap it in `sb.Padded`" in fix
+    assert "returns" not in fix
+    assert passing(sb.Padded(x, "n"))[1].transfer_seconds < copied.transfer_seconds / 10
+
+
 def test_one_jitted_call_is_cheaper_to_hand_over_than_many_eager_ones():
     def line(x):
         return jnp.tanh(jnp.abs(x * x + x) - x)

@@ -61,11 +61,13 @@ class Meter:
         # A made-up value for a size that depends on data may turn out to be a divisor.
         with contextlib.suppress(ArithmeticError):
             padded, exact = self._runs(route, examples)
-            arrays = _copied(route, leaves) + ([] if transfers.returns == "padded" else [*results])
-            copying = sum(_copying(each, arrays, route.bucket) for each in examples)
+            arguments = _copied(route, leaves)
+            trimmed = () if transfers.returns == "padded" else results
+            trimming = sum(_copying(each, trimmed, route.bucket) for each in examples)
+            copying = trimming + sum(_copying(each, arguments, route.bucket) for each in examples)
             losses.padding_seconds = calls * max(padded - exact, 0)
             losses.transfer_seconds = calls * (copying + detour)
-            losses.useful_seconds = calls * exact
+            losses.trimming_seconds, losses.useful_seconds = calls * trimming, calls * exact
             seconds += padded + copying
         self._gap = math.ceil(_seconds_to_next_sample() / max(seconds, _QUICKEST_CALL))
         self.calls_left = self._gap

@@ -6,7 +6,7 @@ _NAMES = {
     "its bits depend on the whole shape; use `jax.random` with the default threefry keys": """
         rng_bit_generator rng_uniform
     """,
-    'each draw depends on the rest of the array; pass `method="approximate"`, or draw with NumPy': """
+    'each draw depends on the whole array; pass `method="approximate"`, or draw with NumPy': """
         random_poisson
     """,
     'cuDNN\'s attention is not masked; use `implementation="xla"`, or pad with `sb.pad_to_bucket` '
