@@ -79,6 +79,10 @@ OUT_OF_MEMORY = Fallback(
     "out of memory",
     "the padded arrays do not fit in memory; give finer `buckets`, such as `sb.Multiples`",
 )
+EMPTY_ARRAY = Fallback(
+    "empty array",
+    "JAX has another program for an array with no elements; skip the call when one is empty",
+)
 
 
 class CannotMask(Exception):

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._errors import Fallback
+from .._errors import EMPTY_ARRAY, Fallback
 from .._program import idioms
 from .changes import ABSORBED, MOST_VALUES, Aspect, History
 from .outlines import Outlines
@@ -45,9 +45,9 @@ class Course(History):
         self.new_in_a_row += reason == EXACT_BY_CHOICE
 
     def obstacle(self) -> Fallback | None:
-        """Why buckets do not stop the compiles, or would not. One stray call is no obstacle."""
-        for fallback, count in self.fallbacks.most_common(1):
-            if count > 1 or not self.compiles:  # the latter, for a compile that is foreseen
+        """Why buckets do not stop the compiles, or would not. One empty array is no obstacle."""
+        for fallback, count in self.fallbacks.most_common():
+            if count > 1 or fallback != EMPTY_ARRAY:
                 return fallback
         return self.outlines.obstacle() or self.changing_program()
 

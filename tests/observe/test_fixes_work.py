@@ -576,3 +576,10 @@ def test_what_a_forbidden_compile_advises_lets_the_block_pass():
         follow()
         with sb.no_compiles():
             f(row(9))
+
+
+def test_one_empty_array_is_not_given_as_the_cause_of_a_lines_compiles():
+    (total,) = jitted(lambda x: x.sum())
+    with sb.install():
+        fix, _ = only_fix(lambda: [total(n) for n in (9, 10, 0, 11, 12)])
+    assert fix.startswith("none is needed: the mode buckets this line")

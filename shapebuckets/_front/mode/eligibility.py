@@ -11,7 +11,7 @@ from jax import lax
 from ... import _jax
 from ..._engine import pieces, processes
 from ..._engine.arguments.leaves import is_host_memory, placement
-from ..._errors import Fallback
+from ..._errors import EMPTY_ARRAY, Fallback
 from ..._jax import host_arrays
 from ..._jax.devices import current_mesh
 from ..._jax.dispatching import Miss
@@ -25,10 +25,6 @@ _PINNED = Fallback(
 )
 _CLOSED_OVER = Fallback(
     "placement", "it closes over a committed array; pass that array as an argument"
-)
-_EMPTY = Fallback(
-    "empty array",
-    "JAX has another program for an array with no elements; skip the call when one is empty",
 )
 _NOT_AN_ARRAY = Fallback(
     "not an array", "it takes or returns a `Ref` or a token; pass an array and return the new one"
@@ -46,7 +42,7 @@ def obstacle(miss: Miss) -> Fallback | None:
     if not all(map(_is_an_array, avals)):
         return _NOT_AN_ARRAY
     if any(0 in aval.shape for aval in avals):
-        return _EMPTY
+        return EMPTY_ARRAY
     constants = (constant for each in nested(miss.jaxpr) for constant in _jax.open_jaxpr(each)[1])
     if miss.names_a_layout:
         return _LAID_OUT
