@@ -111,10 +111,14 @@ def cutter(shape: tuple[int, ...], whole: tuple[int, ...], itemsize: int) -> Mov
 
     A view would keep all of that array alive, so a small part of a large one is copied.
     """
-    index, size = front(shape), math.prod(whole)
-    if size > _MOST_KEPT_BY_A_VIEW * math.prod(shape) and size * itemsize > BYTES_WORTH_FREEING:
+    index = front(shape)
+    if is_cut_by_copying(math.prod(shape) * itemsize, math.prod(whole) * itemsize):
         return lambda array: array[index].copy()
     return operator.itemgetter(index)
+
+
+def is_cut_by_copying(kept_bytes: float, whole_bytes: float) -> bool:
+    return whole_bytes > max(_MOST_KEPT_BY_A_VIEW * kept_bytes, BYTES_WORTH_FREEING)
 
 
 def zeros_like(array: Any) -> Any:

@@ -171,14 +171,9 @@ def after_a_trace(name: str) -> Iterator[Traced]:
     ledger.charge(sighting, losses, None if has_compiled else why)
 
 
-def charge_a_function(tally: Tally, losses: Losses) -> None:
-    """Charge the line that has called this bucketed function."""
-    ledger.charge(of_bucketed(tally, ""), losses)
-
-
-def charge_the_mode(losses: Losses, has_a_ladder: bool = False) -> None:
-    """Charge the line whose call the process-wide mode is serving."""
-    ledger.charge(replace(_called()[0], has_a_ladder=has_a_ladder), losses)
+def served_by_the_mode(has_a_ladder: bool = False) -> Sighting:
+    """The call that the process-wide mode is serving."""
+    return replace(_called()[0], has_a_ladder=has_a_ladder)
 
 
 def _called() -> tuple[Sighting, _jax.Jaxpr | None]:

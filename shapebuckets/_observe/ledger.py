@@ -18,6 +18,7 @@ from . import retracing, totals
 from .changes import ABSORBED, Differences, History, clears
 from .courses import Course, count_up
 from .losses import Losses
+from .sampling import Sampler
 from .sightings import EXACT_BY_CHOICE, HOT, IN_FALLBACK, ModeBucket, Origin, Sighting
 from .tally import EXACT, Tally
 from .totals import Cause
@@ -70,6 +71,8 @@ class Entry:
     cause: str | None = None
     """Why a bucketed function keeps compiling, in the words of its warning."""
     tally: Callable[[], Tally | None] = lambda: None
+    samplers: weakref.WeakSet[Sampler] = field(default_factory=weakref.WeakSet)
+    """Those that have sampled a call here."""
 
     @property
     def function(self) -> str:
@@ -82,6 +85,12 @@ class Entry:
         """A bucketed function may fall back for the calls of one line, and not of another."""
         is_exact = EXACT in self.buckets or IN_FALLBACK in self.buckets
         return self.fallback is not None and (is_exact or self.origin.kind != "bucketed")
+
+    def settle(self) -> None:
+        """Add the calls that have been counted since a sample was taken here."""
+        for sampler in self.samplers:
+            if sampler.account is self.losses:
+                sampler.settle()
 
     def refresh_from_tally(self) -> None:
         """Copy the reasons from the function's tally, which learns them only after the compile."""
@@ -168,7 +177,7 @@ def record(sighting: Sighting, seconds: float, from_disk: bool) -> None:
             _count_recompile(entry)
 
 
-def charge(sighting: Sighting, losses: Losses, why_traced: Fallback | None = None) -> None:
+def charge(sighting: Sighting, losses: Losses, why_traced: Fallback | None = None) -> Entry:
     """Add a loss that is no compile."""
     with _lock:
         entry = _charged(sighting, losses)
@@ -181,6 +190,15 @@ def charge(sighting: Sighting, losses: Losses, why_traced: Fallback | None = Non
                 why_traced = retracing.CLEARED
         if why_traced:
             count_up(entry.why_traced, why_traced, 1)
+        return entry
+
+
+def charge_a_sample(sighting: Sighting, sampler: Sampler, each: Losses, seconds: float) -> None:
+    """`each` is what the sampled call loses, and `seconds` is how long it runs."""
+    with _lock:
+        entry = charge(sighting, sampler.restart(each, seconds))
+        sampler.account = entry.losses
+        entry.samplers.add(sampler)
 
 
 def _losses_of(sighting: Sighting, seconds: float, from_disk: bool) -> Losses:
@@ -235,6 +253,7 @@ def reading() -> Iterator[tuple[list[Entry], list[Burst]]]:
         entries = [*_entries.values()]
         for entry in entries:
             entry.refresh_from_tally()
+            entry.settle()
         yield entries, [*_bursts]
 
 
@@ -332,4 +351,5 @@ def _drop_one() -> None:
     older = itertools.islice(_entries.values(), _MOST_ENTRIES // 2)
     entry = _entries.pop(min(older, key=lambda each: each.losses.seconds).origin)
     entry.histories.clear()  # a burst may keep the entry, for its name
+    entry.settle()
     dropped.add(entry.losses)

@@ -17,8 +17,8 @@ class Losses:
     trace_seconds: float = 0.0
     padding_seconds: float = 0.0
     transfer_seconds: float = 0.0
-    trimming_seconds: float = 0.0
-    """The part of `transfer_seconds` that goes to results."""
+    repadding_seconds: float = 0.0
+    """What it would take to pad the trimmed results again, for another call. It is no loss."""
     useful_seconds: float = 0.0
     """What the padded calls would have taken at their own shapes. It is no loss."""
 
@@ -30,6 +30,9 @@ class Losses:
     def add(self, other: "Losses") -> None:
         for name, amount in vars(other).items():
             vars(self)[name] += amount
+
+    def times(self, count: float) -> "Losses":
+        return Losses(**{name: amount * count for name, amount in vars(self).items() if amount})
 
     @classmethod
     def total(cls, parts: Iterable["Losses"]) -> "Losses":

@@ -89,4 +89,4 @@ def for_transfers(entry: Entry) -> str:
         return _less_padding(entry)
     if kind != "bucketed":
         return _PROMOTED
-    return _KEEP_PADDING if 3 * losses.trimming_seconds > losses.transfer_seconds else _PAD_ONCE
+    return _KEEP_PADDING if 3 * losses.repadding_seconds > losses.transfer_seconds else _PAD_ONCE

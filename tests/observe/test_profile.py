@@ -1,8 +1,10 @@
 """The report as a profile: where the time went, on which line, and how that is shown."""
 
 import dataclasses
+import gc
 import html.parser
 import inspect
+import random
 import runpy
 import subprocess
 import sys
@@ -15,8 +17,9 @@ import pytest
 from IPython.core.formatters import DisplayFormatter
 
 import shapebuckets as sb
-from shapebuckets._engine.tuning import meter
-from shapebuckets._observe import ledger
+from shapebuckets._engine.transfers.moves import Transfers
+from shapebuckets._engine.tuning.prices import copy_seconds
+from shapebuckets._observe import ledger, sampling
 from shapebuckets._observe.losses import Losses
 
 
@@ -78,21 +81,79 @@ def test_samples_share_the_padding_between_the_lines_that_call_in_turn(monkeypat
             f(ones(9)), f(ones(9))
         return [by_line()[each].padding_seconds for each in (line, line + 1)]
 
+    monkeypatch.setattr(sampling, "_jitter", random.Random(0))
     sampled = run()
-    monkeypatch.setattr(meter, "_SECONDS_PER_SAMPLE", 1e-9)
+    monkeypatch.setattr(sampling, "_LONGEST_GAP", 1e-9)
     every = run()
     assert every[1] == pytest.approx(2 * every[0])
-    assert sum(sampled) == pytest.approx(sum(every), rel=0.05)
+    assert sum(sampled) == pytest.approx(sum(every))
     assert sampled == pytest.approx(every, rel=0.5)
 
 
 def test_few_cheap_calls_are_sampled(monkeypatch):
-    f, charges = sb.bucketed({"x": "n"})(lambda x: x.sum()), []
-    monkeypatch.setattr(ledger, "charge", lambda *details: charges.append(details))
+    f, samples, charge = sb.bucketed({"x": "n"})(lambda x: x.sum()), [], ledger.charge_a_sample
     f(ones(5))
-    charges.clear()
+    monkeypatch.setattr(ledger, "charge_a_sample", lambda *args: samples.append(charge(*args)))
     [f(ones(5)) for _ in range(3000)]
-    assert 1 <= len(charges) <= 3000 / 100
+    assert 1 <= len(samples) <= 3000 / 100
+
+
+def test_samples_grow_rare_but_do_not_stop():
+    sampler, calls = sampling.Sampler(), [0]
+    while calls[-1] < 100_000:  # of a millisecond each
+        calls.append(calls[-1] + sampler.calls_left)
+        sampler.calls_left = 0
+        sampler.restart(Losses(), 1e-3)
+    assert sum(each < 100 for each in calls) > 6
+    assert len(calls) < 250
+    assert max(np.diff(calls)) <= 1500
+
+
+@pytest.mark.parametrize("ending", ["is read", "is collected", "loses its row"])
+def test_the_calls_after_the_last_sample_are_counted(ending, monkeypatch):
+    f = sb.bucketed({"x": "n"})(lambda x: x.sum())
+    f(ones(5))
+    each = sb.compile_report().transfer_seconds
+    [f(ones(5)) for _ in range(99)]
+    if ending == "is collected":
+        del f
+        gc.collect()
+    elif ending == "loses its row":
+        monkeypatch.setattr(ledger, "_MOST_ENTRIES", 2)
+        for _ in range(2):
+            jax.jit(lambda: 0)()
+        jax.jit(lambda: 1)()
+        assert {row.kind for row in sb.compile_report()} == {"jit"}
+    assert each > 0
+    for _ in range(2):
+        assert sb.compile_report().transfer_seconds == pytest.approx(100 * each)
+
+
+def test_a_few_copies_on_the_host_are_all_counted():
+    def joining(counts):
+        [jnp.concatenate([piece] * n) for n in counts]
+        return sb.compile_report().transfer_seconds
+
+    piece = jax.device_put(ones(3))
+    with sb.install():
+        totals = [joining(range(3, 9)), joining([9]), joining([10])]
+    assert 0 < totals[0] < totals[1] < totals[2]
+
+
+@pytest.mark.parametrize("returns", ["jax", "numpy"])
+@pytest.mark.parametrize("shape", [(900, 64), (1, 900, 64), (64, 900), (200, 64)])
+def test_a_result_is_priced_as_a_copy_only_if_it_is_one(shape, returns):
+    def transfer_seconds(**options):
+        ledger._entries.clear()
+        sb.bucketed({"x": dims}, buckets=[1024], **options)(lambda x: x + 1)(ones(*shape))
+        return sb.compile_report().transfer_seconds
+
+    dims = ", ".join("n" if length > 64 else "_" for length in shape)
+    whole = jnp.ones([1024 if length > 64 else length for length in shape])
+    move = Transfers(returns, None, bool).result_move(whole, shape, ())
+    is_a_view = np.shares_memory(np.asarray(move(whole)), np.asarray(whole))
+    trimming = transfer_seconds(returns=returns) - transfer_seconds(returns="padded")
+    assert trimming == pytest.approx(copy_seconds(0 if is_a_view else ones(*shape).nbytes, False))
 
 
 def test_a_call_that_fills_its_bucket_copies_nothing():

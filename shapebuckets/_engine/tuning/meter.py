@@ -1,20 +1,21 @@
 """Estimates the time that each of the user's lines loses to padding and to transfers.
 
 Timing a call would make it wait for the device, and finding its line means walking the stack. So a
-warm call only counts down. The call that reaches zero is priced by the cost model, and stands for
-all the calls since the last such sample. The more a bucket's calls can lose, the more often they
-are sampled. Only the report reads the results.
+warm call only counts down. The call that reaches zero is priced by the cost model; see
+`_observe/sampling.py`. Only the report reads the results.
 """
 
 import contextlib
+import itertools
 import math
-import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._jax import host_arrays
-from ..._observe import compiles
+from ..._observe import compiles, ledger
 from ..._observe.losses import Losses
+from ..._observe.sampling import Sampler
+from ..._observe.sightings import of_bucketed
 from ..._observe.warm_up import is_warming_up
 from ..._program.trace import ArrayType
 from ..._sizes.region import Bucket
@@ -23,22 +24,16 @@ from ..transfers.moves import Transfers
 from ..transfers.padded import Padded
 from .prices import DETOUR, Prices, Quote, copy_seconds
 
-# A bucket is sampled about once in this many seconds of its calls.
-_SECONDS_PER_SAMPLE = 0.01
 _QUICKEST_CALL = 5e-6
-# With even gaps, a loop that calls from two lines could be sampled at one of them alone.
-_jitter = random.Random(0)
 
 
-class Meter:
+class Meter(Sampler):
     """Samples the calls of one executable."""
 
-    __slots__ = ("_gap", "_padded", "_prices", "calls_left")
+    __slots__ = ("_padded", "_prices")
 
     def __init__(self) -> None:
-        self.calls_left: float = 1
-        """Each call takes one off, and calls `sample` if none is left."""
-        self._gap = 1
+        super().__init__()
         self._prices: Prices | None = None
         self._padded = Quote(0, 0, 0, 0, 0)
 
@@ -54,27 +49,28 @@ class Meter:
             self.calls_left = math.inf
             return
         if is_warming_up():
+            self.calls_left += 1
             return
-        calls, losses = self._gap, Losses()
-        is_of_the_mode = route.signature.is_of_a_family
+        losses, is_of_the_mode = Losses(), route.signature.is_of_a_family
         seconds = detour = DETOUR * is_of_the_mode
         # A made-up value for a size that depends on data may turn out to be a divisor.
         with contextlib.suppress(ArithmeticError):
             padded, exact = self._runs(route, examples)
-            arguments = _copied(route, leaves)
+            arguments, bucket = _copied(route, leaves), route.bucket
             trimmed = () if transfers.returns == "padded" else results
-            trimming = sum(_copying(each, trimmed, route.bucket) for each in examples)
-            copying = trimming + sum(_copying(each, arguments, route.bucket) for each in examples)
-            losses.padding_seconds = calls * max(padded - exact, 0)
-            losses.transfer_seconds = calls * (copying + detour)
-            losses.trimming_seconds, losses.useful_seconds = calls * trimming, calls * exact
+            copying = sum(
+                _padding(each, arguments, bucket) + _trimming(each, trimmed, bucket, transfers)
+                for each in examples
+            )
+            losses.repadding_seconds = sum(_padding(each, trimmed, bucket) for each in examples)
+            losses.padding_seconds, losses.useful_seconds = max(padded - exact, 0), exact
+            losses.transfer_seconds = copying + detour
             seconds += padded + copying
-        self._gap = math.ceil(_seconds_to_next_sample() / max(seconds, _QUICKEST_CALL))
-        self.calls_left = self._gap
         if is_of_the_mode:
-            compiles.charge_the_mode(losses, route.signature.has_a_ladder)
+            sighting = compiles.served_by_the_mode(route.signature.has_a_ladder)
         else:
-            compiles.charge_a_function(transfers.tally, losses)
+            sighting = of_bucketed(transfers.tally, "")
+        ledger.charge_a_sample(sighting, self, losses, max(seconds, _QUICKEST_CALL))
 
     def _runs(self, route: Route, examples: Sequence[Route]) -> tuple[float, float]:
         """The seconds of one run in the bucket, and of its examples at their own shapes."""
@@ -90,22 +86,17 @@ class Meter:
         return slots * (self._padded.run + self._padded.masks), exact
 
 
-class HostMeter:
-    """Samples the process-wide mode's copies on the host, whose price is known at each call."""
+class HostMeter(Sampler):
+    """Samples the process-wide mode's copies on the host, whose price is known at each call.
 
-    def __init__(self) -> None:
-        self._seconds, self._due = 0.0, _SECONDS_PER_SAMPLE
+    A copy counts as many of the quickest calls as would take as long.
+    """
 
     def add(self, seconds: float) -> None:
-        self._seconds += seconds
-        if self._seconds >= self._due:
-            losses, self._seconds = Losses(transfer_seconds=self._seconds), 0.0
-            self._due = _seconds_to_next_sample()
-            compiles.charge_the_mode(losses)
-
-
-def _seconds_to_next_sample() -> float:
-    return _jitter.uniform(0.5, 1.5) * _SECONDS_PER_SAMPLE
+        self.calls_left -= seconds / _QUICKEST_CALL
+        if self.calls_left <= 0:
+            each = Losses(transfer_seconds=_QUICKEST_CALL)
+            ledger.charge_a_sample(compiles.served_by_the_mode(), self, each, _QUICKEST_CALL)
 
 
 def _sizes(route: Route, known: Mapping[str, int]) -> dict[str, int]:
@@ -122,9 +113,36 @@ def _copied(route: Route, leaves: Sequence[Any]) -> list[ArrayType]:
     return [route.signature.inputs[i] for i, leaf in firsts.items() if type(leaf) is not Padded]
 
 
-def _copying(example: Route, arrays: Sequence[ArrayType], bucket: Bucket) -> float:
-    """The seconds to pad or trim those of the arrays that do not fill the bucket."""
-    is_on_accelerator = example.signature.platform not in host_arrays.HOST_PLATFORMS
+def _padding(example: Route, arrays: Sequence[ArrayType], bucket: Bucket) -> float:
+    """The seconds to copy the arrays into the bucket."""
+    resized = _resized(example, arrays, bucket)
+    return sum(copy_seconds(whole, _is_on_accelerator(example)) for _, _, whole in resized)
+
+
+def _trimming(
+    example: Route, arrays: Sequence[ArrayType], bucket: Bucket, transfers: Transfers
+) -> float:
+    """The seconds to cut the arrays out of the bucket. On a CPU, most become views."""
+    if _is_on_accelerator(example):
+        return _padding(example, arrays, bucket)
+    seconds = 0.0
+    for array, kept, whole in _resized(example, arrays, bucket):
+        # Unlike NumPy, JAX needs an array's elements to be next to each other.
+        _, *inner = itertools.dropwhile(lambda length: length == 1, array.shape)
+        has_gaps = transfers.returns != "numpy" and not all(type(n) is int for n in inner)
+        is_copied = has_gaps or host_arrays.is_cut_by_copying(kept, whole)
+        seconds += copy_seconds(kept * is_copied, False)
+    return seconds
+
+
+def _resized(
+    example: Route, arrays: Sequence[ArrayType], bucket: Bucket
+) -> list[tuple[ArrayType, float, float]]:
+    """The arrays that do not fill the bucket, each with its true bytes and its padded bytes."""
     true, padded = _sizes(example, example.all_sizes), _sizes(example, dict(bucket.lengths))
-    sizes = ((each.bytes_at(true), each.bytes_at(padded)) for each in arrays if each.varies)
-    return sum(copy_seconds(max(pair), is_on_accelerator) for pair in sizes if pair[0] != pair[1])
+    sizes = ((each, each.bytes_at(true), each.bytes_at(padded)) for each in arrays if each.varies)
+    return [(each, min(a, b), max(a, b)) for each, a, b in sizes if a != b]
+
+
+def _is_on_accelerator(example: Route) -> bool:
+    return example.signature.platform not in host_arrays.HOST_PLATFORMS
