@@ -1,14 +1,12 @@
 """What the library raises and warns."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 INSIDE_LIBRARY = ", inside the library {} at "
 """In a `source`, what stands between the user's line and the library's."""
 NOTHING_TO_DO = "none is needed"
 """How a fix begins when there is no action to take."""
-NOTHING_TO_FIX = ", so there is nothing to fix"
-"""How the `detail` of a fallback ends when it has no way out, and needs none."""
 
 
 class SizeError(ValueError):
@@ -57,6 +55,11 @@ class Fallback:
     """What happened, and the way out."""
     source: str = ""
     """The user's file, line and code; then the library's, if the cause is in one."""
+    _: KW_ONLY
+    needs_action: bool = True
+    """If not, `detail` names no way out, and says why none is needed."""
+    way_out_is_numpy: bool = False
+    """If so, an eager line that takes the way out leaves JAX, and has nothing left to compile."""
 
     @property
     def library(self) -> str:
@@ -64,8 +67,14 @@ class Fallback:
         found = re.search(INSIDE_LIBRARY.format(r"(\S+)"), self.source)
         return found[1] if found else ""
 
+    @property
+    def fix(self) -> str:
+        return self.detail if self.needs_action else f"{NOTHING_TO_DO}: {self.detail}"
+
     def __str__(self) -> str:
         where = f" at {self.source}" if self.source else ""
+        if not self.needs_action:
+            return f"{self.reason}{where}: {self.detail}, so there is nothing to fix"
         if not self.library:
             return f"{self.reason}{where}: {self.detail}"
         return (
@@ -77,7 +86,8 @@ class Fallback:
 
 OUT_OF_MEMORY = Fallback(
     "out of memory",
-    "the padded arrays do not fit in memory; give finer `buckets`, such as `sb.Multiples`",
+    "the padded arrays do not fit in memory; give finer `buckets`, such as "
+    "`sb.PowersOfTwo(min=1, steps=4)`, or more steps",
 )
 EMPTY_ARRAY = Fallback(
     "empty array",

@@ -8,24 +8,27 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Shape = Sequence[Any]
+Lengths = Callable[[Shape, Sequence[Shape], Mapping[str, Any]], Shape]
+"""It is given the shapes of the first operand and of the results, and the parameters."""
 
 
 class Limit(NamedTuple):
     what: str
     way_out: str
-    lengths: Callable[[Shape, Sequence[Shape], Mapping[str, Any]], Shape]
-    """Given the shapes of the first operand and of the results, and the parameters."""
+    lengths: Lengths
+    way_out_is_numpy: bool = False
 
 
-def _on_the_host(function: str) -> str:
-    return (
+def _on_the_host(what: str, function: str, lengths: Lengths) -> Limit:
+    way_out = (
         f"compute it with NumPy or SciPy, as in `{function}`, and inside a jitted function call "
         "that through `jax.pure_callback`"
     )
+    return Limit(what, way_out, lengths, way_out_is_numpy=True)
 
 
 def _of_a_matrix(function: str) -> Limit:
-    return Limit("the size of the matrix", _on_the_host(function), lambda a, *_: a[-2:])
+    return _on_the_host("the size of the matrix", function, lambda a, *_: a[-2:])
 
 
 BY_PRIMITIVE = {
@@ -34,14 +37,14 @@ BY_PRIMITIVE = {
     "hessenberg": _of_a_matrix("scipy.linalg.hessenberg"),
     "schur": _of_a_matrix("scipy.linalg.schur"),
     "tridiagonal": _of_a_matrix("scipy.linalg.lapack.ssytrd"),
-    "qr": Limit(
+    "qr": _on_the_host(
         "with pivoting, the number of columns",
-        _on_the_host("scipy.linalg.qr"),
+        "scipy.linalg.qr",
         lambda a, _, params: a[-1:] if params.get("pivoting") else (),
     ),
-    "svd": Limit(
+    "svd": _on_the_host(
         "for singular vectors, the shorter side of the matrix",
-        _on_the_host("np.linalg.svd"),
+        "np.linalg.svd",
         lambda _, results, params: results[0][-1:] if params["compute_uv"] else (),
     ),
     "approx_top_k": Limit(

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from .._errors import NOTHING_TO_DO, NOTHING_TO_FIX, Fallback
+from .._errors import NOTHING_TO_DO, Fallback
 from .._jax.compiling import FROM_HOST
 from .._jax.source import Place
 from .changes import ABSORBED, Aspect, Topic, Value
@@ -107,9 +107,9 @@ def for_compiles(entry: Entry, course: Course, changes: Changes) -> str:
     obstacle = course.obstacle() if aspects & absorbed and Aspect.COUNT not in aspects else None
     if obstacle and (is_eager or aspects & _SIZES):
         way_out, rest = _past(obstacle), aspects - (absorbed if is_eager else _SIZES)
-        if way_out.startswith(NOTHING_TO_DO):
+        if not obstacle.needs_action:
             return _steps(entry, changes, rest) or way_out
-        is_done = course.is_under_the_mode or (is_eager and "NumPy" in obstacle.detail)
+        is_done = course.is_under_the_mode or (is_eager and obstacle.way_out_is_numpy)
         steps = [_steps(entry, changes, rest), way_out, "" if is_done else _RUN_UNDER_US]
         return "; then ".join(filter(None, steps))
     if course.is_under_the_mode and not obstacle:
@@ -137,9 +137,7 @@ def _for_a_bucketed_function(entry: Entry, changes: Changes) -> str:
 
 
 def _past(obstacle: Fallback) -> str:
-    if obstacle.detail.endswith(NOTHING_TO_FIX):
-        return f"{NOTHING_TO_DO}: {obstacle.detail.removesuffix(NOTHING_TO_FIX)}"
-    return f"each shape compiles, because of {obstacle}"
+    return f"each shape compiles, because of {obstacle}" if obstacle.needs_action else obstacle.fix
 
 
 def _steps(entry: Entry, changes: Changes, aspects: set[Aspect]) -> str:

@@ -45,8 +45,8 @@ def outline(jaxpr: _jax.Jaxpr) -> Outline:
         if name == "integer_pow" and equation.params["y"] not in exponents:
             exponents[equation.params["y"]] = _line(equation)
         elif found := _fixed_lengths(equation):
-            fallback = Fallback(name, found[0], _line(equation))
-            lengths[fallback] = lengths.get(fallback), found[1]
+            fallback, now = found
+            lengths[fallback] = lengths.get(fallback), now
     firsts = {len(alike): alike[0] for alike in made.values()}
     return Outline({count: _line(first) for count, first in firsts.items()}, exponents, lengths)
 
@@ -55,7 +55,7 @@ def _line(equation: _jax.Equation) -> str:
     return user_line(_jax.equation_frames(equation))
 
 
-def _fixed_lengths(equation: _jax.Equation) -> tuple[str, Hashable] | None:
+def _fixed_lengths(equation: _jax.Equation) -> tuple[Fallback, Hashable] | None:
     """What masking would say if certain lengths of an equation varied, and those lengths."""
     primitive, limit = equation.primitive, limits.BY_PRIMITIVE.get(equation.primitive.name)
     is_limited = limit or (primitive.name in _UNSUPPORTED and not table.find(primitive))
@@ -65,10 +65,12 @@ def _fixed_lengths(equation: _jax.Equation) -> tuple[str, Hashable] | None:
         [getattr(each.aval, "shape", ()) for each in variables]
         for variables in (equation.invars, equation.outvars)
     )
+    name, line = primitive.name, _line(equation)
     if limit is None:
-        return advice(primitive.name), (*operands, *results)
+        return Fallback(name, advice(name), line), (*operands, *results)
     detail = str(fixed(limit.what, limit.way_out))
-    return detail, (*limit.lengths(operands[0], results, equation.params),)
+    fallback = Fallback(name, detail, line, way_out_is_numpy=limit.way_out_is_numpy)
+    return fallback, (*limit.lengths(operands[0], results, equation.params),)
 
 
 @dataclass

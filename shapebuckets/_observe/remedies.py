@@ -53,12 +53,15 @@ def for_traces(entry: Entry) -> str:
         return ""
     if why.library and why.reason == retracing.OUTPUT.reason:
         return f"avoid what makes {why.library} warn or log there, such as a deprecated call"
+    # SciPy takes no traced array, so what it was given is known before the call.
+    if why.library == "scipy" and not entry.library:
+        return "call SciPy outside the function, and pass the result as an argument"
     # A library's `jit` may run the user's own function.
     is_theirs = entry.origin.kind == "eager" or (entry.library and not why.source)
     if why.library or (is_theirs and why not in retracing.OF_THE_CALLER):
         owner = why.library or entry.library or "JAX"
         return f"{NOTHING_TO_DO}: only a change in {owner} would save the traces"
-    return why.detail
+    return why.fix
 
 
 def for_padding(entry: Entry) -> str:

@@ -3,7 +3,7 @@
 A function that needs a size as a real int has its reason in `_program/idioms.py`.
 """
 
-from .._errors import NOTHING_TO_DO, Fallback
+from .._errors import Fallback
 
 OUTPUT = Fallback(
     "it prints, logs or warns",
@@ -52,11 +52,13 @@ CLEARED = Fallback(
 )
 FOREIGN = Fallback(
     "it uses another library's primitive",
-    f"{NOTHING_TO_DO}: only a trace runs that library's rules",
+    "only a trace runs that library's rules",
+    needs_action=False,
 )
 NO_GENERAL_PROGRAM = Fallback(
     "no one program was found to hold for all its sizes",
-    f"{NOTHING_TO_DO}: each trace shows which compiled program serves the size",
+    "each trace shows which compiled program serves the size",
+    needs_action=False,
 )
 
 OF_THE_CALLER = (NEW_FUNCTION, TRANSFORMED, EAGER_BODY, PIECES, CLEARED)

@@ -13,7 +13,7 @@ UNROLLED = (
 EXPONENT = "an int exponent is built into the program; write `x ** float(n)` for `x ** n`"
 # A template serves these, at the price of a trace for each new size.
 NEED_A_TEMPLATE = {
-    "len(x)": "write `x.shape[0]` for `len(x)`",
+    "len(x)": "write `x.shape[0]` for `len(x)` throughout the function",
     "scan(length=n)": "scan over `jnp.arange(n)` instead of giving a `length`",
     "int(n)": "keep the size as it is; write `math.floor(0.8 * n)` for `int(0.8 * n)`",
     "float(n)": "write `n ** 0.5`, `np.sqrt(n)` or `jnp.sqrt(n)` for `math.sqrt(n)`, "
@@ -57,20 +57,38 @@ REWRITES = NEED_A_TEMPLATE | FALL_BACK
 
 # `len`, `range` and the rest all call `__index__`, so only the user's source line tells them apart.
 _SPELLED = {"range(n)": r"\brange\(", "len(x)": r"\blen\("}
-# For a line that matches the pattern, the usual rewrite would not be enough.
-_BY_LINE = {
-    "len(x)": (
-        r"\b(np|numpy|scipy)\.[\w.]+\(.*\blen\(",
-        f"{REWRITES['len(x)']}; if NumPy makes an array of that length, make it outside the "
-        "function and pass it as an argument",
-    ),
-    CHANGING_PROGRAM: (r"\*\*|\b(integer_)?pow(er)?\(", EXPONENT),
+# A trace stops at `len(x)`, and so never sees whether what gets the length needs a real int too.
+_AFTER_LEN = {
+    r"\bint\(": "write `math.floor(0.8 * n)` for `int(0.8 * n)`",
+    r"\b(float|math\.sqrt)\(": REWRITES["float(n)"],
+    r"\blength\s*=": REWRITES["scan(length=n)"],
 }
+_MAY_BE_MORE = ". If something else needs a real int too, the next run will name it"
+_MADE_OUTSIDE = (
+    "if NumPy makes an array of a varying length, make it outside the function and pass it as an "
+    "argument"
+)
+_MAKES_AN_ARRAY = (
+    r"\b(np|numpy)\.(arange|bartlett|blackman|empty|eye|fft\.r?fftfreq|full|geomspace|hamming|"
+    r"hanning|identity|kaiser|linspace|logspace|ones|random\.\w+|tri|tri[lu]_indices|zeros)\(|"
+    r"\bscipy\.[\w.]+\("
+)
 
 
 def fallback(idiom: str, source: str) -> Fallback:
-    pattern, better = _BY_LINE.get(idiom, ("", REWRITES[idiom]))
-    return Fallback(idiom, better if re.search(pattern, source) else REWRITES[idiom], source)
+    return Fallback(idiom, _rewrite(idiom, source), source)
+
+
+def _rewrite(idiom: str, source: str) -> str:
+    """For some lines, the idiom's usual rewrite would not be enough."""
+    if idiom == CHANGING_PROGRAM and re.search(r"\*\*|\b(integer_)?pow(er)?\(", source):
+        return EXPONENT
+    if idiom in ("len(x)", "NumPy array", "concrete size") and re.search(_MAKES_AN_ARRAY, source):
+        return f"{_MADE_OUTSIDE}; then {REWRITES[idiom]}" if idiom == "len(x)" else _MADE_OUTSIDE
+    if idiom == "len(x)":
+        rest = (rewrite for code, rewrite in _AFTER_LEN.items() if re.search(code, source))
+        return "; then ".join([REWRITES[idiom], *rest]) + _MAY_BE_MORE
+    return REWRITES[idiom]
 
 
 def spelled_in(source: str) -> str:

@@ -121,6 +121,12 @@ def test_cudnn_attention_falls_back_with_the_way_out(monkeypatch):
     assert fallback.reason == "dot_product_attention_fwd_wrapper"
     assert 'implementation="xla"' in fallback.detail
 
+    g = sb.bucketed({"x": "_, n, _, _"})(
+        lambda x: jax.nn.dot_product_attention(x, x, x, implementation="xla")
+    )
+    sb.check(g, [(normal(1, n, 2, 8),) for n in (11, 13)], rtol=2e-4, atol=2e-4)
+    assert g.explain(normal(1, 12, 2, 8)).method == "symbolic"
+
 
 def lowering_error(traced, platform):
     try:

@@ -6,6 +6,7 @@ a size. `dashboard/test_advice_helps.py` follows the commonest fixes, as the pag
 
 import contextlib
 import itertools
+import math
 import time
 import warnings
 
@@ -16,6 +17,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental.layout import Format, Layout
+from scipy.signal import windows
 
 import shapebuckets as sb
 from shapebuckets._engine.routing import chooser, family, shortcut
@@ -40,7 +42,7 @@ def advised(*phrases, under=MODE, then=None, ends="count", never="sb.bucketed()"
 
 
 def traced(why, *phrases, **options):
-    fix = why.detail if isinstance(why, Fallback) else why
+    fix = why.fix if isinstance(why, Fallback) else why
     return advised(fix, *phrases, ends="traces", **options)
 
 
@@ -333,11 +335,50 @@ def a_length():
     return jitted(lambda x: x.sum() / len(x), lambda x: x.sum() / x.shape[0])
 
 
+def an_array_that_numpy_makes_outside():
+    passed = jax.jit(lambda x, window: x * window)
+    return lambda n: passed(row(n), np.hanning(n))
+
+
 @traced("make it outside the function and pass it as an argument")
 def an_array_that_numpy_makes():
-    passed = jax.jit(lambda x, window: x * window)
-    return on(
-        row, jax.jit(lambda x: x * np.hanning(len(x))), lambda x: passed(x, np.hanning(len(x)))
+    before = jax.jit(lambda x: x * np.hanning(len(x)))
+    return lambda n: before(row(n)), an_array_that_numpy_makes_outside()
+
+
+@traced("make it outside the function and pass it as an argument", never="`jnp` array")
+def an_array_that_numpy_makes_from_a_shape():
+    before = jax.jit(lambda x: x * np.hanning(x.shape[0]))
+    return lambda n: before(row(n)), an_array_that_numpy_makes_outside()
+
+
+@traced("call SciPy outside the function, and pass the result")
+def a_window_that_scipy_makes():
+    before = jax.jit(lambda x: x * windows.get_window("hann", x.shape[0], fftbins=False))
+    return lambda n: before(row(n)), an_array_that_numpy_makes_outside()
+
+
+@traced("`x.shape[0]` for `len(x)`", "then write `n ** 0.5`")
+def the_root_of_a_length():
+    return jitted(
+        lambda x: x / math.sqrt(len(x)),
+        lambda x: x / x.shape[0] ** 0.5,
+    )
+
+
+@traced("`x.shape[0]` for `len(x)`", "then write `math.floor(0.8 * n)`")
+def a_share_of_a_length():
+    return jitted(
+        lambda x: x[: int(0.5 * len(x))].sum(),
+        lambda x: x[: math.floor(0.5 * x.shape[0])].sum(),
+    )
+
+
+@traced("`x.shape[0]` for `len(x)`", "then scan over `jnp.arange(n)`")
+def a_scan_of_a_length():
+    return jitted(
+        lambda x: lax.scan(lambda c, _: (c + 1, c), 0, length=len(x))[0],
+        lambda x: lax.scan(lambda c, _: (c + 1, c), 0, jnp.arange(x.shape[0]))[0],
     )
 
 
@@ -446,6 +487,54 @@ def test_following_a_fix_ends_the_loss(case, phrases, under, then, ends, never):
     assert total_of(ends) == settled, sb.compile_report()
     for n in EARLY:
         np.testing.assert_allclose(results[n], expected[n], rtol=1e-4)
+
+
+def test_what_a_length_hides_is_named_once_it_is_gone():
+    def first(x):
+        n = len(x)
+        return x * np.hanning(n) / math.sqrt(n)
+
+    def second(x):
+        n = x.shape[0]
+        return x * np.hanning(n) / math.sqrt(n)
+
+    def third(x, window):
+        return x * window / math.sqrt(x.shape[0])
+
+    def last(x, window):
+        return x * window / x.shape[0] ** 0.5
+
+    def follow(function, *makers):
+        f = jax.jit(function)
+        with sb.install():
+            return only_fix(lambda: [f(*(make(n) for make in makers)) for n in (*EARLY, *LATE)])
+
+    fix, before = follow(first, row)
+    assert "`x.shape[0]` for `len(x)`" in fix
+    assert "the next run will name it" in fix
+    assert "make it outside the function" in follow(second, row)[0]
+    assert "write `n ** 0.5`" in follow(third, row, np.hanning)[0]
+    assert follow(last, row, np.hanning)[1].traces < before.traces / 3
+
+
+@pytest.mark.parametrize("is_decorated", [False, True])
+def test_finer_buckets_fit_in_memory(is_decorated):
+    def cube(x):
+        return jnp.sort(x[:, None, None] * x[:, None] * x, axis=0).max()
+
+    def under(buckets):
+        f = sb.bucketed({"x": "n"}, buckets=buckets)(cube) if is_decorated else jax.jit(cube)
+        with PLAIN() if is_decorated else sb.install(buckets):
+            return only_fix(lambda: [np.testing.assert_equal(float(f(row(n))), 8) for n in EARLY])
+
+    with warnings.catch_warnings(action="ignore"):
+        fix, coarse = under([2**17])  # no process can address 2**53 bytes
+    assert "out of memory" in fix
+    assert "`sb.PowersOfTwo(min=1, steps=4)`" in fix
+    jax.clear_caches()
+    fix, fine = under(sb.PowersOfTwo(min=1, steps=4))
+    assert "out of memory" not in fix
+    assert fine.count <= 3 < len(EARLY) <= coarse.count
 
 
 # Padding and transfers

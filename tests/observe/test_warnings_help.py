@@ -7,8 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
+from jax import lax
+from jax.experimental import io_callback
 
 import shapebuckets as sb
+import shapebuckets.nnx
+from shapebuckets._program.data.datasize import NeedsData
 
 EARLY, LATE = range(33, 51), range(51, 56)  # all in one bucket
 CASES = []
@@ -83,6 +88,102 @@ def a_value_that_is_computed_in_the_trace():
     return [lambda n, f=f: f(row(n)) for f in map(sb.bucketed({"x": "n"}), functions)]
 
 
+def bucketed(*functions, make=row):
+    return [lambda n, f=f: f(make(n)) for f in map(sb.bucketed({"x": "n"}), functions)]
+
+
+@warned("drop `partitioned=True`")
+def a_callback_for_each_shard():
+    return bucketed(
+        lambda x: jax.debug.callback(len, x, partitioned=True) or x.sum(),
+        lambda x: jax.debug.callback(len, x) or x.sum(),
+    )
+
+
+@warned("has no zero to pad with; convert it to a wider type")
+def a_dtype_with_no_zero():
+    return bucketed(
+        lambda x: jnp.dot(x, x, preferred_element_type="f4"),
+        lambda x: jnp.dot(x.astype("f4"), x.astype("f4")),
+        make=lambda n: np.full(n, 2, jnp.float8_e8m0fnu),
+    )
+
+
+@warned("make the callback outside the function")
+def a_size_from_a_callback():
+    def counts(x):
+        return np.asarray(x, "i4") % 2
+
+    def inside(x):
+        return jnp.repeat(x, io_callback(counts, jax.ShapeDtypeStruct(x.shape, "i4"), x)).sum()
+
+    outside = sb.bucketed({"x": "n", "k": "n"})(lambda x, k: jnp.repeat(x, k).sum())
+    return *bucketed(inside, make=lambda n: row(n) // 40), lambda n: outside(
+        x := row(n) // 40, counts(x)
+    )
+
+
+@warned("put `sb.bucketed` in its place")
+def an_outer_jit():
+    inner = sb.bucketed({"x": "n"})(lambda x: x.sum())
+    outer = jax.jit(lambda x: 2 * inner(x))
+    return lambda n: outer(row(n)), *bucketed(lambda x: 2 * inner(x))
+
+
+def closing_over(w, x):
+    return sb.bucketed({"x": "n"})(lambda x: (w * x).sum())(x)
+
+
+@warned("pass the traced value as an argument")
+def a_tracer_that_is_passed_instead():
+    passed = sb.bucketed({"x": "n"})(lambda w, x: (w * x).sum())
+    return [lambda n, f=f: jax.grad(f)(2.0, row(n)) for f in (closing_over, passed)]
+
+
+@warned("as an argument, or bucket the transformed function")
+def a_tracer_under_a_gradient_that_is_bucketed():
+    gradient = sb.bucketed({"x": "n"})(jax.grad(lambda w, x: (w * x).sum()))
+    return [lambda n, f=f: f(2.0, row(n)) for f in (jax.grad(closing_over), gradient)]
+
+
+@warned("`jax.Ref`; pass an array and return the new one")
+def a_ref_under_a_gradient():
+    @sb.bucketed({"x": "n"})
+    def in_place(w, x, calls):
+        calls[...] += 1
+        return (w * x).sum()
+
+    @sb.bucketed({"x": "n"})
+    def returning(w, x, calls):
+        return (w * x).sum(), calls + 1
+
+    def before(n):
+        calls = jax.new_ref(0.0)
+        return jax.grad(lambda w: in_place(w, row(n), calls))(2.0), calls[...]
+
+    return before, lambda n: jax.grad(returning, has_aux=True)(2.0, row(n), 0.0)
+
+
+def on_two_devices(body):
+    mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    return jax.shard_map(body, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
+
+
+@warned("move the `while` out of the `shard_map`")
+def a_while_on_each_device():
+    def determinant(x):
+        return x / jnp.linalg.det(jnp.diag(1 + 0 * x))
+
+    def halved(x):
+        return lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] / 2), (0, x))[1]
+
+    return bucketed(
+        lambda x: on_two_devices(lambda x: halved(determinant(x)))(x).sum(),
+        lambda x: halved(on_two_devices(determinant)(x)).sum(),
+        make=lambda n: row(2 * n),
+    )
+
+
 @pytest.mark.parametrize(("case", "fix"), CASES)
 def test_following_it_ends_the_compiles(case, fix, compiles):
     before, after = case()
@@ -101,6 +202,74 @@ def test_following_it_ends_the_compiles(case, fix, compiles):
     assert compiles == []
     for n, wanted in expected.items():
         np.testing.assert_allclose(results[n], wanted)
+
+
+def test_a_selection_on_each_device_becomes_a_where(compiles):
+    def summing(select):
+        on_each = on_two_devices(lambda v: select(v).sum()[None])
+        return sb.bucketed({"x": "n"}, on_unsupported="raise")(lambda x: on_each(x))
+
+    before, after = summing(lambda v: v[v > 9]), summing(lambda v: jnp.where(v > 9, v, 0))
+    with pytest.raises(sb.UnsupportedError, match=r"keep the full shape, and use `jnp\.where`"):
+        before(row(34))
+    after(row(34))
+    compiles.clear()
+    np.testing.assert_array_equal(after(row(40)), [sum(range(10, 20)), sum(range(20, 40))])
+    assert compiles == []
+
+
+def test_a_branch_on_a_data_size_in_a_loop_becomes_a_where():
+    def steps(choose, **options):
+        def total(x):
+            return lax.fori_loop(0, 2, lambda i, c: c + choose(sb.compress(x < 4 * i, x).size), 0)
+
+        return sb.bucketed({"x": "n"}, **options)(total)(row(9))
+
+    def branch(size):
+        return 1 if size > 2 else 5
+
+    with pytest.raises(NeedsData, match='`on_unsupported="raise"`'):  # no eager run can serve it
+        steps(branch)
+    with pytest.raises(sb.UnsupportedError, match=r"data-dependent size.*use `jnp\.where`"):
+        steps(branch, on_unsupported="raise")
+    assert steps(lambda size: jnp.where(size > 2, 1, 5), on_unsupported="raise") == 6
+
+
+def test_the_mode_buckets_an_outer_jit(compiles):
+    inner = sb.bucketed({"x": "n"})(lambda x: x.sum())
+    before, after = (jax.jit(lambda x: 2 * inner(x)) for _ in range(2))
+    with pytest.warns(sb.FallbackWarning, match="run the program with `python -m shapebuckets`"):
+        expected = [before(row(n)).item() for n in EARLY[:5]]
+    with sb.install(), warnings.catch_warnings(action="error"):
+        assert [after(row(n)).item() for n in EARLY[:5]] == expected
+        compiles.clear()
+        [after(row(n)) for n in LATE]
+    assert compiles == []
+
+
+def test_an_update_that_is_returned_is_not_lost():
+    def count(totals, x):
+        totals["seen"] += x.sum()
+
+    totals = {"seen": 0.0}
+    with pytest.warns(sb.LostUpdateWarning, match="return the new value"):
+        sb.bucketed({"x": "n"})(count)(totals, row(5))
+    assert totals == {"seen": 0}
+    with warnings.catch_warnings(action="error"):
+        totals = sb.bucketed({"x": "n"})(lambda t, x: count(t, x) or t)(totals, row(5))
+    assert totals == {"seen": 10}
+
+
+def test_a_modules_update_is_kept_by_the_decorator_for_nnx():
+    def mean_after(decorator):
+        norm = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
+        decorator({"x": "n, _"})(lambda norm, x: norm(x))(norm, row(5)[:, None])
+        return norm.mean[0]
+
+    with pytest.warns(sb.LostUpdateWarning, match="decorate it with `shapebuckets.nnx.bucketed`"):
+        assert mean_after(sb.bucketed) == 0
+    with warnings.catch_warnings(action="error"):
+        assert mean_after(shapebuckets.nnx.bucketed) == 1
 
 
 def test_finer_buckets_end_the_warning_about_memory():

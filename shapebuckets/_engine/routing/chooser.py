@@ -52,7 +52,8 @@ _MOST_SHAPES = 1024
 
 TOO_LARGE = Fallback(
     "large arrays",
-    "padding would cost more time than a compile, or too much memory, so there is nothing to fix",
+    "padding would cost more time than a compile, or too much memory",
+    needs_action=False,
 )
 TOO_VARIED = Fallback(
     "too many lengths",

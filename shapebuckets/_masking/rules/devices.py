@@ -18,7 +18,7 @@ from .. import conditions
 from ..moves import aligned, merge, unmerge
 from ..operand import Operand
 from ..ring import regroup
-from ..size import Dim, Size, Unmaskable, capacity, length, varies
+from ..size import BY_HAND, Dim, Size, Unmaskable, capacity, length, varies
 from ..step import Step, require_fixed
 from ..table import GUARDS, rule
 
@@ -40,7 +40,10 @@ def shard_map(
         )
     checked = [*conditions.assumed(jaxpr)]
     if checked and any(eqn.primitive is lax.while_p for each in nested(jaxpr) for eqn in each.eqns):
-        raise Unmaskable("a `while` might not end on a device whose data the rules cannot serve")
+        raise Unmaskable(
+            "a `while` might not end on a device whose data the rules cannot serve",
+            f"move the `while` out of the `shard_map`, or {BY_HAND}",
+        )
     manual = tuple(sorted(step.params["newly_manual_axes"]))
 
     def split_axes(shape: Any, spec: Any) -> list[tuple[int, tuple[str, ...], int]]:

@@ -138,7 +138,8 @@ def data_sizes(function: str) -> DataSizes:
     if sizes is None or not sizes.are_allowed:
         raise NeedsData(
             f"{function} got traced data outside a bucketed call, so its result has no shape. "
-            "Put @sb.bucketed outermost, around any jit, vmap or scan."
+            "Put @sb.bucketed outermost, around any jit, vmap or scan. If it is there, it has "
+            'fallen back, and `on_unsupported="raise"` says why.'
         )
     return sizes
 
