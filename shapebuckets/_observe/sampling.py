@@ -26,7 +26,7 @@ class Sampler:
         self.calls_left: float = 1
         self.account: Losses | None = None
         """The losses of the line that had the latest sample."""
-        self._mark = self.calls_left
+        self._mark: float = 1
         """What `calls_left` was when calls were last charged."""
         self._each = Losses()
         self._seconds = 0.0

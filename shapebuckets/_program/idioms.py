@@ -47,7 +47,8 @@ FALL_BACK = {
     "branches": "Python takes a different path for almost every size; "
     "use `jnp.where`, `lax.cond` or `lax.fori_loop`",
     "data-dependent size": "Python takes too many paths for a size that depends on the data, or "
-    "branches on one inside a loop; use `jnp.where` or `lax.cond`",
+    "branches on one inside a loop; use `jnp.where` or `lax.cond`, and compare the size as an "
+    "array, as in `jnp.asarray(n) > 2`",
     "size from a callback": "a size that depends on the data comes from a callback, which would "
     "run twice if the size overflowed; make the callback outside the function",
     "kept data size": "a size that depends on the data is kept in Python state, a callback or the "
@@ -83,12 +84,14 @@ def _rewrite(idiom: str, source: str) -> str:
     """For some lines, the idiom's usual rewrite would not be enough."""
     if idiom == CHANGING_PROGRAM and re.search(r"\*\*|\b(integer_)?pow(er)?\(", source):
         return EXPONENT
-    if idiom in ("len(x)", "NumPy array", "concrete size") and re.search(_MAKES_AN_ARRAY, source):
-        return f"{_MADE_OUTSIDE}; then {REWRITES[idiom]}" if idiom == "len(x)" else _MADE_OUTSIDE
+    usual, makes_an_array = REWRITES[idiom], re.search(_MAKES_AN_ARRAY, source)
     if idiom == "len(x)":
+        first = [_MADE_OUTSIDE] if makes_an_array else []
         rest = (rewrite for code, rewrite in _AFTER_LEN.items() if re.search(code, source))
-        return "; then ".join([REWRITES[idiom], *rest]) + _MAY_BE_MORE
-    return REWRITES[idiom]
+        return "; then ".join([*first, usual, *rest]) + _MAY_BE_MORE
+    if idiom in ("NumPy array", "concrete size") and makes_an_array:
+        return f"{_MADE_OUTSIDE}; if not, {usual}"
+    return usual
 
 
 def spelled_in(source: str) -> str:

@@ -335,7 +335,7 @@ def a_length():
     return jitted(lambda x: x.sum() / len(x), lambda x: x.sum() / x.shape[0])
 
 
-def an_array_that_numpy_makes_outside():
+def with_the_window_passed():
     passed = jax.jit(lambda x, window: x * window)
     return lambda n: passed(row(n), np.hanning(n))
 
@@ -343,19 +343,19 @@ def an_array_that_numpy_makes_outside():
 @traced("make it outside the function and pass it as an argument")
 def an_array_that_numpy_makes():
     before = jax.jit(lambda x: x * np.hanning(len(x)))
-    return lambda n: before(row(n)), an_array_that_numpy_makes_outside()
+    return lambda n: before(row(n)), with_the_window_passed()
 
 
-@traced("make it outside the function and pass it as an argument", never="`jnp` array")
+@traced("make it outside the function and pass it as an argument")
 def an_array_that_numpy_makes_from_a_shape():
     before = jax.jit(lambda x: x * np.hanning(x.shape[0]))
-    return lambda n: before(row(n)), an_array_that_numpy_makes_outside()
+    return lambda n: before(row(n)), with_the_window_passed()
 
 
 @traced("call SciPy outside the function, and pass the result")
 def a_window_that_scipy_makes():
     before = jax.jit(lambda x: x * windows.get_window("hann", x.shape[0], fftbins=False))
-    return lambda n: before(row(n)), an_array_that_numpy_makes_outside()
+    return lambda n: before(row(n)), with_the_window_passed()
 
 
 @traced("`x.shape[0]` for `len(x)`", "then write `n ** 0.5`")

@@ -230,9 +230,9 @@ def test_a_branch_on_a_data_size_in_a_loop_becomes_a_where():
 
     with pytest.raises(NeedsData, match='`on_unsupported="raise"`'):  # no eager run can serve it
         steps(branch)
-    with pytest.raises(sb.UnsupportedError, match=r"data-dependent size.*use `jnp\.where`"):
+    with pytest.raises(sb.UnsupportedError, match=r"data-dependent size.*`jnp\.asarray\(n\) > 2`"):
         steps(branch, on_unsupported="raise")
-    assert steps(lambda size: jnp.where(size > 2, 1, 5), on_unsupported="raise") == 6
+    assert steps(lambda size: jnp.where(jnp.asarray(size) > 2, 1, 5), on_unsupported="raise") == 6
 
 
 def test_the_mode_buckets_an_outer_jit(compiles):
