@@ -7,12 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from jax.experimental import io_callback
 
 import shapebuckets as sb
-import shapebuckets.nnx
 from shapebuckets._program.data.datasize import NeedsData
 
 EARLY, LATE = range(33, 51), range(51, 56)  # all in one bucket
@@ -261,6 +259,9 @@ def test_an_update_that_is_returned_is_not_lost():
 
 
 def test_a_modules_update_is_kept_by_the_decorator_for_nnx():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it may lag the newest JAX
+    for_nnx = pytest.importorskip("shapebuckets.nnx").bucketed
+
     def mean_after(decorator):
         norm = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
         decorator({"x": "n, _"})(lambda norm, x: norm(x))(norm, row(5)[:, None])
@@ -269,7 +270,7 @@ def test_a_modules_update_is_kept_by_the_decorator_for_nnx():
     with pytest.warns(sb.LostUpdateWarning, match="decorate it with `shapebuckets.nnx.bucketed`"):
         assert mean_after(sb.bucketed) == 0
     with warnings.catch_warnings(action="error"):
-        assert mean_after(shapebuckets.nnx.bucketed) == 1
+        assert mean_after(for_nnx) == 1
 
 
 def test_finer_buckets_end_the_warning_about_memory():
