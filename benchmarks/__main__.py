@@ -1,19 +1,18 @@
 """`python -m benchmarks [NAME...]` prints a table, and draws `build/benchmarks.png`."""
 
-import multiprocessing
 import os
 import platform
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
 
 from . import report
-from .harness import collect
+from .harness import collect, in_a_new_process
 
 NAMES = [
     "whole_program",
+    "choosing",
     "new_sizes",
     "never_worse",
     "cold_start",
@@ -45,9 +44,7 @@ def main(names: list[str]) -> None:
     print(report.HEADER)
     comparisons = []
     for name in names or NAMES:
-        # A process each, so that none inherits another's caches or memory.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            found = pool.submit(collect, name).result()
+        found = in_a_new_process(collect, name)
         comparisons += found
         print(*map(report.rows, found), sep="\n", flush=True)
     print(f"\nThe chart is in {report.draw(comparisons, Path('build/benchmarks.png'))}")

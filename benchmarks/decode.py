@@ -15,8 +15,7 @@ import shapebuckets as sb
 from shapebuckets import _jax
 from shapebuckets_service.models import llama, smollm
 
-from .harness import OURS, Comparison, take_turns
-from .workloads import normal
+from .harness import OURS, Comparison, normal, take_turns
 
 SEQUENCES = 8
 BY_HAND = "by hand"

@@ -18,8 +18,7 @@ import shapebuckets as sb
 from shapebuckets._jax import host_arrays
 
 from . import never_worse, report
-from .harness import OURS, Comparison, timed
-from .never_worse import normal
+from .harness import OURS, Comparison, normal, timed
 
 EXACT = "exact shapes"
 DIMS = {"x": "n, _"}

@@ -1,14 +1,18 @@
 """Times rivals in turns, so that a slow spell of the machine hits them all alike."""
 
 import importlib
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+
+T = TypeVar("T")
 
 OURS = "shapebuckets"
 
@@ -25,6 +29,16 @@ class Comparison:
 
 def collect(name: str) -> list[Comparison]:
     return list(importlib.import_module(f"{__package__}.{name}").run())
+
+
+def normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def in_a_new_process(function: Callable[..., T], *args: Any) -> T:
+    """So that it inherits no caches and no memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:

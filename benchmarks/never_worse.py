@@ -5,12 +5,10 @@ nor is memory under 64 MiB.
 """
 
 import contextlib
-import multiprocessing
 import os
 import resource
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -22,13 +20,9 @@ import shapebuckets as sb
 from shapebuckets import _jax
 from shapebuckets._jax import host_arrays
 
-from .harness import OURS, Comparison
+from .harness import OURS, Comparison, in_a_new_process, normal
 
 PLAIN = "plain JAX"
-
-
-def normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def spread(low: int, high: int, count: int) -> list[int]:
@@ -154,24 +148,23 @@ def peak_mebibytes() -> float:
     )
 
 
+def counting_compiles() -> Callable[[], int]:
+    events: list[str] = []
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    return lambda: events.count(_jax.COMPILE_EVENT)
+
+
 def measure(title: str, count: int, is_ours: bool, as_accelerator: bool) -> Measured:
     if as_accelerator:
         host_arrays.HOST_PLATFORMS = frozenset()
     if CASES[title].program is seeded_training:  # a GPU's compiler picks kernels by timing them
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0"
-    events: list[str] = []
     jax.block_until_ready(jnp.negative(1.0))
-    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
-    start = time.perf_counter()
+    count_compiles, start = counting_compiles(), time.perf_counter()
     with sb.install() if is_ours else contextlib.nullcontext():
         results = [*map(np.asarray, jax.tree.leaves(CASES[title].program(count)))]
     seconds = time.perf_counter() - start
-    return Measured(results, seconds, max(peak_mebibytes(), 64), events.count(_jax.COMPILE_EVENT))
-
-
-def in_a_new_process(*arguments: Any) -> Measured:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, *arguments).result()
+    return Measured(results, seconds, max(peak_mebibytes(), 64), count_compiles())
 
 
 def run(
@@ -179,11 +172,13 @@ def run(
 ) -> Iterator[Comparison]:
     """`count` sets how many sizes each program meets, or how long it runs."""
     for title, case in CASES.items():
-        ours, plain = (in_a_new_process(title, count, x, as_accelerator) for x in (True, False))
+        ours, plain = (
+            in_a_new_process(measure, title, count, x, as_accelerator) for x in (True, False)
+        )
         for got, expected in zip(ours.results, plain.results, strict=True):
             np.testing.assert_allclose(got, expected, tolerance, tolerance, err_msg=title)
         if case.program is seeded_training:
-            again = in_a_new_process(title, count, True, as_accelerator)
+            again = in_a_new_process(measure, title, count, True, as_accelerator)
             np.testing.assert_array_equal(again.results, ours.results, "two runs gave other bits")
         limits = {"s": 1.25, "MiB": 1.3, "compiles": case.most_compiles}
         for (unit, most), mine, theirs in zip(limits.items(), ours[1:], plain[1:], strict=True):

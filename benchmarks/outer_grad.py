@@ -9,9 +9,8 @@ import numpy as np
 
 import shapebuckets as sb
 
-from .harness import OURS, Comparison, require_agreement, scaled, timed
+from .harness import OURS, Comparison, normal, require_agreement, scaled, timed
 from .rivals import rung
-from .workloads import normal
 
 RIVAL = "jit at the bucket's size"
 ROUNDS = 200

@@ -7,8 +7,7 @@ import numpy as np
 
 import shapebuckets as sb
 
-from .harness import Comparison, scaled, warm_seconds
-from .workloads import normal
+from .harness import Comparison, normal, scaled, warm_seconds
 
 
 def pool(query: jax.Array, x: jax.Array) -> jax.Array:

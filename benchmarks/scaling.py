@@ -10,8 +10,7 @@ import numpy as np
 
 import shapebuckets as sb
 
-from .harness import Comparison, timed
-from .workloads import normal
+from .harness import Comparison, normal, timed
 
 Job = Callable[[], object]
 

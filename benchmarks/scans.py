@@ -8,8 +8,7 @@ from jax import lax
 
 import shapebuckets as sb
 
-from .harness import OURS, Comparison, scaled, warm_seconds
-from .workloads import normal
+from .harness import OURS, Comparison, normal, scaled, warm_seconds
 
 RIVAL = "jit at the exact shape"
 LENGTH, WIDTH = 1536, 64

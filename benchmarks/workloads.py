@@ -13,6 +13,8 @@ from jax import lax
 from shapebuckets_service import texts
 from shapebuckets_service.models import minilm
 
+from .harness import normal
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
@@ -27,10 +29,6 @@ class Workload:
     example: Callable[[int], tuple[np.ndarray, ...]]
     trims: bool = False
     """Whether the result is as long as the first array."""
-
-
-def normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def _weights(*shapes: tuple[int, ...]) -> list[jax.Array]:

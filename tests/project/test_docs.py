@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A block that begins with a file's name needs a worker or another environment. These tests run it.
 RUN_ELSEWHERE = {
     ("batching.md", "models.py"): "service/test_worker_docs.py",
+    ("getting-started.md", "fit.py"): "project/test_docs.py",
     ("openai.md", "client.py"): "weights/test_checkpoints.py",
     ("openai.md", "flax_bert.py"): "libraries/test_worker_recipe.py",
     ("recipes.md", "generate.py"): "libraries/test_libraries.py",
@@ -61,12 +62,28 @@ def test_no_python_is_left_out():
     assert languages <= {"python", "sh", "json", "text"}
 
 
+def shell(folder, commands):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    settings = os.environ | {"PATH": path, "XDG_CACHE_HOME": str(folder / "home")}
+    options = {"cwd": folder, "env": settings, "text": True}
+    return subprocess.check_output(["sh", "-ec", commands], stderr=subprocess.STDOUT, **options)
+
+
+def test_getting_started_gives_the_reports_that_it_shows(tmp_path):
+    page = ROOT / "docs/getting-started.md"
+    (tmp_path / "fit.py").write_text(snippets(page, "python")[0])
+    watched, bucketed, checked = (shell(tmp_path, each) for each in snippets(page, "sh"))
+    assert all("1.00 2.00 3.00" in each for each in (watched, bucketed, checked))
+    for shown, said in zip(snippets(page, "text"), (watched, bucketed), strict=True):
+        facts = re.findall(r"\d+ compiles took|fit\.py:\d+: \w+ \w+|(?:changed|fix): .*", shown)
+        assert len(facts) > 0
+        assert [each for each in facts if each not in said] == []
+
+
 def test_a_shipped_cache_saves_every_compile(tmp_path):
     def report(folder, commands):
         (folder / "job.py").write_text(JOB)
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        options = {"cwd": folder, "env": os.environ | {"PATH": path}, "text": True}
-        return subprocess.check_output(["sh", "-ec", commands], stderr=subprocess.STDOUT, **options)
+        return shell(folder, commands)
 
     pack, unpack = snippets(ROOT / "docs/recipes.md", "sh")
     (there := tmp_path / "there").mkdir()
