@@ -28,7 +28,7 @@ from ._observe.changes import Aspect, differences
 from ._observe.dashboard.board import Board, Document
 from ._observe.dashboard.server import other_site
 from ._observe.events import unbucketed as unbucketed_compiles
-from ._observe.tally import Tally, rename, tallies
+from ._observe.tally import Tally, tallies
 from ._observe.tuning import as_code, is_kept, suggest
 from ._observe.warm_up import warming_up
 from ._sizes.spec import Axes, Spec
@@ -51,7 +51,6 @@ __all__ = [
     "is_kept",
     "mode_for_a_server",
     "other_site",
-    "rename",
     "serving",
     "suggest",
     "tallies",

@@ -107,11 +107,6 @@ class Tally:
     background_failures: int = 0
     given_name: str = ""
     """`name`, without the suffix that makes it unique."""
-    is_outgoing: bool = False
-    """Whether a server is replacing the function.
-
-    If so, its executables do not count against the cache's size, and are never evicted.
-    """
     is_automatic: bool = False
     """Whether the process-wide mode made this tally, so there is no decorator and no `warmup`."""
     retired: dict[str, float] | None = None
@@ -206,18 +201,12 @@ hold_during_forks(_lock)
 def new_tally(name: str, occupancy: Callable[[], Occupancy]) -> Tally:
     """A tally that is reported for as long as it lives, under a name that no other has."""
     tally = Tally("", occupancy, given_name=name, retired=_retired)
-    rename(tally, name)
-    return tally
-
-
-def rename(tally: Tally, name: str) -> None:
-    """Report it under `name`, with a suffix if that is taken."""
     name = name if name.strip() else _UNNAMED
     candidates = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(2)))
     with _lock:
-        _tallies.pop(tally.name, None)
         tally.name = next(each for each in candidates if each not in _tallies)
         _tallies[tally.name] = tally
+    return tally
 
 
 def tallies() -> list[Tally]:

@@ -21,7 +21,6 @@ class OwnThreads:
         self._runners = runners
         self._allow_fallback = allow_fallback
         self.warming: HostedModel | None = None
-        self.is_loading = False
 
     def start(self) -> None:
         Supervisor.default = Supervisor(lambda *_: None, sys.maxsize, delegate=self._make)
@@ -43,5 +42,4 @@ class OwnThreads:
         if callers:  # where it could be either of two, the larger limits refuse nothing wrongly
             caller = max(busy or callers, key=lambda each: sum(each.model.max_sizes.values()))
             return caller.model.supervisor_of_own_threads()
-        may_compile = self.is_loading or self._allow_fallback
-        return Supervisor(lambda *_: None, sys.maxsize, forbids_compiles=not may_compile)
+        return Supervisor(lambda *_: None, sys.maxsize, forbids_compiles=not self._allow_fallback)

@@ -78,9 +78,6 @@ class Runner:
         job.arguments, job.queued_at = arguments, time.monotonic()
         with self._changed:
             self._queue.append(job)
-            # A reload closes this runner, though a request for it may still be sending its body.
-            if self._is_closed and self._threads < self.model.max_runs:
-                self._add_thread()
             self._changed.notify()
 
     def withdraw(self, job: Job) -> bool:

@@ -100,7 +100,7 @@ class Cache:
         alike = [
             (known, other)
             for known, other in self._entries.items()
-            if other.is_exact == entry.is_exact and not other.tally.is_outgoing
+            if other.is_exact == entry.is_exact
         ]
         if len(alike) >= (self.max_fallbacks if entry.is_exact else self.maxsize):
             oldest, evicted = min(alike, key=lambda item: item[1].last_used)
