@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import shapebuckets as sb
-from shapebuckets.hosting import Board, Inspector, Tally, warming_up
+from shapebuckets.hosting import Board, Inspector, Tally, tallies, warming_up
 
 from ..errors import Refusal, UserError
 from ..model import Model
@@ -108,6 +108,9 @@ class Worker:
         self.sizes = SizesFile(self.settings.cache_dir, inherited)
         self._own_threads.start()
         summary = self._warm()
+        for tally in tallies():
+            if tally.is_automatic:
+                self.sizes.attach_undecorated(tally)
         self.sizes.begin()
         # Keep later collections off the models' traces. Going over those stalls every stream.
         gc.collect()

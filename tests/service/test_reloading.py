@@ -114,6 +114,27 @@ def test_a_soak_across_reloads_loses_no_request_and_no_size(tmp_path):
     assert stored["total"]["sizes"]["n"] == {str(n): calls for n, calls in sent.items()}
 
 
+UNDECORATED = """
+import jax, numpy as np
+from shapebuckets_service import Model
+total = jax.jit(lambda x: x.sum())
+model = Model("m", total, {"x": np.ones(2, "f4")}, dims={"x": "n"}, max_sizes={"n": 16})
+"""
+
+
+def test_the_sizes_of_a_model_with_no_decorator_are_carried_over_too(tmp_path):
+    def calls_at(size):
+        functions = worker.request("/dashboard/data")[1]["functions"]
+        return sum(dict(n["observed"]).get(size, 0) for f in functions for n in f["sizes"].values())
+
+    (tmp_path / "plain.py").write_text(UNDECORATED)
+    with running(f"{tmp_path}/plain.py:model") as worker:
+        before = calls_at(11)
+        assert [output(worker.infer("m", x=np.ones(11, "f4"))[1]) for _ in range(9)] == [11] * 9
+        reload(worker, tmp_path, 1, "done")
+        assert calls_at(11) == before + 9
+
+
 @pytest.mark.parametrize("victim", ["parent", "child", None])
 def test_no_process_is_left_when_it_is_ended_during_a_slow_reload(tmp_path, victim):
     with serving(tmp_path, "--cache-dir", tmp_path) as worker:

@@ -10,7 +10,7 @@ from typing import Annotated
 import filelock
 import msgspec
 
-from shapebuckets.hosting import Inspector, write_atomically
+from shapebuckets.hosting import Inspector, Tally, write_atomically
 
 from ...errors import UserError
 from ..messages import Observed, Sizes
@@ -51,6 +51,7 @@ class SizesFile:
             raise UserError(f"cannot use {directory} as a cache: {error}") from None
         self._lock = threading.Lock()
         self._functions: dict[str, Inspector] = {}
+        self._tallies: dict[str, Tally] = {}
         self._not_traffic = Sizes()
         """The counts in the functions' histograms that this process's requests did not make."""
         self._written = Sizes()
@@ -59,7 +60,12 @@ class SizesFile:
         name = function.tally.name
         if name not in self._functions:
             function.restore(_of(name, self._earlier.sizes), self._earlier.rungs.get(name, {}))
-            self._functions[name] = function
+            self._functions[name], self._tallies[name] = function, function.tally
+
+    def attach_undecorated(self, tally: Tally) -> None:
+        """For a function of the process-wide mode, which has sizes but learns no rungs."""
+        _count(tally, self._earlier.sizes)
+        self._tallies[tally.name] = tally
 
     def begin(self) -> None:
         """Count from here. The sizes so far came from earlier or from the warm-up."""
@@ -70,9 +76,8 @@ class SizesFile:
         with self._lock:
             self._earlier.sizes.update(sizes)
             self._not_traffic += sizes
-            for (name, dimension, size), calls in sizes.items():
-                if function := self._functions.get(name):  # `restore` would replace its rungs
-                    function.tally.size_counts({dimension: size})[0].value += calls
+            for tally in self._tallies.values():
+                _count(tally, sizes)
 
     def observed(self) -> Observed:
         with self._lock:
@@ -93,9 +98,10 @@ class SizesFile:
         with filelock.FileLock(file.with_suffix(".lock"), timeout=10):
             functions = _read(file)
             sizes = _observed(functions).sizes + (traffic - self._written)
+            for name in self._tallies:
+                functions.setdefault(name, _Function()).sizes = _of(name, sizes)
             for name, rungs in self._rungs():
-                before = functions.get(name, _Function())
-                functions[name] = _Function(_of(name, sizes), before.learned_rungs | rungs)
+                functions[name].learned_rungs |= rungs
             write_atomically(file, msgspec.json.encode(_Contents(FORMAT_VERSION, functions)))
         self._written = traffic
 
@@ -103,13 +109,20 @@ class SizesFile:
         return self._counts() - self._not_traffic
 
     def _counts(self) -> Sizes:
-        return _flat({name: each.tally.histograms() for name, each in self._functions.items()})
+        return _flat({name: each.histograms() for name, each in self._tallies.items()})
 
     def _rungs(self) -> list[tuple[str, dict[str, list[int]]]]:
         return [
             (name, {dimension: [*rungs] for dimension, rungs in each.learned_rungs.items()})
             for name, each in self._functions.items()
         ]
+
+
+def _count(tally: Tally, sizes: Sizes) -> None:
+    """Unlike `restore`, it leaves the function's rungs as they are."""
+    for (name, dimension, size), calls in sizes.items():
+        if name == tally.name:
+            tally.size_counts({dimension: size})[0].value += calls
 
 
 def _flat(functions: dict[str, _Histograms]) -> Sizes:
