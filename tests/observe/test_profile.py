@@ -17,7 +17,9 @@ import pytest
 from IPython.core.formatters import DisplayFormatter
 
 import shapebuckets as sb
+from shapebuckets._engine import pieces
 from shapebuckets._engine.transfers.moves import Transfers
+from shapebuckets._engine.tuning.meter import HostMeter
 from shapebuckets._engine.tuning.prices import copy_seconds
 from shapebuckets._observe import ledger, sampling
 from shapebuckets._observe.losses import Losses
@@ -129,11 +131,12 @@ def test_the_calls_after_the_last_sample_are_counted(ending, monkeypatch):
         assert sb.compile_report().transfer_seconds == pytest.approx(100 * each)
 
 
-def test_a_few_copies_on_the_host_are_all_counted():
+def test_a_few_copies_on_the_host_are_all_counted(monkeypatch):
     def joining(counts):
         [jnp.concatenate([piece] * n) for n in counts]
         return sb.compile_report().transfer_seconds
 
+    monkeypatch.setattr(pieces, "_meter", HostMeter())  # or it would charge an earlier test's line
     piece = jax.device_put(ones(3))
     with sb.install():
         totals = [joining(range(3, 9)), joining([9]), joining([10])]
