@@ -23,6 +23,7 @@ def bound_traces(equations: int, also_the_users: bool = False) -> None:
 
     Beside an executable that is little, but we trace sizes that we never compile. A trace that is
     dropped is made again when it is needed. For a function of the user's, that runs their Python.
+    A function with few traces keeps them, since an eager loop compiles anew for a new trace.
 
     Call it after each trace. Entries are estimated from its `equations`, and not counted, since a
     warm disk cache would change the count, and with it how often the user's Python runs.
@@ -34,7 +35,7 @@ def bound_traces(equations: int, also_the_users: bool = False) -> None:
     _traces_since_sweep = 0
     traces: Any = partial_eval.trace_to_jaxpr
     for function, count in _traced_functions():
-        if _is_jaxs(function) or (also_the_users and count > _MOST_TRACES_OF_A_FUNCTION):
+        if count > _MOST_TRACES_OF_A_FUNCTION and (also_the_users or _is_jaxs(function)):
             traces.evict_weakref(function)
     forget_input_types()
 

@@ -11,6 +11,7 @@ from hosted_models import Ready
 from workers import running
 
 import shapebuckets as sb
+from shapebuckets._jax import caches
 
 POOL = ThreadPoolExecutor(1)
 double = sb.bucketed({"x": "n"})(lambda x: 2 * x)
@@ -96,6 +97,21 @@ def test_a_model_with_fixed_shapes_stays_on_jaxs_own_fast_path():
     ready = Ready(lambda x: layer(jnp.sin(x)), dims={"x": "_"}, max_sizes={})
     with jax.no_tracing(True):
         np.testing.assert_allclose(ready(x=np.zeros(5, "f4")), np.ones(5))
+
+
+@pytest.mark.parametrize("changes", [{}, {"dims": {"x": "_"}, "max_sizes": {}}])
+def test_eager_control_flow_is_still_served_once_old_traces_are_dropped(changes, monkeypatch):
+    def step(_, total):
+        return total + 1
+
+    def run(x):
+        total = jax.lax.fori_loop(0, 3, step, jnp.zeros(2))
+        return jnp.sum(x) + jax.lax.cond(True, jnp.square, jnp.cos, total)
+
+    ready = Ready(run, **changes)
+    monkeypatch.setattr(caches, "_TRACES_BETWEEN_SWEEPS", 0)
+    caches.bound_traces(1, also_the_users=True)
+    assert_answers(ready, [{"x": x} for x in draws([5])], lambda x: x.sum() + np.full(2, 9))
 
 
 def test_a_stored_length_is_read_at_each_size():
