@@ -114,6 +114,14 @@ def test_eager_control_flow_is_still_served_once_old_traces_are_dropped(changes,
     assert_answers(ready, [{"x": x} for x in draws([5])], lambda x: x.sum() + np.full(2, 9))
 
 
+def test_an_eager_scan_is_served_at_length_one():
+    def step(x, _):
+        return x.at[0].set(x.sum()), None
+
+    ready = Ready(lambda x: jax.lax.scan(step, jnp.asarray(x), length=1)[0][0])
+    assert_answers(ready, [{"x": x} for x in draws(range(1, 9))], lambda x: x.sum())
+
+
 def test_a_stored_length_is_read_at_each_size():
     state = types.SimpleNamespace()
     mean = jax.jit(lambda x: x.sum() / state.length)

@@ -37,6 +37,7 @@ from ..._jax.source import current_line
 from ..._observe import compiles
 from ..._observe.events import Event, record
 from ..._observe.forbidding import forbidden
+from ..._program.jaxprs import parameter_leaves
 from ..._sizes.ladders import Ladders
 from .empty_arrays import can_leave_out_empty_arrays, has_an_empty_array, without_empty_arrays
 from .mode import EAGER, Mode, Paused
@@ -70,7 +71,7 @@ class ServedMode(Mode):
         self._facts: dict[str, set[tuple[str, Any]]] = {}
         """For each function's name, the `_facts` of all its calls in the warm-up."""
         self._varying: set[str] = set()
-        """The names of the user's functions that have a bucket."""
+        """The names of the user's functions, and of the eager control flow, that have a bucket."""
         self._traced: list[Any] = []
         """The user's functions that the warm-up traced at many sizes."""
         self._commitments = Commitments()
@@ -179,7 +180,7 @@ class ServedMode(Mode):
         if isinstance(found, Planned):
             owner = found.warm.owner
             owner.tally.is_automatic = True
-            if owner.tally.given_name != EAGER:
+            if owner.tally.given_name != EAGER or _is_control_flow(miss):
                 self._varying.add(miss.name)
             record(Event("trace", owner.tally))
         return found
@@ -212,6 +213,12 @@ class ServedMode(Mode):
 
 def _name(entry: Entry) -> str:
     return str(entry.primitive or getattr(entry.function, "__name__", ""))
+
+
+def _is_control_flow(miss: Miss) -> bool:
+    """Whether it is an eager operation such as `scan`, whose body is a function of the user's."""
+    own = (each for each in miss.jaxpr.eqns if each.primitive.name == miss.name)
+    return any(_jax.is_jaxpr(x) for each in own for x in parameter_leaves(each.params))
 
 
 def _facts(miss: Miss) -> Iterator[tuple[str, Any]]:
