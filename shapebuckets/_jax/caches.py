@@ -1,11 +1,15 @@
 """Keeps JAX's caches and ours in step."""
 
+import functools
+import gc
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
+from types import FunctionType
 from typing import Any
 
 import jax
-from jax._src import pjit, util, xla_bridge
+from jax._src import ad_checkpoint, pjit, util, xla_bridge
 from jax._src.interpreters import mlir, partial_eval
 
 from . import versions
@@ -44,12 +48,16 @@ def users_functions_traced(more_than: int) -> list[Any]:
     """Those that JAX has more traces of than this, in the form that `forget_traces` takes."""
     if not (versions.BOUNDED_TRACES.is_on() and versions.SHORTCUTS.is_on()):
         return []
-    return [each for each, count in _traced_functions() if count > more_than and not _is_jaxs(each)]
+    return [x for x, count in _traced_functions() if count > more_than and _runs_the_users_code(x)]
 
 
 def forget_traces(function: Any) -> None:
     """JAX will run the function's Python again, at each size that it has no executable for."""
-    caches: Any = partial_eval.trace_to_jaxpr, pjit._infer_params_cached
+    caches: Any = (
+        partial_eval.trace_to_jaxpr,
+        pjit._infer_params_cached,
+        ad_checkpoint._trace_to_jaxpr,
+    )
     for cache in caches:
         cache.evict_weakref(function)
 
@@ -64,6 +72,24 @@ def _traced_functions() -> list[tuple[Any, int]]:
 
 def _is_jaxs(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("jax.")
+
+
+def _runs_the_users_code(function: Any) -> bool:
+    """It may be JAX's wrapper of the user's function, such as the body that `fori_loop` scans."""
+    reached, seen = [function], set()
+    for each in reached:
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if type(each) is weakref.ref:
+            reached.append(each())
+        elif isinstance(each, functools.partial):
+            reached += each.func, *each.args, *each.keywords.values()
+        elif callable(each) and not _is_jaxs(each):
+            return True
+        elif type(each) is FunctionType:
+            reached += gc.get_referents(*each.__closure__ or ())
+    return False
 
 
 def forget_input_types() -> None:

@@ -273,7 +273,10 @@ EINSUM = Feature(
 )
 BOUNDED_TRACES = Feature(
     "JAX's memory grows with each size that is traced",
-    names={"jax._src.interpreters.partial_eval": "trace_to_jaxpr"},
+    names={
+        "jax._src.ad_checkpoint": "_trace_to_jaxpr",
+        "jax._src.interpreters.partial_eval": "trace_to_jaxpr",
+    },
 )
 PROCESSES = Feature(
     "several processes cannot share a bucketed call",

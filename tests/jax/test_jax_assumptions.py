@@ -332,6 +332,20 @@ def test_traces_of_jaxs_own_functions_are_bounded_and_the_users_are_kept(monkeyp
     assert (helper.__wrapped__ in traces_after(True), runs) == (False, [1, 2, 3])
 
 
+@relies_on("_trace_to_jaxpr")
+def test_a_checkpoint_is_traced_again_once_its_traces_are_forgotten():
+    runs = []
+
+    def function(x):
+        return runs.append(x.size) or x
+
+    checkpointed = jax.checkpoint(function)
+    checkpointed(1.0), checkpointed(1.0)
+    caches.forget_traces(function)
+    checkpointed(1.0)
+    assert runs == [1, 1]
+
+
 @relies_on("_pjrt_layout")
 def test_an_executable_refuses_another_layout_in_words_that_we_know():
     usual = jax.device_put(np.ones((2, 3), np.float32), jax.devices()[0])

@@ -1,5 +1,6 @@
 """Models of plain `jax.jit`, eager `jnp` and NumPy."""
 
+import functools
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -133,14 +134,29 @@ def test_a_stored_length_is_read_at_each_size():
     assert_answers(Ready(run), [{"x": x} for x in draws(range(1, 41))], lambda x: x.mean())
 
 
-@pytest.mark.parametrize("is_nested", [False, True])
+def in_a_loop(function):
+    def step(_, x):
+        return x.at[0].set(function(x))
+
+    return functools.partial(jax.lax.fori_loop, 0, 1, step)
+
+
+WRAPPERS = {
+    "jit": jax.jit,
+    "nested": lambda f: jax.jit(lambda x, inner=jax.jit(f): inner(x) + 0),  # noqa: B008
+    "a Partial": lambda f: jax.jit(jax.tree_util.Partial(f)),
+    "a checkpoint": lambda f: jax.jit(jax.checkpoint(f)),
+    "a loop": in_a_loop,
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 def test_state_that_changes_after_the_warm_up_is_never_ignored_and_does_no_lasting_harm(
-    is_nested, caplog
+    wrap, caplog
 ):
     state = types.SimpleNamespace(negates=False)
-    total = jax.jit(lambda x: -x.sum() if state.negates else x.sum())
-    outer = jax.jit(lambda x: total(x) + 0) if is_nested else total
-    ready = Ready(lambda x: outer(x), max_sizes={"n": 100})
+    outer = wrap(lambda x: -x.sum() if state.negates else x.sum())
+    ready = Ready(lambda x: np.asarray(outer(x)).flat[0], max_sizes={"n": 100})
     for n in range(1, 60):
         state.negates = True
         assert ready(x=np.ones(n, "f4")) == 500, n
