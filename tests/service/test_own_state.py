@@ -37,6 +37,15 @@ def test_weights_that_are_moved_to_a_named_device_are_served(kind, changes):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_a_random_key_that_is_moved_with_the_weights_is_served(kind):
+    function = KINDS[kind](lambda key, x: jnp.sum(x) + jax.random.uniform(key))
+    state = {"key": jax.random.key(0)}
+    ready = Ready(lambda x: function(state["key"], x))
+    state["key"] = jax.device_put(jax.random.key(1), jax.devices()[0])
+    assert ready.answers([{"x": X}]) == [3 + jax.random.uniform(jax.random.key(1))]
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -45,8 +45,7 @@ class Commitments:
         if is_spread(array) or is_host_memory(array.sharding) or array.is_deleted():
             return array
         if (copy := self._copies.get(id(array))) is None:
-            make = _jax.array_makers(jax.device_put(False), array.dtype, array.weak_type)
-            copy = self._copies[id(array)] = make(array.shape)(host_arrays.raw(array).copy())
+            copy = self._copies[id(array)] = _copy_of(array)
             weakref.finalize(array, self._copies.pop, id(array), None).atexit = False
             if not self._has_warned:
                 self._has_warned = True
@@ -58,5 +57,19 @@ class Commitments:
         return copy
 
 
+def _copy_of(array: jax.Array) -> jax.Array:
+    data = host_arrays.raw(array).copy()
+    if host_arrays.is_key(array.dtype):
+        return host_arrays.as_keys(data, array.dtype)
+    return _jax.array_makers(jax.device_put(False), array.dtype, array.weak_type)(array.shape)(data)
+
+
 def _committed(leaves: list[Any]) -> list[int]:
-    return [i for i, x in enumerate(leaves) if type(x) is _jax.ArrayImpl and x.committed]
+    return [i for i, x in enumerate(leaves) if _is_concrete(x) and x.committed]
+
+
+def _is_concrete(leaf: Any) -> bool:
+    """An array of random keys has a class of its own."""
+    if type(leaf) is _jax.ArrayImpl:
+        return True
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
