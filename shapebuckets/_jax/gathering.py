@@ -37,6 +37,8 @@ def _gather(
 ) -> Any:
     pattern = tuple([_spelled(each.index) for each in treedef.unflatten(leaves).indices])
     is_plain = options["fill_value"] is None and options.get("out_sharding") is None
+    # A flag such as `unique_indices` may be an array, which cannot be a static argument.
+    is_plain = is_plain and all(each.__hash__ for each in options.values())
     if is_plain and False not in pattern and _is_ordinary(array) and not _is_special():
         return _jitted(original)(pattern, (*options.items(),), array, *leaves)
     return original(array, leaves, treedef=treedef, **options)

@@ -30,6 +30,7 @@ OTHERS = {
     "an int beside an array": lambda x: x[picks(len(x)), len(x) % 6],
     "a slice beside an array": lambda x: x[picks(len(x)), 1 : len(x) % 6],
     "a fill value": lambda x: x.at[picks(len(x))].get(mode="fill", fill_value=len(x)),
+    "an array as a flag": lambda x: x.at[picks(len(x))].get(unique_indices=jnp.array(False)),
     "narrow ints": lambda x: x[picks(len(x), np.int8)],
     "ints past 32 bits": lambda x: x[np.array([2**32 - 1, 1])],
     "no index": lambda x: x[np.zeros(0, np.int32)],
