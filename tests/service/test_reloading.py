@@ -152,7 +152,12 @@ def test_no_process_is_left_when_it_is_ended_during_a_slow_reload(tmp_path, vict
     assert sizes == ({} if victim else {"n": {"4": 1}})
 
 
-ON_A_TERMINAL = "import os, sys; os.login_tty(0); os.execvp(sys.argv[1], sys.argv[1:])"
+ON_A_TERMINAL = """
+import os, signal, sys
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
+os.login_tty(0)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 
 
 @pytest.mark.parametrize("prefix", [[], ["nohup"]])
