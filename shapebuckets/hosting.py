@@ -27,7 +27,6 @@ from ._jax.source import user_line
 from ._observe.changes import Aspect, differences
 from ._observe.dashboard.board import Board, Document
 from ._observe.dashboard.server import other_site
-from ._observe.events import unbucketed as unbucketed_compiles
 from ._observe.tally import Tally, tallies
 from ._observe.tuning import as_code, is_kept, suggest
 from ._observe.warm_up import warming_up
@@ -54,7 +53,6 @@ __all__ = [
     "serving",
     "suggest",
     "tallies",
-    "unbucketed_compiles",
     "user_line",
     "warming_up",
     "write_atomically",

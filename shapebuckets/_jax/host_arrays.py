@@ -143,6 +143,12 @@ def makers(like: jax.Array) -> ForAnyShape:
     return for_keys
 
 
+def uncommitted(data: np.ndarray, weak_type: bool) -> jax.Array:
+    """Host data as an array on the default device. `jax.device_put` cannot make a weak type."""
+    make = _jax.array_makers(jax.device_put(False), data.dtype, weak_type)
+    return make(data.shape)(data)
+
+
 def trimmer(like: jax.Array) -> ForAnyShape:
     """For each shape, a function that cuts an array like this one. It does not keep `like`."""
     maker, whole, itemsize = makers(like), like.shape, like.dtype.itemsize

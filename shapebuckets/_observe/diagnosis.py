@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .._errors import NOTHING_TO_DO
 from . import fixes, remedies
 from .changes import ABSORBED, MOST_VALUES, Aspect, Differences, Series, Topic, Value
 from .courses import Course
 from .ledger import Entry
 from .sightings import IN_FALLBACK, Sighting
 from .tally import EXACT
-from .wording import cut, plural, some
+from .wording import cut, names_an_action, plural, some
 
 _FEWEST_OCCURRENCES = 3
 _LONGEST_LINE, _LONGEST_CHANGES, _LONGEST_NAME = 200, 130, 40
@@ -54,7 +53,7 @@ def over_time(entry: Entry) -> Diagnosis:
         (losses.transfer_seconds, remedies.for_transfers(entry)),
     ]
     every = [*dict.fromkeys(fix for _, fix in sorted(stakes, reverse=True) if fix)]
-    actions = [fix for fix in every if not fix.startswith(NOTHING_TO_DO)]
+    actions = filter(names_an_action, every)
     changed = cut("; ".join(filter(None, [changed, _buckets(entry, course)])), _LONGEST_LINE)
     fix = ". Also, ".join(actions) or for_traces or next(iter(every), "")
     return Diagnosis(changed, remedies.why_traced(entry), fix)
@@ -112,7 +111,7 @@ def this_time(entry: Entry, course: Course, sighting: Sighting, news: Difference
         changed += f" has no executable for a call like this one{_legend(sighting.dimensions)}"
     if entry.origin.kind == "bucketed" and not (said or entry.fallback or entry.cause):
         fix = "" if sighting.bucket == IN_FALLBACK else fixes.WARM_UP
-    if not fix or fix.startswith(NOTHING_TO_DO):
+    if not names_an_action(fix):
         fix = "run it once before the block"
     return Diagnosis(changed or "it has not compiled before", "", fix)
 

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import cachetools
@@ -199,6 +199,11 @@ def charge_a_sample(sighting: Sighting, sampler: Sampler, each: Losses, seconds:
         entry = charge(sighting, sampler.restart(each, seconds))
         sampler.account = entry.losses
         entry.samplers.add(sampler)
+
+
+def total(entries: Iterable[Entry]) -> Losses:
+    """The losses of these entries, and of all that have been dropped."""
+    return Losses.total([dropped, *(entry.losses for entry in entries)])
 
 
 def _losses_of(sighting: Sighting, seconds: float, from_disk: bool) -> Losses:

@@ -8,7 +8,7 @@ from .ledger import Entry
 # The first traces of a function are for learning its program, and each power of two checks it.
 _FEWEST_TRACES = 4
 # Less is not worth an edit, since one compile takes about as long.
-_NOTABLE_SECONDS = 0.05
+NOTABLE_SECONDS = 0.05
 # No ladder removes the masks, the copies or all of the padding.
 _TOLERATED_SHARE = 1 / 2
 
@@ -66,7 +66,7 @@ def for_traces(entry: Entry) -> str:
 
 def for_padding(entry: Entry) -> str:
     losses = entry.losses
-    if losses.padding_seconds < _NOTABLE_SECONDS:
+    if losses.padding_seconds < NOTABLE_SECONDS:
         return ""
     if losses.padding_seconds < _TOLERATED_SHARE * losses.useful_seconds:
         return f"{NOTHING_TO_DO}: padding and masks add little to the time of these calls"
@@ -81,7 +81,7 @@ def _less_padding(entry: Entry) -> str:
 
 def for_transfers(entry: Entry) -> str:
     losses, kind = entry.losses, entry.origin.kind
-    if losses.transfer_seconds < _NOTABLE_SECONDS:
+    if losses.transfer_seconds < NOTABLE_SECONDS:
         return ""
     if kind == "eager" and not entry.library:
         return _FEWER_CALLS

@@ -7,16 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .._errors import NOTHING_TO_DO
 from . import diagnosis, ledger
 from .losses import Losses
 from .sightings import Kind, Sighting
-from .wording import cut, plural, some
+from .wording import cut, names_an_action, plural, some
 
 _MOST_PRINTED = 30
 _LONGEST_CODE = 100
 # A row that compiled nothing is printed only if its seconds would not round to zero.
-_VISIBLE_SECONDS = 0.005
+VISIBLE_SECONDS = 0.005
 _COLUMNS = {
     "seconds": "seconds",
     "compiles": "compile_seconds",
@@ -79,7 +78,7 @@ class CompileRow(_Costs):
 
     @property
     def needs_action(self) -> bool:
-        return bool(self.fix) and not self.fix.startswith(NOTHING_TO_DO)
+        return names_an_action(self.fix)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -144,7 +143,7 @@ def compile_report() -> CompileReport:
     """
     with ledger.reading() as (entries, _):
         rows = sorted(map(row_of, entries), key=lambda row: -row.seconds)
-        total = Losses.total([ledger.dropped, *(entry.losses for entry in entries)])
+        total = ledger.total(entries)
     return CompileReport(rows=tuple(rows), **_costs(total))
 
 
@@ -190,12 +189,12 @@ def _headline(report: CompileReport) -> str:
             report.from_disk,
         ),
         (plural(report.traces, "trace"), "", report.trace_seconds, report.traces),
-        ("padding", "about ", report.padding_seconds, report.padding_seconds >= _VISIBLE_SECONDS),
+        ("padding", "about ", report.padding_seconds, report.padding_seconds >= VISIBLE_SECONDS),
         (
             "transfers",
             "about ",
             report.transfer_seconds,
-            report.transfer_seconds >= _VISIBLE_SECONDS,
+            report.transfer_seconds >= VISIBLE_SECONDS,
         ),
     ]
     shown = [(what, f"{about}{seconds:.2f} s") for what, about, seconds, is_any in parts if is_any]
@@ -208,14 +207,14 @@ def _headline(report: CompileReport) -> str:
 def _table(report: CompileReport) -> tuple[list[str], list[tuple[list[str], list[str]]], list[str]]:
     """The headings of the figures, the figures and the lines of each row, and the footnotes."""
     headings = [each for each in _COLUMNS if each != "loads" or report.from_disk]
-    shown = [row for row in report.rows if row.count or row.seconds >= _VISIBLE_SECONDS]
+    shown = [row for row in report.rows if row.count or row.seconds >= VISIBLE_SECONDS]
     shown = shown[:_MOST_PRINTED]
     rows = [(vars(row), _described(row, _counts(vars(row)))) for row in shown]
     rest = {
         name: getattr(report, name) - sum(getattr(row, name) for row in shown)
         for name in _costs(Losses())
     }
-    if rest["count"] or rest["seconds"] >= _VISIBLE_SECONDS:
+    if rest["count"] or rest["seconds"] >= VISIBLE_SECONDS:
         rows.append((rest, [f"elsewhere{_counts(rest)}"]))
     table = [([_figure(each, costs) for each in headings], lines) for costs, lines in rows]
     has_estimates = any(each.startswith("~") for figures, _ in table for each in figures)
@@ -225,7 +224,7 @@ def _table(report: CompileReport) -> tuple[list[str], list[tuple[list[str], list
 
 def _figure(heading: str, costs: dict[str, Any]) -> str:
     seconds = costs[_COLUMNS[heading]]
-    if seconds < _VISIBLE_SECONDS and heading != "seconds":
+    if seconds < VISIBLE_SECONDS and heading != "seconds":
         return "-"
     return "~" * (heading in _ESTIMATED) + f"{seconds:.2f}"
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from .._errors import NOTHING_TO_DO
+
 _MOST_SHOWN = 3
 
 
@@ -13,6 +15,10 @@ def some(items: Iterable[str], separator: str = ", ", most: int = _MOST_SHOWN) -
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" + "s" * (count != 1)
+
+
+def names_an_action(fix: str) -> bool:
+    return bool(fix) and not fix.startswith(NOTHING_TO_DO)
 
 
 def cut(text: str, longest: int) -> str:

@@ -61,7 +61,7 @@ def _copy_of(array: jax.Array) -> jax.Array:
     data = host_arrays.raw(array).copy()
     if host_arrays.is_key(array.dtype):
         return host_arrays.as_keys(data, array.dtype)
-    return _jax.array_makers(jax.device_put(False), array.dtype, array.weak_type)(array.shape)(data)
+    return host_arrays.uncommitted(data, array.weak_type)
 
 
 def _committed(leaves: list[Any]) -> list[int]:

@@ -11,7 +11,7 @@ from ..._sizes.expr import evaluate
 from ..._sizes.region import Bucket
 from ..methods import Variant
 from ..routing.route import Route
-from .prices import DETOUR, Prices
+from .prices import Prices
 
 _prices: weakref.WeakKeyDictionary[Variant, Prices] = weakref.WeakKeyDictionary()
 
@@ -37,7 +37,7 @@ def price_of(route: Route) -> Price:
             quote = _prices[variant].padded(Bucket(tuple(lengths.items())))
         except ArithmeticError:  # a length may divide by zero at rungs that its guards rule out
             return None
-        return DETOUR + quote.copying + quote.masks + quote.run
+        return quote.loss(exact_run=0)
 
     # A function that masks by hand has no trace, so only its arguments can be weighed.
     return Price(at, "time" if route.variant.trace else "elements")

@@ -61,5 +61,4 @@ def _traced_empty(aval: _jax.Aval) -> Any:
 
 
 def _empty(aval: _jax.Aval) -> jax.Array:
-    make = _jax.array_makers(jax.device_put(False), aval.dtype, aval.weak_type)
-    return make(aval.shape)(np.empty(aval.shape, aval.dtype))
+    return host_arrays.uncommitted(np.empty(aval.shape, aval.dtype), aval.weak_type)

@@ -6,16 +6,15 @@ import time
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-from ..._errors import NOTHING_TO_DO
 from ..._jax.source import Place
 from .. import compiles, ledger, overlap, remedies, totals
 from ..ledger import Burst, Entry
 from ..losses import Losses
-from ..report import file_and_line, printable, row_of, shortened, what_compiled
+from ..report import VISIBLE_SECONDS, file_and_line, printable, row_of, shortened, what_compiled
 from ..sightings import Origin
 from ..tally import Tally
 from ..totals import Cause
-from ..wording import cut
+from ..wording import cut, names_an_action
 from .lost import lost_by, lost_in_all
 
 # Describing a row holds the GIL and slows calls, and nobody reads more rows than this.
@@ -24,8 +23,6 @@ _MOST_LISTED = 20
 _LONGEST_CODE = 300
 # Two shapes may be a whole batch and a last short one, which is no reason to edit a program.
 _FEWEST_OCCURRENCES = 3
-# A line that compiled nothing gets a row once it has lost the first, and advice at the second.
-_VISIBLE_SECONDS, _NOTABLE_SECONDS = 0.005, 0.05
 _USE_THE_FIT = "pad less, with the fitted ladder on its card"
 
 
@@ -33,7 +30,7 @@ def finder(recent_seconds: float, fitted: Container[str] = ()) -> dict[str, Any]
     """`fitted` names the functions for which the page has a better ladder."""
     now = time.time()
     with ledger.reading() as (every, bursts):
-        entries = [e for e in every if e.compiles or e.losses.seconds >= _VISIBLE_SECONDS]
+        entries = [e for e in every if e.compiles or e.losses.seconds >= VISIBLE_SECONDS]
         recent = [entry for entry in entries if now - entry.lost_at < recent_seconds]
         shown = {e.serial: e for e in (*_worst(entries, _MOST_ROWS), *_worst(recent, _MOST_ROWS))}
         compiled = (entry for entry in entries if entry.losses.compiles)
@@ -96,9 +93,9 @@ def _row(
     # Only compiles end by themselves. Any other loss comes back with the line's next call, as does
     # the compile of a line that cannot be masked, so that advice outlasts a pause.
     is_there = tally is not None or entry.origin.kind != "bucketed"
-    is_slow = _is_action(for_padding) or _is_action(remedies.for_transfers(entry))
-    if entry.losses.trace_seconds >= _NOTABLE_SECONDS:
-        is_slow |= _is_action(remedies.for_traces(entry))
+    is_slow = names_an_action(for_padding) or names_an_action(remedies.for_transfers(entry))
+    if entry.losses.trace_seconds >= remedies.NOTABLE_SECONDS:
+        is_slow |= names_an_action(remedies.for_traces(entry))
     is_current = entry.lost_at > recent_since or (entry.falls_back and entry.lost_at and is_there)
     needs_an_edit = (is_current and _keeps_compiling(entry)) or (is_slow and is_there)
     is_cold = tally is not None and entry.waited_at > max(tally.warmed_at, recent_since)
@@ -114,10 +111,6 @@ def _row(
         "card": tally and tally.name,
         "needs": "edit" if needs_an_edit and row.needs_action else "warm-up" if is_cold else None,
     }
-
-
-def _is_action(fix: str) -> bool:
-    return bool(fix) and not fix.startswith(NOTHING_TO_DO)
 
 
 def _share_waited(tally: Tally | None) -> float:

@@ -30,4 +30,4 @@ def lost_in_all(entries: Iterable[Entry]) -> Losses:
 def spent_in_all() -> Losses:
     """With the warm-ups."""
     with ledger.reading() as (entries, _):
-        return Losses.total([ledger.dropped, *(entry.losses for entry in entries)])
+        return ledger.total(entries)
